@@ -1,0 +1,31 @@
+PYTHON ?= python3
+# Tested with torch 2.14. torchvision is for Qwen-Image-Edit's processor; ComfyUI has both.
+TORCH ?= torch==2.14.* torchvision==0.29.*
+BIN := .venv/bin
+
+.PHONY: demo test lint soak benchmark
+
+demo: .venv/installed
+	$(BIN)/lockstep demo
+
+test: .venv/installed
+	$(BIN)/pytest
+
+soak: .venv/installed
+	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/test_soak.py
+
+benchmark: .venv/installed
+	$(BIN)/python benchmarks/speed.py
+
+# mypy wants the package in a folder of its own name, which the checkout need not have.
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .venv/src && ln -sfn ../.. .venv/src/comfyui_lockstep
+	cd .venv/src && ../bin/mypy --config-file ../../pyproject.toml comfyui_lockstep
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet $(foreach package,$(TORCH),"$(package)")
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
