@@ -1,0 +1,111 @@
+"""The arithmetic of cfg × ring × ulysses, uneven splits and bytes on the wire. No torch.
+
+Ranks are ordered (ring, cfg, ulysses), the last fastest. Folding CFG ranks into Ulysses therefore leaves every ring
+group as it was, and each group lists its ranks in ascending order, as torch's process groups do.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate, product
+
+from .errors import InputError
+from .specs import MAX_BRANCHES, Parallel
+
+_AXES = ("ring", "cfg", "ulysses")
+
+
+def split(total: int, shares: Sequence[float]) -> list[int]:
+    """Whole parts that sum to `total`, each within one of its share. A part may be 0."""
+    whole = sum(shares)
+    edges = [0, *(min(total, math.ceil(total * edge / whole - 1e-9)) for edge in accumulate(shares))]
+    return [edges[i + 1] - edges[i] for i in range(len(shares))]
+
+
+def split_tokens(total: int, shares: Sequence[float]) -> list[int]:
+    """The tokens that each shard owns: at least one each, or all with the first when there are too few for that."""
+    if total < len(shares):
+        return [total] + [0] * (len(shares) - 1)
+    return [1 + part for part in split(total - len(shares), shares)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    ranks: tuple[int, ...]  # the pool's ranks that take part, ascending
+    cfg: int = 1
+    ring: int = 1
+    ulysses: int = 1
+    shares: tuple[float, ...] = ()  # each rank's relative speed; equal if empty
+    chunks: int = 1  # groups of heads whose exchanges overlap each other's attention
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "ranks", tuple(self.ranks))
+        object.__setattr__(self, "shares", tuple(self.shares) or (1.0,) * len(self.ranks))
+        if self.cfg * self.ring * self.ulysses != len(self.ranks):
+            raise ValueError(f"{self} does not cover {len(self.ranks)} ranks")
+
+    def __str__(self) -> str:
+        return f"cfg {self.cfg} × ring {self.ring} × ulysses {self.ulysses}"
+
+    def groups(self, *axes: str) -> list[tuple[int, ...]]:
+        """The sets of ranks that differ only along `axes`."""
+        groups: dict[tuple[int, ...], list[int]] = {}
+        places = product(range(self.ring), range(self.cfg), range(self.ulysses))
+        for rank, place in zip(self.ranks, places, strict=True):
+            key = tuple(index for axis, index in zip(_AXES, place, strict=True) if axis not in axes)
+            groups.setdefault(key, []).append(rank)
+        return [tuple(group) for group in groups.values()]
+
+    def shares_of(self, ranks: Sequence[int]) -> list[float]:
+        return [self.shares[self.ranks.index(rank)] for rank in ranks]
+
+    def tokens(self, total: int) -> dict[int, int]:
+        """How many of a stream's tokens each rank owns."""
+        return {
+            rank: size
+            for group in self.groups("ring", "ulysses")
+            for rank, size in zip(group, split_tokens(total, self.shares_of(group)), strict=True)
+        }
+
+    def fold(self, branches: int, into: str = "ulysses") -> "Layout":
+        """This layout for a step of `branches` branches: CFG ranks that would idle join `into`."""
+        cfg = max(d for d in range(1, self.cfg + 1) if self.cfg % d == 0 and d <= branches)
+        return replace(self, cfg=cfg, **{into: getattr(self, into) * self.cfg // cfg})
+
+    def attention_bytes(self, size: float) -> float:
+        """What a rank sends for one attention, where `size` is batch × tokens × hidden in bytes."""
+        return (4 * (self.ulysses - 1) / self.ulysses + 2 * (self.ring - 1)) * size / (self.ring * self.ulysses)
+
+
+def degrees(parallel: Parallel, count: int, branches: int) -> Iterator[tuple[int, int, int]]:
+    """Each (cfg, ring, ulysses) over `count` ranks that the config allows, for steps of up to `branches` branches."""
+    fixed = bool(parallel.ulysses and parallel.ring)
+    for cfg, ring in product(range(1, MAX_BRANCHES + 1), range(1, count + 1)):
+        ulysses, left = divmod(count, cfg * ring)
+        if left or parallel.ring not in (0, ring) or parallel.ulysses not in (0, ulysses):
+            continue
+        if cfg == 1:
+            allowed = parallel.cfg_parallel != "on" or branches == 1 or count == 1
+        elif branches == 1:
+            # The degrees were written for guided jobs; an unguided one folds their CFG ranks.
+            allowed = parallel.cfg_parallel != "off" and fixed and (cfg == 2 or parallel.cfg_parallel == "on")
+        else:
+            allowed = parallel.cfg_parallel != "off" and any(cfg % d == 0 for d in range(2, branches + 1))
+            allowed = allowed and (cfg <= branches or fixed)
+        if allowed:
+            yield cfg, ring, ulysses
+
+
+def check_degrees(parallel: Parallel, count: int, branches: int) -> None:
+    """Refuses degrees that do not multiply to the rank count, and names the nearest that do."""
+    if next(degrees(parallel, count, branches), None):
+        return
+    cfg, ring, ulysses = min(
+        degrees(Parallel(), count, branches),
+        key=lambda d: abs(d[1] - (parallel.ring or 1)) + abs(d[2] - (parallel.ulysses or count)),
+    )
+    raise InputError(
+        f"ulysses {parallel.ulysses} × ring {parallel.ring} with cfg_parallel {parallel.cfg_parallel} does not "
+        f"multiply to the {count} ranks in devices, for steps of {branches} guidance branch(es). The nearest valid choice "
+        f"is ulysses {ulysses}, ring {ring} and cfg_parallel {'on' if cfg > 1 else 'off'}. 0 and auto also fit."
+    )
