@@ -1,0 +1,1 @@
+"""Context parallelism for an unmodified diffusers transformer. Runs in the workers."""

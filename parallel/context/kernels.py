@@ -1,0 +1,88 @@
+"""Attention on one rank, with the log-sum-exp that merging needs.
+
+q is [batch, heads, queries, width]; k and v are [batch, heads, keys, width]; a bias is [batch, 1, 1, keys] and is
+added to the scores. No dimension may be empty. Kernels that take no mask leave masked calls to SDPA.
+"""
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..errors import InputError
+
+# Finite, so that a block whose keys are all masked has a very low log-sum-exp, where -inf gives 0 or NaN.
+MASKED = -30000.0
+
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], tuple[Tensor, Any]]
+_aten = torch.ops.aten
+
+
+def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+    if not lse:
+        return F.scaled_dot_product_attention(q, k, v, bias, scale=scale), None
+    if not q.is_cuda:
+        return _aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=scale)
+    if bias is None and _flash_fits(q, k, v):
+        return _aten._scaled_dot_product_flash_attention(q, k, v, scale=scale)[:2]
+    if bias is not None:
+        # This kernel wants the bias's rows aligned to 16 elements.
+        keys = k.shape[2]
+        bias = F.pad(bias, (0, -keys % 16))[..., :keys].expand(*q.shape[:3], keys)
+    out, sums = _aten._scaled_dot_product_efficient_attention(q, k, v, bias, True, scale=scale)[:2]
+    return out, sums[..., : q.shape[2]]
+
+
+def _flash_fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    cuda = torch.backends.cuda
+    if not torch.cuda.is_available() or q.shape[3] % 8:
+        return False
+    return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False))
+
+
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+    if bias is not None:
+        return sdpa(q, k, v, bias, scale, lse)
+    out, sums = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, lse, scale=scale)[:2]
+    return out, sums.reshape(q.shape[:3]) if lse else None
+
+
+def _flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+    if bias is not None:
+        return sdpa(q, k, v, bias, scale, lse)
+    from flash_attn import flash_attn_func
+
+    tokens_first = (x.transpose(1, 2) for x in (q, k, v))
+    out, sums, _ = flash_attn_func(*tokens_first, softmax_scale=scale, return_attn_probs=True)
+    return out.transpose(1, 2), sums
+
+
+def _sage(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+    if bias is not None:
+        return sdpa(q, k, v, bias, scale, lse)
+    from sageattention import sageattn
+
+    result = sageattn(q, k, v, tensor_layout="HND", sm_scale=scale, return_lse=lse)
+    return result if lse else (result, None)
+
+
+KERNELS: dict[str, Kernel] = {"auto": sdpa, "sdpa": sdpa, "cudnn": _cudnn, "flash": _flash, "sage": _sage}
+_PACKAGES = {"flash": ("flash_attn", "flash-attn"), "sage": ("sageattention", "sageattention")}
+
+
+def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
+    """The kernel that the config names, or an InputError if it cannot run here."""
+    if name in _PACKAGES:
+        module, package = _PACKAGES[name]
+        try:
+            importlib.import_module(module)
+        except ImportError as error:
+            raise InputError(
+                f"attention is {name}, but {module} does not import ({error}). Install {package}, or choose auto."
+            ) from None
+    if KERNELS[name] is not sdpa and (device.type != "cuda" or dtype == torch.float32):
+        raise InputError(f"attention is {name}, which needs CUDA and bf16 or fp16, not {device} and {dtype}. Use auto.")
+    return KERNELS[name]
