@@ -1,0 +1,1 @@
+"""Checkpoints, quantised formats, LoRAs and where weights live."""

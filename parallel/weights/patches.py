@@ -1,0 +1,161 @@
+"""LoRAs and their kin, applied beside the weights and never merged into them.
+
+So they work on quantised, sharded and offloaded weights alike, and removing them restores the base exactly. A linear
+layer gets a side path. Any other parameter is swapped for a patched copy while its block runs.
+"""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ..errors import InputError
+from .naming import Naming, row_ranges
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Adds `scale` × a delta to a parameter."""
+
+    origin: str  # for messages
+    target: str
+    kind: str  # lora (up, down), lokr (w1, w2), loha (up1, down1, up2, down2) or diff (the delta itself)
+    tensors: Sequence[Tensor]
+    scale: float
+    moves: Sequence[Sequence[int]] = ()  # (row of the delta, row of the target, count); all rows as they are if empty
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        first, last = self.tensors[0], self.tensors[-1]
+        rows = len(first) * (len(last) if self.kind == "lokr" else 1)
+        return rows, last[0].numel() * (first[0].numel() if self.kind == "lokr" else 1)
+
+    def delta(self, like: Tensor) -> Tensor:
+        factors = [tensor.to(like, non_blocking=True).reshape(len(tensor), -1) for tensor in self.tensors]
+        if self.kind == "lokr":
+            return torch.kron(*factors)
+        if self.kind == "diff":
+            return factors[0]
+        return math.prod(up @ down for up, down in zip(factors[::2], factors[1::2], strict=True))  # type: ignore[return-value]
+
+    def project(self, x: Tensor, start: int, count: int) -> Tensor:
+        """x times some rows of the delta, without building it where its form allows."""
+        rows = slice(start, start + count)
+        if self.kind == "lora":
+            up, down = self.tensors
+            return F.linear(F.linear(x, down.to(x, non_blocking=True)), up[rows].to(x, non_blocking=True))
+        if self.kind == "lokr":
+            w1, w2 = (tensor.to(x, non_blocking=True) for tensor in self.tensors)
+            return (w1 @ F.linear(x.unflatten(-1, (w1.shape[1], -1)), w2)).flatten(-2)[..., rows]
+        return F.linear(x, self.delta(x)[rows])
+
+
+def _flat(name: str) -> str:
+    return re.sub(r"^text_model_", "", name.replace(".", "_"))
+
+
+def route(patches: Sequence[Patch], shapes: Mapping[str, Sequence[int]], naming: Naming) -> list[Patch]:
+    """The patches, aimed at the parameters in `shapes`. A file that fits none of them is refused."""
+    names = {_flat(name): name for name in shapes}
+    routed: list[Patch] = []
+    missed = defaultdict(list)
+    for patch in patches:
+        pieces = (Naming() if _flat(patch.target) in names else naming).pieces(patch.target)
+        if not all(_flat(piece) in names for piece in pieces):
+            missed[patch.origin].append(patch.target)
+            continue
+        targets = {names[_flat(piece)]: spans for piece, spans in pieces.items()}
+        rows = sum(shapes[name][0] for name in targets)
+        moves = patch.moves or [(0, 0, patch.shape[0])]
+        for name, spans in targets.items():
+            fits = all(at + count <= rows for _, at, count in moves) if patch.moves else patch.shape[0] == rows
+            if not fits or patch.shape[1] != math.prod(shapes[name][1:]):
+                raise InputError(
+                    f"{patch.origin} was made for another model: its {patch.target} is {list(patch.shape)}, "
+                    f"where this model has {[rows, *shapes[name][1:]]}."
+                )
+            if inside := _intersect(moves, row_ranges(spans, rows)):
+                routed.append(replace(patch, target=name, moves=inside))
+    for origin, keys in missed.items():
+        if not any(patch.origin == origin for patch in routed):
+            raise InputError(f"{origin} was made for another model: none of its layers, such as {keys[0]}, is here.")
+        log.warning("%s: %d layers are not in this model and are left out, such as %s.", origin, len(keys), keys[0])
+    return routed
+
+
+def _intersect(moves: Sequence[Sequence[int]], spans: list[range]) -> list[tuple[int, int, int]]:
+    inside, row = [], 0
+    for span in spans:
+        for source, at, count in moves:
+            if (low := max(at, span.start)) < (high := min(at + count, span.stop)):
+                inside.append((source + low - at, row + low - span.start, high - low))
+        row += len(span)
+    return inside
+
+
+class Patched:
+    """Routed patches, bound to a model until `remove`.
+
+    With a `device` their factors stay on it, and otherwise they are copied in at each use. `scope` gives the name
+    under which `swapped` finds a parameter.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        patches: Sequence[Patch] = (),
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        scope: Callable[[str], str] = str,
+    ) -> None:
+        self._model, self._handles = model, []
+        self._swaps: dict[str, list[Patch]] = defaultdict(list)
+        moved = {id(t): t if device is None else t.to(device, dtype) for patch in patches for t in patch.tensors}
+        self.nbytes = 0 if device is None else sum(tensor.nbytes for tensor in moved.values())
+        for patch in patches:
+            patch = replace(patch, tensors=[moved[id(tensor)] for tensor in patch.tensors])
+            owner, _, leaf = patch.target.rpartition(".")
+            module = model.get_submodule(owner)
+            if leaf == "weight" and (isinstance(module, nn.Linear) or hasattr(module, "packed_data")):
+                self._handles.append(module.register_forward_hook(partial(_side_path, patch), prepend=True))
+            else:
+                self._swaps[scope(patch.target)].append(patch)
+
+    def remove(self) -> None:
+        for handle in self._handles:
+            handle.remove()
+
+    @contextmanager
+    def swapped(self, scope: str) -> Iterator[None]:
+        """Patches the scope's parameters that take no side path."""
+        saved = []
+        try:
+            for patch in self._swaps.get(scope, ()):
+                owner, _, leaf = patch.target.rpartition(".")
+                parameters: Any = self._model.get_submodule(owner)._parameters
+                saved.append((parameters, leaf, parameters[leaf]))
+                patched = parameters[leaf].clone()
+                delta = patch.delta(patched).view(-1, *patched.shape[1:])
+                for source, at, count in patch.moves:
+                    patched[at : at + count].add_(delta[source : source + count], alpha=patch.scale)
+                parameters[leaf] = patched
+            yield
+        finally:
+            for parameters, leaf, original in reversed(saved):
+                parameters[leaf] = original
+
+
+def _side_path(patch: Patch, module: nn.Module, args: Any, out: Tensor) -> None:
+    for source, at, count in patch.moves:
+        out[..., at : at + count].add_(patch.project(args[0], source, count), alpha=patch.scale)
