@@ -1,0 +1,216 @@
+"""What a family is: data and a few functions, none of which sees a rank.
+
+`outline`, `shape` and the methods for single files run in the caller's process, so a family's module imports diffusers
+only inside its other methods. Latents are lists of tensors laid out as ComfyUI's are, normalised for the transformer.
+"""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar
+
+import PIL.Image
+import torch
+from torch import Tensor
+
+from ..context.plan import Plan
+from ..cost import Shape, Work
+from ..errors import InputError
+from ..folder import Folder
+from ..specs import Request
+from ..weights.components import Components
+from ..weights.naming import Naming
+from .solvers import Latents, Solver
+
+log = logging.getLogger(__name__)
+Arguments = dict[str, Any]
+Shapes = Mapping[str, Sequence[int]]
+PER_TOKEN_TIME = 24  # further activations, in widths, when each token has a timestep of its own
+_COMMON = {"prompt", "negative", "width", "height", "seed", "steps", "cfg", "images"}
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A run of steps. In each, `predict` gets `arguments` plus one branch's own, once for each branch."""
+
+    solver: Solver
+    steps: range
+    branches: list[Arguments]
+    arguments: Callable[[Latents, int], Arguments]
+    combine: Callable[[list[Latents], Latents, int], Latents]  # the branches' predictions to one velocity
+    enter: Callable[[Latents], Latents] | None = None  # from the last stage's latents
+    entering: str = "prepare"  # what the report calls `enter`
+
+
+class Family(ABC):
+    name: ClassVar[str]
+    pipelines: ClassVar[tuple[str, ...]]  # class names in model_index.json
+    needs: ClassVar[tuple[str, ...]] = ("transformer", "vae", "scheduler", "text_encoder", "tokenizer")
+    transformer: ClassVar[str]  # the diffusers class
+    overrides: ClassVar[Mapping[str, Any]] = {}  # of its config
+    video: ClassVar[bool] = False
+    settings: ClassVar[tuple[str, ...]]  # the Request's fields that it uses, beyond the common ones
+    defaults: ClassVar[Mapping[str, Any]]  # the makers' settings
+
+    plan: ClassVar[Plan]
+    blocks: ClassVar[tuple[str, ...]]  # the lists of repeated blocks, in the order in which they run
+    refiners: ClassVar[tuple[str, ...]] = ()  # those of them that the step cache leaves alone
+    carried: ClassVar[tuple[str, ...]] = ("hidden_states",)  # a block's arguments that it returns, in that order
+    main: ClassVar[int] = 0  # which of those is the picture
+    patch_area: ClassVar[int] = 4  # latent positions in a token
+    token_size: ClassVar[tuple[int, int]] = (4, 16)  # frames in a token, and its side in pixels
+
+    latent_format: ClassVar[str]  # ComfyUI's name for it, for previews; of several, the one whose channels fit
+    decode_values: ClassVar[
+        float
+    ]  # alive at the VAE's peak, for each pixel of a frame and each channel of its top level
+    decode_tile: ClassVar[int]  # the side of the VAE's tiles, in pixels
+
+    marker: ClassVar[str] = ""  # a key that single files of this family alone have
+    naming: ClassVar[Naming] = Naming()
+    host_keys: ClassVar[str] = "(?!)"  # a pattern for the keys of a single file that run in ComfyUI's process
+    core_class: ClassVar[str] = ""  # in comfy.supported_models, if ComfyUI's own choice will not do
+    core_options: ClassVar[tuple[str, ...]] = ()  # the transformer_options that `from_core` takes
+
+    @abstractmethod
+    def shape(self, config: Arguments) -> Shape: ...
+
+    @abstractmethod
+    def outline(self, folder: Folder, request: Request) -> list[Work]:
+        """One entry for each stage. Refuses a request that this model cannot take."""
+
+    @abstractmethod
+    def encode(self, parts: Components, request: Request) -> Arguments:
+        """Runs on one rank: the starting `latents`, conditioning, and all noise that the run will need."""
+
+    @abstractmethod
+    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]: ...
+
+    @abstractmethod
+    def predict(self, model: Any, *args: Any, **kwargs: Any) -> Latents:
+        """One forward on whole inputs. Both routes end here."""
+
+    @abstractmethod
+    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+        """The last stage's latents as the VAE takes them."""
+
+    def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
+        return (latents[0],)
+
+    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+        """Fields of the result, from decoded frames [batch, time, height, width, 3]."""
+        return {"images": frames.flatten(0, 1)}
+
+    def vae_values(self, vae: Arguments, frames: int, height: int, width: int) -> float:
+        """The values alive at the VAE's peak."""
+        channels = vae.get("base_dim") or (vae.get("decoder_block_out_channels") or vae["block_out_channels"])[0]
+        return self.decode_values * channels * height * width
+
+    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
+        """The diffusers config of a single file, from its weights' shapes under diffusers' names."""
+        raise NotImplementedError
+
+    def core_config(self, config: Arguments) -> Arguments:
+        """What ComfyUI's detection takes for granted, as this file has it."""
+        return {}
+
+    def follow_core(self, model: Any) -> None:  # noqa: B027
+        """Hooks a single file's model so that its blocks compute what ComfyUI's do."""
+
+    from_core: Callable[..., Arguments]
+    """(config, x, timestep, context, **ComfyUI's keywords) to `predict`'s arguments. Other keywords are refused."""
+
+    def core_work(self, arguments: Arguments) -> Work:
+        """The size of a forward, from `from_core`'s arguments."""
+        images = (arguments["latents"], *arguments.get("references", ()))
+        tokens = sum(image.shape[2:].numel() for image in images) // self.patch_area
+        extra = PER_TOKEN_TIME * ("timestep" in arguments and arguments["timestep"].ndim > 1)
+        return Work("sample", max(1, tokens), 1, 1, len(images[0]), activations=extra)
+
+    def file_work(self, request: Request) -> Work:
+        """The size of a step on a single file, whose VAE is not at hand."""
+        frames, side = self.token_size
+        tokens = ((request.frames - 1) // frames + 1) * (request.height // side) * (request.width // side)
+        return Work("sample", max(1, tokens), 1 + (request.cfg != 1), request.steps, request.batch_size)
+
+    def check_settings(self, request: Request) -> None:
+        for setting in fields(request):
+            value = getattr(request, setting.name)
+            if setting.name not in _COMMON | set(self.settings) and value != setting.default:
+                raise InputError(
+                    f"{setting.name} is {value}, which {self.name} cannot use. Set it to {setting.default}."
+                )
+        if request.negative.strip() and request.cfg == 1 and request.audio_cfg in (0, 1):
+            log.warning("The negative prompt has no effect while cfg is 1.")
+
+    def check_size(self, request: Request, multiple: int) -> None:
+        for name, value in (("width", request.width), ("height", request.height)):
+            self.check_step(name, value, multiple, first=multiple)
+
+    def check_step(self, name: str, value: int, step: int, first: int) -> None:
+        if value < first or (value - first) % step:
+            rule = f"a multiple of {step}" + (f" plus {first % step}" if first % step else "")
+            nearest = first + max(0, round((value - first) / step)) * step
+            raise InputError(f"{name} is {value}, but {self.name} needs {rule}. The nearest valid value is {nearest}.")
+
+    def check_images(self, request: Request, least: int, most: int) -> None:
+        if len(request.images) < least:
+            raise InputError(f"This {self.name} model works from an image, and got none. Connect one to image.")
+        if len(request.images) > most:
+            raise InputError(f"This {self.name} model takes {most or 'no'} image(s), and got {len(request.images)}.")
+
+
+def branch_prompts(request: Request, guided: bool) -> list[tuple[str, ...]]:
+    """The batch's prompts for the conditional branch and, if guided, for the negative one."""
+    return [request.prompts, (request.negative,) * request.batch_size][: 1 + guided]
+
+
+def guide(cfg: float, predictions: list[Latents]) -> Tensor:
+    if len(predictions) == 1:
+        return predictions[0][0]
+    (positive,), (negative,) = predictions
+    return negative + cfg * (positive - negative)
+
+
+def warn_if_cut(tokenizer: Any, prompt: str, limit: int) -> None:
+    if (length := len(tokenizer(prompt, verbose=False).input_ids)) > limit:
+        log.warning("A prompt has %d tokens, and this model reads only the first %d.", length, limit)
+
+
+def pictures(request: Request) -> list[PIL.Image.Image]:
+    return [PIL.Image.fromarray(image.numpy()) for image in request.images]
+
+
+def to_pixels(picture: PIL.Image.Image, width: int, height: int, resample: str = "lanczos") -> Tensor:
+    """[1, 3, height, width] in -1..1, resized as diffusers' pipelines do."""
+    from diffusers.image_processor import VaeImageProcessor
+
+    return VaeImageProcessor(resample=resample).preprocess(picture, height, width)
+
+
+def encode_pixels(family: Family, parts: Components, pixels: Tensor) -> Any:
+    """The VAE's distribution for some pixels, by tiles if the whole would not fit."""
+    vae = parts["vae"]
+    vae.use_tiling = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize > parts.room()
+    if vae.use_tiling:
+        log.warning("Encoding the image by tiles, which differs from encoding it whole, because that would not fit.")
+    return vae.encode(pixels.to(parts.device, vae.dtype)).latent_dist
+
+
+def noise(shape: Sequence[int], generator: torch.Generator, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.randn(tuple(shape), generator=generator, dtype=dtype)
+
+
+def per_item(value: float, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+    return torch.full((len(like),), value, dtype=dtype, device=like.device)
+
+
+def count_blocks(shapes: Shapes, name: str) -> int:
+    return len({key.split(".")[1] for key in shapes if key.startswith(f"{name}.")})
+
+
+def latent_statistics(config: Mapping[str, Any], like: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and deviation of each channel, for the VAEs whose config lists them."""
+    mean, deviation = (like.new_tensor(config[key]).view(1, -1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
+    return mean, deviation

@@ -1,0 +1,70 @@
+"""ChronoEdit: Wan's image-to-video model, whose last frame is the edited picture.
+
+With temporal reasoning, the first steps run on a longer clip. Then all but its first and last latent frames are
+dropped, from the solver's history too, so the second stage has fewer tokens.
+"""
+
+from dataclasses import replace
+from typing import ClassVar
+
+from torch import Tensor
+
+from ..cost import Work
+from ..errors import InputError
+from ..folder import Folder
+from ..specs import Request
+from ..weights.components import Components
+from .base import Arguments, Stage
+from .solvers import Latents, edit_history
+from .wan import Wan
+
+
+def _ends(latents: Tensor) -> Tensor:
+    return latents[:, :, :: latents.shape[2] - 1]
+
+
+class ChronoEdit(Wan):
+    name = "ChronoEdit"
+    pipelines = ("ChronoEditPipeline",)
+    encoder_pipeline = "ChronoEditPipeline"
+    needs = (*Wan.needs, "image_encoder", "image_processor")
+    transformer = "ChronoEditTransformer3DModel"
+    video = False
+    settings = ("batch_size", "reasoning_steps", "reasoning_frames")
+    defaults: ClassVar = {"width": 1280, "height": 720, "steps": 50, "cfg": 5.0}
+    marker = ""
+
+    def frames(self, request: Request) -> int:
+        if not request.reasoning_steps and request.reasoning_frames != Request.reasoning_frames:
+            raise InputError(f"reasoning_frames is {request.reasoning_frames}, which needs reasoning_steps above 0.")
+        self.check_step("reasoning_frames", request.reasoning_frames, 4, first=5)
+        return request.reasoning_frames if request.reasoning_steps else 5
+
+    def outline(self, folder: Folder, request: Request) -> list[Work]:
+        (work,) = super().outline(folder, request)
+        if not request.reasoning_steps:
+            return [work]
+        steps, frames = min(request.reasoning_steps, request.steps), self.latent_shape(folder, request)[2]
+        edit = replace(work, tokens=work.tokens // frames * 2, steps=request.steps - steps)
+        return [replace(work, name="reasoning", steps=steps), edit]
+
+    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+        if not request.reasoning_steps:
+            return super().stages(parts, request, inputs)
+        reasoning = self.stage(parts, request, inputs)
+        edit = self.stage(parts, request, inputs | {"condition": _ends(inputs["condition"])})
+
+        def enter(latents: Latents) -> Latents:
+            edit_history(reasoning.solver, _ends)
+            return [_ends(latents[0])]
+
+        return [
+            replace(reasoning, steps=reasoning.steps[: request.reasoning_steps]),
+            replace(edit, solver=reasoning.solver, steps=edit.steps[request.reasoning_steps :], enter=enter),
+        ]
+
+    def vae_arguments(self, vae: object, latents: Latents) -> tuple[Tensor]:
+        return (_ends(latents[0]),)
+
+    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+        return {"images": frames[:, -1]}

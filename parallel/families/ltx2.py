@@ -1,0 +1,284 @@
+"""LTX-2 and 2.3 with audio, from text or an image, in one stage or two.
+
+Only the video is cut. Its self-attention is sharded, and audio queries meet its shards by log-sum-exp; the other four
+attentions of a block have whole keys. Latents are [video, audio]. A step has up to four branches, combined as
+predictions of the clean latents.
+"""
+
+import logging
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import numpy as np
+import PIL.Image
+import torch
+from einops import rearrange
+from torch import Tensor
+
+from ..context.plan import Attend, Cut, Gather
+from ..cost import Shape, Work
+from ..errors import InputError
+from ..folder import Folder
+from ..specs import Request
+from ..weights.components import Components
+from .base import (
+    PER_TOKEN_TIME,
+    Arguments,
+    Family,
+    Stage,
+    branch_prompts,
+    encode_pixels,
+    noise,
+    per_item,
+    pictures,
+    to_pixels,
+    warn_if_cut,
+)
+from .ltx2_files import Ltx2Files
+from .solvers import Latents, Solver, even_sigmas, solver_for
+
+log = logging.getLogger(__name__)
+_SPACE, _TIME, _TEXT = 32, 8, 1024
+
+
+def _guidance(request: Request) -> dict[str, tuple[float, float]]:
+    """For each branch after the conditional one, how far video and audio are pushed away from it."""
+    weights = {
+        "negative": (request.cfg - 1, (request.audio_cfg or request.cfg) - 1),
+        "stg": (request.stg, request.stg),
+        "modality": (request.modality_scale - 1, request.modality_scale - 1),
+    }
+    return {name: pair for name, pair in weights.items() if any(pair)}
+
+
+def _statistics(vae: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+    """The latents' mean and deviation: for each channel of video, and for each channel and band of audio."""
+    shape = (1, -1, 1, 1, 1) if like.ndim == 5 else (1, like.shape[1], 1, -1)
+    deviation = vae.latents_std / vae.config.get("scaling_factor", 1.0)
+    return vae.latents_mean.to(like).view(shape), deviation.to(like).view(shape)
+
+
+def _normalise(vae: Any, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(vae, latents)
+    return (latents - mean) / deviation
+
+
+def _denormalise(vae: Any, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(vae, latents)
+    return latents * deviation + mean
+
+
+class Ltx2(Ltx2Files, Family):
+    name = "LTX-2"
+    pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
+    needs = (*Family.needs, "audio_vae", "vocoder", "connectors")
+    transformer = "LTX2VideoTransformer3DModel"
+    overrides: ClassVar = {"perturbed_attn": True}  # without it, diffusers skips STG without a word
+    video = True
+    settings = (
+        *("frames", "fps", "two_stage", "stage2_lora", "distilled"),
+        *("audio_cfg", "stg", "stg_block", "modality_scale", "rescale"),
+    )
+    defaults: ClassVar = {"width": 768, "height": 512, "frames": 121, "steps": 40, "cfg": 3.0}
+    latent_format = "LTXAV"
+    decode_values, decode_tile = 0.3, 512
+
+    blocks = ("transformer_blocks",)
+    carried = ("hidden_states", "audio_hidden_states")
+    patch_area, token_size = 1, (_TIME, _SPACE)
+    plan = (
+        Cut("", "hidden_states", "video"),
+        Cut("", "timestep", "video"),
+        Cut("", "video_coords", "video", dim=2),
+        Attend("transformer_blocks.*.attn1", ("video",), unless="all_perturbed"),
+        Attend("transformer_blocks.*.video_to_audio_attn", ("video",), whole_queries=True),
+        Gather("proj_out", "video"),
+    )
+
+    def shape(self, config: Arguments) -> Shape:
+        return Shape(config["num_attention_heads"], config["attention_head_dim"], config["num_layers"], 16, 17)
+
+    def vae_values(self, vae: Arguments, frames: int, height: int, width: int) -> float:
+        return super().vae_values(vae, frames, height, width) * frames  # all frames at once
+
+    def audio_shape(self, folder: Folder, request: Request) -> tuple[int, ...]:
+        vae = folder.config("audio_vae")
+        length = round(request.frames / request.fps * (vae["sample_rate"] / vae["mel_hop_length"] / 4))
+        if not length:
+            raise InputError(f"{request.frames} frame(s) at {request.fps} fps are too short for sound. Add frames.")
+        return 1, vae["latent_channels"], length, vae["mel_bins"] // 4
+
+    def stg_block(self, folder: Folder, request: Request) -> int:
+        config = folder.config("transformer")
+        last = config["num_layers"] - 1
+        if request.stg_block > last or (request.stg_block >= 0 and not request.stg):
+            raise InputError(f"stg_block is {request.stg_block}. It needs stg above 0, and the last block is {last}.")
+        return request.stg_block if request.stg_block >= 0 else min(last, 28 if config.get("cross_attn_mod") else 29)
+
+    def outline(self, folder: Folder, request: Request) -> list[Work]:
+        self.check_size(request, _SPACE * (1 + request.two_stage))
+        self.check_step("frames", request.frames, _TIME, first=1)
+        self.check_images(request, 0, 1)
+        self.audio_shape(folder, request)
+        self.stg_block(folder, request)
+        if request.distilled and request.steps != 8:
+            raise InputError(f"steps is {request.steps}, but the distilled schedule has 8. Set steps to 8.")
+        if request.rescale and not _guidance(request):
+            raise InputError(f"rescale is {request.rescale}, but no guidance is on. Set it to 0.")
+        tokens = (request.frames // _TIME + 1) * request.height * request.width // _SPACE**2
+        extra = PER_TOKEN_TIME * bool(request.images)
+        work = Work("sample", tokens, 1 + len(_guidance(request)), request.steps, activations=extra)
+        if not request.two_stage:
+            if request.stage2_lora:
+                raise InputError("stage2_lora is set, but two_stage is off. Turn it on, or choose no LoRA.")
+            return [work]
+        folder.config("latent_upsampler")
+        folder.files("latent_upsampler")
+        if not request.stage2_lora and not request.distilled:
+            log.warning("Stage 2 has three steps, which need the distilled LoRA in stage2_lora or a distilled model.")
+        loras = (request.stage2_lora,) if request.stage2_lora else ()
+        second = replace(work, name="stage 2", branches=1, steps=3, loras=loras)
+        return [replace(work, name="stage 1", tokens=tokens // 4), second]
+
+    def encode(self, parts: Components, request: Request) -> Arguments:
+        def text(prompt: str) -> Arguments:
+            pipe = parts.pipeline("text_encoder", "tokenizer")
+            warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+            hidden, mask = pipe.encode_prompt(prompt, do_classifier_free_guidance=False, device=parts.device)[:2]
+            video, audio, mask = parts["connectors"](hidden, mask, padding_side="left")
+            return {"text": video[:, mask[0].bool()], "audio_text": audio[:, mask[0].bool()]}
+
+        def first_frame() -> Tensor:
+            from diffusers.pipelines.ltx2.utils import DEFAULT_IMAGE_CRF, apply_image_conditioning_crf
+
+            # The model was trained on compressed video, and hardly moves a pristine picture.
+            compressed = apply_image_conditioning_crf(np.array(pictures(request)[0]), DEFAULT_IMAGE_CRF)
+            pixels = to_pixels(PIL.Image.fromarray(compressed), width * _SPACE, height * _SPACE, "bilinear")
+            return _normalise(parts["vae"], encode_pixels(self, parts, pixels[:, :, None]).mode().float())
+
+        prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
+        inputs = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
+        generator, factor = torch.Generator().manual_seed(request.seed), _SPACE * (1 + request.two_stage)
+        channels, frames = parts.folder.config("transformer")["in_channels"], request.frames // _TIME + 1
+        height, width = request.height // factor, request.width // factor
+        video = noise((1, channels, frames, height, width), generator)
+        audio = noise(self.audio_shape(parts.folder, request), generator)
+        if request.images:
+            video[:, :, :1] = parts.cached(("first frame", height, width), request.images, first_frame)
+        if request.two_stage:
+            # The stock pipelines draw this noise in the packed order, except for video that starts from an image.
+            if request.images:
+                again = noise((1, channels, frames, 2 * height, 2 * width), generator, parts.dtype)
+            else:
+                again = noise((1, frames, 2 * height, 2 * width, channels), generator, parts.dtype).movedim(-1, 1)
+            inputs["noise"] = [again, noise(audio.transpose(1, 2).shape, generator).transpose(1, 2)]
+        return inputs | {"latents": [video, audio]}
+
+    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+        from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
+
+        positive, guidance = inputs["positive"], _guidance(request)
+        branches = {
+            "negative": inputs.get("negative"),
+            "stg": positive | {"stg_blocks": [self.stg_block(parts.folder, request)]},
+            "modality": positive | {"isolate": True},
+        }
+        if request.distilled:
+            solver = solver_for(parts["scheduler"], DISTILLED_SIGMA_VALUES)
+        else:
+            solver = solver_for(parts["scheduler"], even_sigmas(request.steps), inputs["latents"][0][0, 0].numel())
+        first = _stage(request, solver, [positive, *map(branches.get, guidance)], list(guidance.values()))
+        if not request.two_stage:
+            return [first]
+        solver = solver_for(parts["scheduler"], STAGE_2_DISTILLED_SIGMA_VALUES)
+
+        def upsample(latents: Latents) -> Latents:
+            video = parts["latent_upsampler"](_denormalise(parts["vae"], latents[0]).to(parts.dtype))
+            clean, sigma = [_normalise(parts["vae"], video), latents[1]], STAGE_2_DISTILLED_SIGMA_VALUES[0]
+            noised = [(sigma * n + (1 - sigma) * x).float() for x, n in zip(clean, inputs["noise"], strict=True)]
+            if request.images:
+                noised[0][:, :, 0] = clean[0][:, :, 0]
+            return noised
+
+        return [first, replace(_stage(request, solver, [positive], []), enter=upsample, entering="upsample")]
+
+    def predict(
+        self,
+        model: Any,
+        latents: Tensor,
+        audio: Tensor,
+        timestep: Tensor,
+        audio_timestep: Tensor,
+        text: Tensor,
+        audio_text: Tensor,
+        fps: float,
+        mask: Tensor | None = None,
+        stg_blocks: Sequence[int] = (),
+        isolate: bool = False,
+        core: bool = False,
+    ) -> Latents:
+        """Timesteps are [batch] or [batch, tokens]. With `core`, the exchange between modalities is timed as there."""
+        batch, _, frames, height, width = latents.shape
+        sigma, audio_sigma = (time.reshape(batch, -1).amax(1) for time in (timestep, audio_timestep))
+        with ExitStack() as hooks:
+            if core:
+                self.time_gates_as_core(model, hooks, sigma, audio_sigma)
+            video, sound = model(
+                hidden_states=rearrange(latents, "b c f h w -> b (f h w) c").to(text.dtype),
+                audio_hidden_states=rearrange(audio, "b c t m -> b t (c m)").to(text.dtype),
+                encoder_hidden_states=text,
+                audio_encoder_hidden_states=audio_text,
+                encoder_attention_mask=mask,
+                audio_encoder_attention_mask=mask,
+                timestep=timestep,
+                audio_timestep=audio_timestep,
+                sigma=sigma if core else audio_sigma,
+                audio_sigma=audio_sigma,
+                video_coords=model.rope.prepare_video_coords(batch, frames, height, width, latents.device, fps),
+                audio_num_frames=audio.shape[2],
+                spatio_temporal_guidance_blocks=list(stg_blocks),
+                isolate_modalities=isolate,
+                use_cross_timestep=not core,
+                return_dict=False,
+            )
+        return [
+            rearrange(video, "b (f h w) c -> b c f h w", h=height, w=width),
+            rearrange(sound, "b t (c m) -> b c t m", m=audio.shape[3]),
+        ]
+
+    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+        return [_denormalise(parts["vae"], latents[0]), _denormalise(parts["audio_vae"], latents[1])]
+
+    def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
+        return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
+
+    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+        sound = parts["vocoder"](parts["audio_vae"].decode(latents[1].float()).sample)
+        return {"images": frames[0], "audio": sound[0], "sample_rate": parts["vocoder"].config.output_sampling_rate}
+
+
+def _stage(request: Request, solver: Solver, branches: list[Any], weights: list[tuple[float, float]]) -> Stage:
+    def arguments(latents: Latents, step: int) -> Arguments:
+        video, audio = latents
+        timestep = audio_timestep = per_item(solver.timesteps[step], video)
+        if request.images:  # the first frame is clean
+            timestep = timestep[:, None].repeat(1, video[0, 0].numel())
+            timestep[:, : video.shape[-2:].numel()] = 0
+        times = {"timestep": timestep, "audio_timestep": audio_timestep}
+        return {"latents": video, "audio": audio, "fps": request.fps} | times
+
+    def combine(predictions: list[Latents], latents: Latents, step: int) -> Latents:
+        sigma, velocities = solver.sigmas[step], []
+        for stream, x in enumerate(latents):
+            positive, *others = (x - sigma * prediction[stream].float() for prediction in predictions)
+            clean = positive + sum(w[stream] * (positive - other) for w, other in zip(weights, others, strict=True))
+            if request.rescale and others:
+                clean = clean * (request.rescale * positive.std() / clean.std() + 1 - request.rescale)
+            velocities.append((x - clean) / sigma)
+        if request.images:
+            velocities[0][:, :, 0] = 0
+        return velocities
+
+    return Stage(solver, range(len(solver.timesteps)), branches, arguments, combine)

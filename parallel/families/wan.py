@@ -1,0 +1,251 @@
+"""Wan 2.1 and 2.2, from text or an image. Only self-attention is sharded: the context stays whole and sends nothing.
+
+2.2's pair of transformers makes two stages. Single files of ChronoEdit are Wan files too.
+"""
+
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, ClassVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..context.plan import Attend, Cut, Gather
+from ..cost import Shape, Work
+from ..errors import InputError
+from ..folder import Folder
+from ..specs import Request
+from ..weights.components import Components
+from ..weights.naming import Naming
+from .base import (
+    PER_TOKEN_TIME,
+    Arguments,
+    Family,
+    Shapes,
+    Stage,
+    branch_prompts,
+    count_blocks,
+    encode_pixels,
+    guide,
+    latent_statistics,
+    noise,
+    per_item,
+    pictures,
+    to_pixels,
+    warn_if_cut,
+)
+from .solvers import Latents, solver_for
+from .still import grid, pad_to_patches
+
+log = logging.getLogger(__name__)
+_TEXT = 512  # diffusers finds the image part of the context as its length less this
+
+
+class Wan(Family):
+    name = "Wan"
+    pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
+    encoder_pipeline = "WanImageToVideoPipeline"
+    transformer = "WanTransformer3DModel"
+    video = True
+    settings: ClassVar[tuple[str, ...]] = ("frames", "fps")
+    defaults: ClassVar = {"width": 832, "height": 480, "frames": 81, "fps": 16.0, "steps": 50, "cfg": 5.0}
+    latent_format = "Wan21 Wan22"
+    decode_values, decode_tile = 73, 256
+
+    blocks = ("blocks",)
+    plan = (
+        Cut("", "timestep", "video"),
+        Cut("rope", 0, "video"),
+        Cut("rope", 1, "video"),
+        Cut("blocks.0", "hidden_states", "video"),
+        Attend("blocks.*.attn1", ("video",)),
+        Gather("proj_out", "video"),
+    )
+
+    marker = "head.modulation"
+    core_options = ("rope_options",)
+    naming = Naming(
+        {
+            "^time_embedding.0": "condition_embedder.time_embedder.linear_1",
+            "^time_embedding.2": "condition_embedder.time_embedder.linear_2",
+            "^text_embedding.0": "condition_embedder.text_embedder.linear_1",
+            "^text_embedding.2": "condition_embedder.text_embedder.linear_2",
+            "^time_projection.1": "condition_embedder.time_proj",
+            "^img_emb.proj.0": "condition_embedder.image_embedder.norm1",
+            "^img_emb.proj.1": "condition_embedder.image_embedder.ff.net.0.proj",
+            "^img_emb.proj.3": "condition_embedder.image_embedder.ff.net.2",
+            "^img_emb.proj.4": "condition_embedder.image_embedder.norm2",
+            "^head.head": "proj_out",
+            "(^head.)?modulation": "scale_shift_table",
+            "self_attn": "attn1",
+            "cross_attn": "attn2",
+            "norm_k_img": "norm_added_k",
+            r"(attn\d).([kv])_img": r"\1.add_\2_proj",
+            r"(attn\d).([qkv])\.": r"\1.to_\2.",
+            r"(attn\d).o\.": r"\1.to_out.0.",
+            "ffn.0": "ffn.net.0.proj",
+            "ffn.2": "ffn.net.2",
+            "norm3": "norm2",
+        }
+    )
+
+    def shape(self, config: Arguments) -> Shape:
+        heads, width = config["num_attention_heads"], config["attention_head_dim"]
+        matrices = 6 + 2 * config["ffn_dim"] / (heads * width)
+        return Shape(heads, width, config["num_layers"], matrices, activations=13, whole=1)
+
+    def frames(self, request: Request) -> int:
+        self.check_step("frames", request.frames, 4, first=1)
+        return request.frames
+
+    def latent_shape(self, folder: Folder, request: Request) -> tuple[int, ...]:
+        vae = folder.config("vae")
+        factor, frames = vae.get("scale_factor_spatial") or 8, (self.frames(request) - 1) // 4 + 1
+        self.check_size(request, 2 * factor)
+        return request.batch_size, vae["z_dim"], frames, request.height // factor, request.width // factor
+
+    def outline(self, folder: Folder, request: Request) -> list[Work]:
+        batch, channels, frames, height, width = self.latent_shape(folder, request)
+        config, per_token = folder.config("transformer"), bool(folder.index.get("expand_timesteps"))
+        if config.get("pos_embed_seq_len"):
+            raise InputError(f"{folder.path} is a first-and-last-frame model, which Lockstep does not run.")
+        joined = config["in_channels"] > channels
+        self.check_images(request, joined, joined or per_token)
+        tokens, extra = frames * height * width // 4, PER_TOKEN_TIME * (per_token and bool(request.images))
+        work = Work("sample", tokens, 1 + (request.cfg != 1), request.steps, batch, activations=extra)
+        if folder.index.get("boundary_ratio") is None:
+            return [work]
+        half = replace(work, steps=(request.steps + 1) // 2)
+        return [replace(half, name="high noise"), replace(half, name="low noise", transformer="transformer_2")]
+
+    def encode(self, parts: Components, request: Request) -> Arguments:
+        def text(prompt: str) -> Tensor:
+            pipe = parts.pipeline("text_encoder", "tokenizer", kind=self.encoder_pipeline)
+            warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+            return pipe.encode_prompt(prompt, None, False, max_sequence_length=_TEXT, device=parts.device)[0]
+
+        def vision() -> Tensor:
+            pipe = parts.pipeline("image_encoder", "image_processor", kind=self.encoder_pipeline)
+            return pipe.encode_image(pictures(request)[0], parts.device).to(parts.dtype)
+
+        def start() -> Tensor:
+            pixels = to_pixels(pictures(request)[0], request.width, request.height)[:, :, None]
+            blank = 0 if parts.folder.index.get("expand_timesteps") else self.frames(request) - 1
+            latents = encode_pixels(self, parts, F.pad(pixels, (0, 0, 0, 0, 0, blank))).mode().float()
+            mean, deviation = latent_statistics(parts.folder.config("vae"), latents)
+            return (latents - mean) / deviation
+
+        shape, inputs = self.latent_shape(parts.folder, request), {}
+        branches = [
+            {"text": torch.cat(parts.texts(prompts, text))} for prompts in branch_prompts(request, request.cfg != 1)
+        ]
+        if parts.folder.config("transformer").get("image_dim"):
+            seen = parts.cached("vision", request.images, vision).repeat(shape[0], 1, 1)
+            branches = [branch | {"image": seen} for branch in branches]
+        latents = noise(shape, torch.Generator().manual_seed(request.seed))
+        if request.images:
+            encoded = parts.cached(("start", shape[1:]), request.images, start)
+            first = torch.zeros(shape[0], 4, *shape[2:])
+            first[:, :, 0] = 1
+            if parts.folder.index.get("expand_timesteps"):
+                latents[:, :, :1] = encoded
+                inputs["free"] = 1 - first[:, :1]
+            else:
+                inputs["condition"] = torch.cat([first, encoded.expand(shape)], 1)
+        return inputs | {"latents": [latents], "branches": branches}
+
+    def stage(self, parts: Components, request: Request, inputs: Arguments) -> Stage:
+        solver, free = solver_for(parts["scheduler"], request.steps), inputs.get("free")
+
+        def arguments(latents: Latents, step: int) -> Arguments:
+            x, timestep = latents[0], per_item(solver.timesteps[step], latents[0])
+            if free is not None:
+                timestep = timestep[:, None] * free[:, 0, :, 0, 0]
+            elif "condition" in inputs:
+                x = torch.cat([x, inputs["condition"]], 1)
+            return {"latents": x, "timestep": timestep}
+
+        def combine(predictions: list[Latents], latents: Latents, step: int) -> Latents:
+            velocity = guide(request.cfg, predictions).float()
+            return [velocity if free is None else velocity * free]
+
+        return Stage(solver, range(request.steps), inputs["branches"], arguments, combine)
+
+    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+        stage = self.stage(parts, request, inputs)
+        if (ratio := parts.folder.index.get("boundary_ratio")) is None:
+            return [stage]
+        high = sum(time >= ratio * parts["scheduler"].config.num_train_timesteps for time in stage.solver.timesteps)
+        return [replace(stage, steps=stage.steps[:high]), replace(stage, steps=stage.steps[high:])]
+
+    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+        mean, deviation = latent_statistics(parts.folder.config("vae"), latents[0])
+        return [latents[0] * deviation + mean]
+
+    def predict(
+        self,
+        model: Any,
+        latents: Tensor,
+        timestep: Tensor,
+        text: Tensor,
+        image: Tensor | None = None,
+        rope: Mapping[str, float] | None = None,
+    ) -> Latents:
+        """`timestep` is [batch], or [batch, frames]. `rope` is ComfyUI's ScaleROPE."""
+        if timestep.ndim == 2:
+            timestep = timestep.repeat_interleave(grid(latents)[0] * grid(latents)[1], 1)
+        with ExitStack() as hooks:
+            if rope:
+                scaled = _scaled_rope(model.rope, latents, rope)
+                hooks.enter_context(model.rope.register_forward_hook(lambda *_: scaled, prepend=True))
+            out = model(pad_to_patches(latents).to(text.dtype), timestep, text, image).sample
+        return [out[..., : latents.shape[-2], : latents.shape[-1]]]
+
+    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
+        width, channels = shapes["patch_embedding.weight"][:2]
+        image = shapes.get("condition_embedder.image_embedder.norm1.weight")
+        return {
+            "num_attention_heads": width // 128,
+            "attention_head_dim": 128,
+            "in_channels": channels,
+            "out_channels": shapes["proj_out.weight"][0] // 4,
+            "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
+            "ffn_dim": shapes["blocks.0.ffn.net.2.weight"][1],
+            "num_layers": count_blocks(shapes, "blocks"),
+            "image_dim": image and image[0],
+            "added_kv_proj_dim": image and width,
+        }
+
+    def from_core(
+        self,
+        config: Arguments,
+        x: Tensor,
+        timestep: Tensor,
+        context: Tensor,
+        clip_fea: Tensor | None = None,
+        denoise_mask: Tensor | None = None,
+        rope_options: Mapping[str, float] | None = None,
+    ) -> Arguments:
+        """`denoise_mask` is already in `timestep`."""
+        if config["image_dim"] and clip_fea is None:
+            raise InputError("This model needs CLIP vision. Connect clip_vision_output on WanImageToVideo.")
+        if config["image_dim"] and context.shape[1] != _TEXT:
+            raise InputError(f"This model takes {_TEXT} text tokens, and got {context.shape[1]}. Shorten the prompt.")
+        if clip_fea is not None and not config["image_dim"]:
+            log.warning("This model has no use for CLIP vision, so clip_vision_output has no effect.")
+            clip_fea = None
+        return {"latents": x, "timestep": timestep, "text": context, "image": clip_fea, "rope": rope_options}
+
+
+def _scaled_rope(embed: Any, latents: Tensor, options: Mapping[str, float]) -> tuple[Tensor, Tensor]:
+    sizes, widths, angles = (latents.shape[2], *grid(latents)), (embed.t_dim, embed.h_dim, embed.w_dim), []
+    for axis, (name, size, width) in enumerate(zip("tyx", sizes, widths, strict=True)):
+        places = torch.arange(size, device=latents.device) * options.get(f"scale_{name}", 1.0)
+        rates = 10000.0 ** -(torch.arange(0, width, 2, device=latents.device) / width)
+        angle = (places + options.get(f"shift_{name}", 0.0))[:, None] * rates.repeat_interleave(2)
+        angles.append(angle.view([size if i == axis else 1 for i in range(3)] + [width]).expand(*sizes, width))
+    joined = torch.cat(angles, -1).view(1, -1, 1, sum(widths))
+    return joined.cos(), joined.sin()
