@@ -1,0 +1,1 @@
+"""The worker processes, their control channel and their supervisor."""
