@@ -1,0 +1,40 @@
+"""Lockstep: several GPUs work on one image or video. Importing this needs neither ComfyUI nor torch."""
+
+from typing import Any
+
+from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
+from .parallel.engine import Engine
+from .parallel.errors import Cancelled, InputError, LockstepError, WorkerError
+from .parallel.report import Report, Result
+from .parallel.specs import Lora, Parallel, Pipeline
+from .parallel.watcher import Watcher
+
+WEB_DIRECTORY = "./js"
+
+__all__ = [
+    "NODE_CLASS_MAPPINGS",
+    "NODE_DISPLAY_NAME_MAPPINGS",
+    "WEB_DIRECTORY",
+    "Cancelled",
+    "Engine",
+    "InputError",
+    "LockstepError",
+    "Lora",
+    "Parallel",
+    "Pipeline",
+    "Report",
+    "Result",
+    "Watcher",
+    "WorkerError",
+    "generate",
+]
+
+
+def generate(pipeline: Pipeline, prompt: Any = "", **settings: Any) -> Result:
+    """Samples an image or a video on the pipeline's devices. docs/api.md lists the settings."""
+    from .parallel.dependencies import check_dependencies
+
+    check_dependencies()
+    from .parallel.generate import generate
+
+    return generate(pipeline, prompt, **settings)

@@ -1,0 +1,93 @@
+"""What each command does with its parsed arguments."""
+
+import sys
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
+from tqdm import tqdm
+
+from ..parallel import generate as route
+from ..parallel.catalog import folder_family
+from ..parallel.check import TOLERANCE, compare_demo, run_check
+from ..parallel.engine import ENGINE, resolve_devices
+from ..parallel.errors import InputError, LockstepError
+from ..parallel.folder import find_folder
+from ..parallel.specs import Parallel, Pipeline
+from ..parallel.watcher import Watcher
+from . import files
+from .plan import describe_plan, imagined_cards
+
+_DEMO = ("a red circle", "a green square", "a blue triangle", "a yellow square", "a purple circle", "a black triangle")
+
+
+class _Bars(Watcher):
+    def __init__(self) -> None:
+        self._bar: Any = None
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        if self._bar is None or self._bar.desc != phase:
+            self._bar = tqdm(desc=phase, total=total, unit_scale=phase == "download")
+        self._bar.total = total
+        self._bar.update(done - self._bar.n)
+        if done == total:
+            self._bar.close()
+            self._bar = None
+
+
+def _picture(path: str) -> PIL.Image.Image:
+    try:
+        with PIL.Image.open(path) as image:
+            return PIL.ImageOps.exif_transpose(image)
+    except (OSError, PIL.Image.DecompressionBombError) as error:
+        raise InputError(f"The image {path} cannot be opened: {error}") from None
+
+
+def _job(arguments: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]]:
+    parallel = Parallel(
+        **{field.name: arguments.pop(field.name) for field in fields(Parallel) if field.name in arguments}
+    )
+    pipeline = Pipeline(*(arguments.pop(name) for name in ("model", "dtype", "quantize", "lora")), parallel)
+    size, images = arguments.pop("size") or (), [_picture(path) for path in arguments.pop("image")]
+    return pipeline, arguments | dict(zip(("width", "height"), size, strict=False)) | {"images": images}
+
+
+def generate(arguments: dict[str, Any]) -> None:
+    output, bars = arguments.pop("output"), _Bars()
+    pipeline, settings = _job(arguments)
+    video = folder_family(find_folder(pipeline.model, lambda done, total: bars.progress("download", done, total))).video
+    path = files.prepare(Path(output or f"out/lockstep.{'mp4' if video else 'png'}"), video)
+    if settings.get("fps", 1) % 1:
+        raise InputError(f"fps is {settings['fps']}, but this command saves whole rates only. ComfyUI saves any.")
+    print("Saved", *files.save(route.generate(pipeline, watcher=bars, **settings), path))
+
+
+def plan(arguments: dict[str, Any]) -> None:
+    if cards := imagined_cards(arguments.get("devices", "")):
+        del arguments["devices"]
+    print(describe_plan(*_job(arguments), cards))
+
+
+def demo(arguments: dict[str, Any]) -> None:
+    path = files.prepare(Path(arguments["output"]), video=False)
+    devices = resolve_devices(Parallel(arguments["devices"] or "auto"))
+    devices *= 2 if len(devices) == 1 and not arguments["devices"] else 1
+    alone, together = compare_demo([Parallel(",".join(devices), cfg_parallel="off")], _DEMO, ENGINE)
+    difference = (alone.images - together.images).abs()
+    rows = {
+        "one rank": alone.images,
+        f"{len(devices)} ranks\n{together.report.stages[0].layout}".replace(" × ", "\n"): together.images,
+        f"difference, x 100\nat most {difference.max():.1e}": (100 * difference).clamp(max=1),
+    }
+    files.sheet(_DEMO, rows).save(path)
+    print(f"Saved {path}. {len(devices)} ranks differ from one by at most {difference.max():.1e}.")
+    if not difference.max() < TOLERANCE:
+        raise LockstepError("That is not the one-rank result. Run: lockstep check")
+
+
+def check(arguments: dict[str, Any]) -> None:
+    report, good = run_check(arguments["devices"], ENGINE)
+    print(report)
+    sys.exit(not good)

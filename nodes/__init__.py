@@ -1,0 +1,22 @@
+"""The nodes. They declare inputs, build specs and convert results; anything slow is imported when a node first runs."""
+
+from . import host, sidebar
+from .config import LockstepParallelConfig
+from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel
+from .loaders import LockstepLoadLora, LockstepLoadPipeline
+from .samplers import LockstepImageSampler, LockstepVideoSampler
+
+_NODES = {
+    LockstepParallelConfig: "Lockstep Parallel Config",
+    LockstepLoadPipeline: "Lockstep Load Pipeline",
+    LockstepLoadLora: "Lockstep Load LoRA",
+    LockstepImageSampler: "Lockstep Image Sampler",
+    LockstepVideoSampler: "Lockstep Video Sampler",
+    LockstepLoadDiffusionModel: "Lockstep Load Diffusion Model",
+    LockstepLoadCheckpoint: "Lockstep Load Checkpoint",
+}
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
+NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}
+
+if host.present():
+    sidebar.install()

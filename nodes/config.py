@@ -1,0 +1,56 @@
+"""The node that says which devices work on a job, and how."""
+
+from typing import Any
+
+from ..parallel import specs
+from . import sidebar
+from .inputs import CATEGORY, choice, number, value
+
+
+class LockstepParallelConfig:
+    CATEGORY = CATEGORY
+    DESCRIPTION = "Which GPUs work together on one image or video, and how. The defaults suit most machines."
+    RETURN_TYPES = ("LOCKSTEP_PARALLEL",)
+    RETURN_NAMES = ("parallel",)
+    FUNCTION = "configure"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> dict[str, Any]:
+        ranks = specs.MAX_RANKS
+        return {
+            "required": {
+                "devices": value("auto", "auto is every visible GPU. Or one entry a rank: 0,1 or cpu,cpu."),
+                "ulysses": number(0, 0, ranks, "Ranks that split each attention by heads. 0 is automatic."),
+                "ring": number(0, 0, ranks, "Ranks that pass keys round a ring. 0 is automatic."),
+                "cfg_parallel": choice(specs.CFG_PARALLEL, "Run the positive and negative prompts on different ranks."),
+            },
+            "optional": {
+                "weights": choice(
+                    specs.WEIGHTS,
+                    "replicate: all on each GPU. shard: a part on each. offload: in RAM. auto: fastest that fits.",
+                ),
+                "attention": choice(specs.ATTENTION, "The attention kernel. sage is lossy.", advanced=True),
+                "compile": value(False, "Compile the blocks. The first job of each size is slow.", advanced=True),
+                "step_cache": number(
+                    0.0,
+                    0,
+                    1,
+                    "Lossy. Skips most of a step when the first block changed less than this. 0 is off; try 0.08.",
+                    step=0.01,
+                    advanced=True,
+                ),
+                "decode": choice(
+                    specs.DECODE,
+                    "tiled shares the VAE's work among the ranks. auto tiles only when whole would not fit.",
+                    advanced=True,
+                ),
+                "memory_gb": number(
+                    0.0, 0, 4096, "Plan with at most this much memory for a rank. 0 is all that is free.", advanced=True
+                ),
+            },
+            "hidden": {"node": "UNIQUE_ID"},
+        }
+
+    def configure(self, node: str = "", **settings: Any) -> tuple[specs.Parallel]:
+        parallel = sidebar.CONFIGS[str(node)] = specs.Parallel(**settings)
+        return (parallel,)

@@ -1,0 +1,121 @@
+"""The nodes' door to ComfyUI: folders, progress, previews, interrupt and memory.
+
+Without ComfyUI, names are paths and the rest does nothing, so the pipeline nodes also run alone.
+"""
+
+import logging
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from ..parallel.dependencies import check_dependencies
+from ..parallel.engine import ENGINE
+from ..parallel.errors import Cancelled, InputError
+from ..parallel.watcher import Watcher
+
+log = logging.getLogger(__name__)
+
+
+def present() -> bool:
+    return "folder_paths" in sys.modules
+
+
+def _listing(kind: str) -> dict[str, Path]:
+    """What a folder kind holds, by the name that a graph uses. A graph can name nothing else."""
+    found: dict[str, Path] = {}
+    for root in sys.modules["folder_paths"].get_folder_paths(kind) if present() else ():
+        for folder, children, files in os.walk(root, followlinks=True):
+            if kind != "diffusers":
+                paths = [Path(folder, f) for f in files if f.lower().endswith((".safetensors", ".sft", ".gguf"))]
+            elif paths := [Path(folder)] * ("model_index.json" in files):
+                children.clear()
+            found = {os.path.relpath(path, root): path for path in paths} | found
+    return found
+
+
+def names(kind: str) -> list[str]:
+    return sorted(_listing(kind))
+
+
+def find(kind: str, name: str) -> Path:
+    if not present():
+        return Path(name)
+    listing = _listing(kind)
+    if found := listing.get(name) or listing.get(os.path.normpath(name.strip().replace("\\", "/"))):
+        return found
+    raise InputError(f"{name!r} is not in ComfyUI's {kind} folders. Put it in models/{kind}, then press R to refresh.")
+
+
+class HostWatcher(Watcher):
+    def __init__(self, sampling: bool = False) -> None:
+        """With `sampling`, a stock sampler is running: it shows the progress, and its models must stay."""
+        import comfy.cli_args
+        import comfy.model_management
+        import comfy.utils
+
+        self._management, self._sampling, self._bar = comfy.model_management, sampling, comfy.utils.ProgressBar(1)
+        self._previewers: dict[str, Any] = {}
+        self.wants_previews = comfy.cli_args.args.preview_method.value != "none"
+
+    def cancelled(self) -> bool:
+        return self._management.processing_interrupted()
+
+    def progress(self, phase: str, done: int, total: int) -> None:
+        self._bar.update_absolute(done, total)
+
+    def preview(self, latents: Any, latent_format: Any) -> None:
+        if (key := str(latent_format)) not in self._previewers:
+            self._previewers[key] = self._previewer(latents.shape[1], latent_format)
+        if previewer := self._previewers[key]:
+            image = previewer.decode_latent_to_preview_image("JPEG", latents.to(self._management.get_torch_device()))
+            self._bar.update_absolute(self._bar.current, self._bar.total, image)
+
+    def _previewer(self, channels: int, latent_format: Any) -> Any:
+        import comfy.latent_formats
+        import latent_preview
+
+        if not isinstance(latent_format, str):
+            return latent_preview.Latent2RGBPreviewer(latent_format[:-1], latent_format[-1])
+        formats = [getattr(comfy.latent_formats, name)() for name in latent_format.split()]
+        if not (fitting := [found for found in formats if found.latent_channels == channels]):
+            return None
+        if fitting[0].latent_dimensions > 2:  # the video decoders want a clip, and this is one frame
+            fitting[0].taesd_decoder_name = None
+        return latent_preview.get_previewer(self._management.get_torch_device(), fitting[0])
+
+    def make_room(self, needs: Mapping[str, float]) -> None:
+        from .memory import free_core_models
+
+        free_core_models(needs, self._sampling)
+
+
+@contextmanager
+def job(sampling: bool = False) -> Iterator[Watcher]:
+    """Surrounds work in the pool. A cancel becomes ComfyUI's own, and ComfyUI learns of the memory that we hold."""
+    check_dependencies()
+    if not present():
+        yield Watcher()
+        return
+    import comfy.model_management
+
+    try:
+        yield HostWatcher(sampling)
+    except Cancelled:
+        comfy.model_management.throw_exception_if_processing_interrupted()
+        raise
+    finally:
+        if not sampling:
+            share_memory()
+
+
+def share_memory() -> None:
+    try:
+        from .memory import register_pool
+
+        if ENGINE.pool:
+            register_pool()
+    except (ImportError, AttributeError, TypeError) as error:
+        log.warning("This ComfyUI cannot unload Lockstep's models (%s). Use Unload in Lockstep's sidebar.", error)

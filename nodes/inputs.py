@@ -1,0 +1,28 @@
+"""Shorthand for input declarations, each of which has a tooltip."""
+
+from collections.abc import Sequence
+from typing import Any
+
+Input = tuple[Any, dict[str, Any]]
+CATEGORY = "Lockstep"
+
+
+def socket(kind: str, tooltip: str) -> Input:
+    return kind, {"tooltip": tooltip}
+
+
+def choice(options: Sequence[str], tooltip: str, **more: Any) -> Input:
+    return list(options), {"tooltip": tooltip} | more
+
+
+def value(default: Any, tooltip: str, **more: Any) -> Input:
+    kind = {bool: "BOOLEAN", int: "INT", float: "FLOAT", str: "STRING"}[type(default)]
+    return kind, {"default": default, "tooltip": tooltip} | more
+
+
+def number(default: float, low: float, high: float, tooltip: str, **more: Any) -> Input:
+    return value(default, tooltip, **{"min": low, "max": high, "step": 1 if isinstance(default, int) else 0.05} | more)
+
+
+PARALLEL = socket("LOCKSTEP_PARALLEL", "Devices and layout. Without it: every visible GPU, laid out automatically.")
+PIPELINE = socket("LOCKSTEP_PIPELINE", "From Lockstep Load Pipeline or Lockstep Load LoRA.")

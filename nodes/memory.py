@@ -1,0 +1,69 @@
+"""Shares the cards with ComfyUI, which cannot see the workers' memory.
+
+One patcher, which lives as long as the process, stands for the pool in ComfyUI's list of loaded models. When ComfyUI
+unloads it (for room, on Unload Models or on /free), the workers let go of their weights.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.model_patcher import ModelPatcher
+
+from ..parallel.engine import ENGINE
+
+
+class LockstepPool(torch.nn.Module):
+    """Only its name shows, in ComfyUI's log."""
+
+
+class _PoolPatcher(ModelPatcher):
+    def loaded_size(self) -> int:
+        devices = ENGINE.pool.supervisor.devices if ENGINE.pool else ()
+        ranks = zip(devices, ENGINE.memory, strict=False)
+        return sum(rank["held"] for device, rank in ranks if device == str(self.load_device))
+
+    model_size = loaded_size
+
+    def current_loaded_device(self) -> Any:
+        return self.load_device
+
+    def partially_load(self, *args: Any, **kwargs: Any) -> int:
+        return 0
+
+    partially_unload = partially_load
+
+    def detach(self, unpatch_all: bool = True) -> Any:
+        if unpatch_all:
+            ENGINE.unload()
+        return self.model
+
+
+_PATCHER = _PoolPatcher(LockstepPool(), management.get_torch_device(), torch.device("cpu"))
+
+
+def _entries() -> list[Any]:
+    return [loaded for loaded in management.current_loaded_models if loaded.model is _PATCHER]
+
+
+def register_pool() -> None:
+    """On ComfyUI's own card if the pool uses it; else on one that it does use, so that ComfyUI's needs leave it be."""
+    cards = [device for device in ENGINE.pool.supervisor.devices if device.startswith("cuda")] if ENGINE.pool else []
+    own = management.get_torch_device()
+    device = _PATCHER.load_device = (
+        own if str(own) in cards or not cards or own.type == "cpu" else torch.device(cards[0])
+    )
+    if not _entries():
+        # Not by load_models_gpu, which would unload other models to make room for this one.
+        entry = management.LoadedModel(_PATCHER)
+        entry.model_load()
+        management.current_loaded_models.insert(0, entry)
+    _entries()[0].device = device
+
+
+def free_core_models(needs: Mapping[str, float], sampling: bool) -> None:
+    keep = _entries() + [loaded for loaded in management.current_loaded_models if sampling and loaded.currently_used]
+    for device, need in needs.items():
+        management.free_memory(need, torch.device(device), keep_loaded=keep)
+    management.soft_empty_cache()  # what torch has cached is free to ComfyUI, but not to another process

@@ -1,0 +1,77 @@
+"""The server's side of the sidebar tab: its routes, and an event whenever the engine's state changes."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from ..parallel.dependencies import check_dependencies
+from ..parallel.engine import ENGINE
+from ..parallel.errors import LockstepError
+from ..parallel.report import StageReport
+from ..parallel.specs import Parallel
+from . import host
+
+CONFIGS: dict[str, Parallel] = {}  # what each config node last gave, by its id
+
+
+def _stage(stage: StageReport) -> dict[str, Any]:
+    branches = [
+        [{"rank": rank, "tokens": stage.tokens[rank]} for rank in group]
+        for group in stage.layout.groups("ring", "ulysses")
+    ]
+    return {"name": stage.name, "layout": str(stage.layout), "branches": branches, "bytes": max(stage.bytes_sent)}
+
+
+def _model_name(path: str) -> str:
+    return Path(path).parent.name if Path(path).name.startswith("transformer") else Path(path).name
+
+
+def status() -> dict[str, Any]:
+    pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
+    ranks = [{"device": rank["device"], "name": rank["name"]} for rank in pool.ranks] if pool else []
+    for rank, memory in zip(ranks, ENGINE.memory, strict=False):
+        models = [_model_name(model.path) for model, _ in memory["models"]]
+        rank |= {"held": memory["held"], "total": memory["total"], "models": models}
+    job = report and {
+        "model": report.model,
+        "placement": report.placement,
+        "stages": [_stage(stage) for stage in report.stages],
+        "seconds": list(report.seconds.items()),
+        "notes": list(report.notes),
+        "configs": [node for node, parallel in list(CONFIGS.items()) if parallel == report.parallel],
+    }
+    transport = pool.transport.name if pool else ""
+    return {"state": ENGINE.state, "transport": transport, "ranks": ranks, "job": job, "error": ENGINE.error}
+
+
+def _check() -> str:
+    check_dependencies()
+    from ..parallel.check import run_check
+
+    try:
+        return run_check(",".join(ENGINE.pool.supervisor.devices) if ENGINE.pool else "auto", ENGINE)[0]
+    finally:
+        host.share_memory()
+
+
+def install() -> None:
+    from aiohttp import web
+    from server import PromptServer
+
+    if (server := getattr(PromptServer, "instance", None)) is None:
+        return
+    actions = {"check": _check, "unload": ENGINE.unload, "stop": ENGINE.stop}
+
+    @server.routes.get("/lockstep/status")
+    async def get_status(request: Any) -> Any:
+        return web.json_response(status())
+
+    @server.routes.post("/lockstep/{action:check|unload|stop}")
+    async def act(request: Any) -> Any:
+        try:
+            text = await asyncio.to_thread(actions[request.match_info["action"]])
+        except LockstepError as error:
+            text = str(error)
+        return web.json_response({"text": text or ""})
+
+    ENGINE.listeners.append(lambda: server.send_sync("lockstep.status", status()))
