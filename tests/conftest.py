@@ -1,0 +1,77 @@
+import os
+import warnings
+
+import pytest
+import torch
+from comfyui_lockstep import Engine, Lora, Parallel, Pipeline, generate
+
+# The oracle and the workers then add numbers up in the same order.
+os.environ["OMP_NUM_THREADS"] = "1"
+torch.set_num_threads(1)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    import diffusers
+    import transformers
+    from tiny import Models
+
+    for library in (diffusers, transformers):
+        library.utils.logging.disable_progress_bar()
+        library.utils.logging.set_verbosity_error()
+    warnings.filterwarnings("ignore", module="peft")
+    return Models(tmp_path_factory.mktemp("módels with spaces"))
+
+
+@pytest.fixture(scope="session")
+def make_lora(models):
+    """A LoRA file for a tiny model."""
+    import stock
+    import tiny
+    from safetensors.torch import save_file
+
+    def make(name, strength=1.0, seed=0):
+        path = models.root / f"{name} lora {seed}.safetensors"
+        if not path.exists():
+            save_file(tiny.lora_tensors(stock.load(models[name]).transformer, seed), path)
+        return Lora(str(path), strength)
+
+    return make
+
+
+class Pools(dict):
+    """One warm engine for each list of devices, shared by all tests."""
+
+    def __missing__(self, devices):
+        self[devices] = Engine()
+        return self[devices]
+
+    def of(self, ranks):
+        devices = ",".join(["cpu"] * ranks) if isinstance(ranks, int) else ranks
+        return devices, self[devices]
+
+    def run(self, ranks, folder, prompt, loras=(), quantize="none", dtype="fp32", parallel=None, **settings):
+        devices, engine = self.of(ranks)
+        pipeline = Pipeline(str(folder), dtype, quantize, loras, Parallel(devices, **parallel or {}))
+        return generate(pipeline, prompt, engine=engine, **{"cfg": 1.0} | settings)
+
+
+@pytest.fixture(scope="session")
+def pools():
+    pools = Pools()
+    yield pools
+    for engine in pools.values():
+        engine.stop()
+
+
+@pytest.fixture(scope="session")
+def jobs(pools, models, make_lora):
+    from cases import Jobs
+
+    return Jobs(pools, models, make_lora)
