@@ -1,0 +1,103 @@
+"""Tiny single files made from ComfyUI's own model classes. Run by ComfyUI's Python, from its folder:
+
+    python core_files.py OUTPUT_FOLDER
+
+writes NAME.safetensors for each name in CONFIGS. Text is 32 wide (FLUX's pooled vector 16; LTX-2's context 32 before
+its connectors, and LTX-2.3's 72), and CLIP vision is [257, 1280]. The LTX-2 files are all-in-one files without VAEs.
+"""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+sys.path.insert(0, os.getcwd())
+
+import comfy.options
+
+comfy.options.enable_args_parsing()
+ARGUMENTS, sys.argv[1:] = sys.argv[1:], ["--cpu"]
+
+import comfy.supported_models  # noqa: E402
+import torch  # noqa: E402
+from safetensors.torch import save_file  # noqa: E402
+
+FLUX = {
+    **{"image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "axes_dim": [16, 56, 56]},
+    **{"theta": 10000, "mlp_ratio": 4.0, "qkv_bias": True, "txt_ids_dims": [], "guidance_embed": True},
+    **{"hidden_size": 3072, "num_heads": 24, "depth": 19, "depth_single_blocks": 38},
+    **{"context_in_dim": 4096, "vec_in_dim": 768},
+}
+QWEN = {"image_model": "qwen_image"}
+Z_IMAGE = {
+    **{"image_model": "lumina2", "patch_size": 2, "in_channels": 16, "qk_norm": True, "axes_dims": [32, 48, 48]},
+    **{"rope_theta": 256.0, "ffn_dim_multiplier": 8 / 3, "z_image_modulation": True, "time_scale": 1000.0},
+    **{"pad_tokens_multiple": 32, "dim": 3840, "n_heads": 30, "n_kv_heads": 30, "n_layers": 30, "cap_feat_dim": 2560},
+}
+WAN = {"image_model": "wan2.1", "model_type": "t2v", "dim": 5120, "num_heads": 40, "ffn_dim": 13824, "num_layers": 40}
+LTX = {
+    **{"image_model": "ltxav", "rope_type": "split", "frequencies_precision": "float64"},
+    **{"use_middle_indices_grid": True, "causal_temporal_positioning": True, "av_ca_timestep_scale_multiplier": 1000},
+}
+LTX23 = LTX | {"apply_gated_attention": True, "cross_attention_adaln": True, "caption_proj_before_connector": True}
+LTX23 |= {"caption_projection_first_linear": False, "connector_apply_gated_attention": True}
+
+# name: (class in supported_models, the released model's config)
+FULL = {
+    "flux": ("Flux", FLUX),
+    "schnell": ("FluxSchnell", FLUX | {"guidance_embed": False}),
+    "qwen": ("QwenImage", QWEN),
+    "qwen_2511": ("QwenImage", QWEN | {"default_ref_method": "index_timestep_zero"}),
+    "z_image": ("ZImage", Z_IMAGE),
+    "chronoedit": ("WAN21_I2V", WAN | {"model_type": "i2v", "in_dim": 36}),
+    "wan": ("WAN21_T2V", WAN),
+    "wan22_i2v": ("WAN21_T2V", WAN | {"in_dim": 36}),
+    "wan22_5b": ("WAN22_T2V", WAN | {"in_dim": 48, "out_dim": 48}),
+    "ltx2": ("LTXAV", LTX),
+    "ltx23": ("LTXAV", LTX23),
+}
+_SMALL_LTX = {
+    **{"num_layers": 2, "num_attention_heads": 3, "attention_head_dim": 16, "cross_attention_dim": 48},
+    **{"audio_num_attention_heads": 3, "audio_attention_head_dim": 8, "audio_cross_attention_dim": 24},
+    **{"caption_channels": 32, "connector_num_attention_heads": 2, "connector_attention_head_dim": 16},
+    "connector_num_layers": 1,
+}
+_SMALL = {
+    "flux": {"hidden_size": 256, "num_heads": 2, "depth": 2, "depth_single_blocks": 2}
+    | {"context_in_dim": 32, "vec_in_dim": 16},
+    "qwen_image": {"num_attention_heads": 2, "num_layers": 2, "joint_attention_dim": 32},
+    # Narrower than this, ComfyUI's and diffusers' Z-Image have other shapes.
+    "lumina2": {"dim": 1152, "n_heads": 9, "n_kv_heads": 9, "n_layers": 1, "n_refiner_layers": 1, "cap_feat_dim": 32},
+    "wan2.1": {"dim": 256, "num_heads": 2, "ffn_dim": 128, "num_layers": 2, "text_dim": 32},
+    "ltxav": _SMALL_LTX,
+}
+CONFIGS = {name: (kind, config | _SMALL[config["image_model"]]) for name, (kind, config) in FULL.items()}
+CONFIGS["ltx23"][1].update(connector_attention_head_dim=24, audio_connector_attention_head_dim=12)
+
+
+def build(kind, config, device=None):
+    """ComfyUI's own model."""
+    supported = getattr(comfy.supported_models, kind)(config)
+    supported.set_inference_dtype(torch.float32, None)
+    return supported.get_model({}, device=device)
+
+
+def write(name, folder):
+    torch.manual_seed(len(name))
+    tensors = {}
+    for key, tensor in build(*CONFIGS[name]).diffusion_model.state_dict().items():
+        if key.endswith("weight") and tensor.ndim > 1:
+            tensors[key] = torch.randn(tensor.shape) / tensor[0].numel() ** 0.5
+        else:
+            tensors[key] = (1.3 if key.endswith("weight") else 0) + 0.2 * torch.randn(tensor.shape)
+    if name == "flux":  # as the makers' own file has them
+        tensors = {key.replace("_norm.weight", "_norm.scale"): tensor for key, tensor in tensors.items()}
+    if name.startswith(("ltx", "schnell")):
+        tensors = {f"model.diffusion_model.{key}": tensor for key, tensor in tensors.items()}
+    metadata = {"config": json.dumps({"transformer": CONFIGS[name][1]})}
+    save_file(tensors, Path(folder) / f"{name}.safetensors", metadata if name.startswith(("ltx", "wan", "chr")) else None)
+
+
+if __name__ == "__main__":
+    for name in CONFIGS:
+        write(name, ARGUMENTS[0])
