@@ -7,6 +7,7 @@ from typing import Any
 from ..parallel.dependencies import check_dependencies
 from ..parallel.engine import ENGINE
 from ..parallel.errors import LockstepError
+from ..parallel.folder import DEMO
 from ..parallel.report import StageReport
 from ..parallel.specs import Parallel
 from . import host
@@ -22,15 +23,22 @@ def _stage(stage: StageReport) -> dict[str, Any]:
     return {"name": stage.name, "layout": str(stage.layout), "branches": branches, "bytes": max(stage.bytes_sent)}
 
 
-def _model_name(path: str) -> str:
-    return Path(path).parent.name if Path(path).name.startswith("transformer") else Path(path).name
+def model_name(path: Path) -> str:
+    """What the user calls a single file, or the model that a transformer's folder belongs to."""
+    if path.suffix:
+        return path.name
+    folder = path.parent
+    name = "demo" if folder == DEMO else folder.name
+    if folder.parent.name == "snapshots":  # in the Hub's cache, as models--owner--name/snapshots/revision
+        name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return name if path.name == "transformer" else f"{name} ({path.name})"
 
 
 def status() -> dict[str, Any]:
     pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
     ranks = [{"device": rank["device"], "name": rank["name"]} for rank in pool.ranks] if pool else []
     for rank, memory in zip(ranks, ENGINE.memory, strict=False):
-        models = [_model_name(model.path) for model, _ in memory["models"]]
+        models = [model_name(Path(model.path)) for model, _ in memory["models"]]
         rank |= {"held": memory["held"], "total": memory["total"], "models": models}
     job = report and {
         "model": report.model,
