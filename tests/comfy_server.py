@@ -1,0 +1,89 @@
+"""A real ComfyUI server with this pack in it, in a folder of its own, and a client for its HTTP API."""
+
+import json
+import os
+import socket
+import subprocess
+import time
+from contextlib import contextmanager
+from urllib.error import HTTPError, URLError
+from urllib.request import urlopen
+
+from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
+from graphs import ROOT
+
+
+def until(condition, seconds=120):
+    """The condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still waiting after {seconds} s"
+        time.sleep(0.05)
+    return value
+
+
+class Server:
+    def __init__(self, base, port):
+        self.base, self.url = base, f"http://127.0.0.1:{port}"
+
+    def call(self, path, body=None):
+        """Posts if there is a body. A refusal's JSON is returned like any other."""
+        try:
+            response = urlopen(self.url + path, None if body is None else json.dumps(body).encode(), timeout=120)
+        except HTTPError as refusal:
+            response = refusal
+        with response:
+            return json.loads(response.read() or "null")
+
+    def status(self):
+        return self.call("/lockstep/status")
+
+    def queue(self, prompt):
+        reply = self.call("/prompt", {"prompt": prompt})
+        assert "prompt_id" in reply, reply
+        return reply["prompt_id"]
+
+    def outcome(self, job):
+        """The job's last event, that event's details, and the files that it saved."""
+        entry = until(lambda: self.call(f"/history/{job}"))[job]
+        saved = [file for output in entry["outputs"].values() for file in output.get("images", ())]
+        files = [self.base / file["type"] / file["subfolder"] / file["filename"] for file in saved]
+        return *entry["status"]["messages"][-1], files
+
+    def run(self, prompt):
+        """The one file that the prompt saves."""
+        event, details, files = self.outcome(self.queue(prompt))
+        assert event == "execution_success", "".join(
+            [details.get("exception_message", ""), *details.get("traceback", ())]
+        )
+        (file,) = files
+        return file
+
+
+@contextmanager
+def serve(base):
+    """No GPU is visible to it, so `auto` is two CPU ranks."""
+    (base / "custom_nodes").mkdir()
+    (base / "custom_nodes" / "lockstep").symlink_to(ROOT)
+    (base / "custom_nodes" / "stand_ins").symlink_to(ROOT / "tests" / "stand_ins")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    command = [COMFYUI_PYTHON, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
+    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+    def answers():
+        assert process.poll() is None, log.read_text()
+        try:
+            return server.call("/system_stats")
+        except URLError:
+            return False
+
+    with log.open("w") as output:
+        process = subprocess.Popen(command, cwd=COMFYUI_DIR, env=environment, stdout=output, stderr=output)
+    try:
+        until(answers)
+        yield server
+    finally:
+        process.kill()  # the workers exit when their channel closes
+        process.wait()

@@ -1,0 +1,103 @@
+"""A node pack for tests: small fakes of the encoders, VAEs and upscaler that the drop-in workflows load.
+
+They keep the real models' shapes, at the widths of host/core_files.py, and a decoded picture depends on its latent.
+"""
+
+from types import SimpleNamespace
+
+import torch
+from comfy.model_patcher import ModelPatcher
+from torch.nn.functional import interpolate
+
+
+def _noise(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+class Text:
+    def __init__(self, model):
+        self.model = model
+
+    def tokenize(self, text, **options):
+        return len(text)
+
+    def encode_from_tokens_scheduled(self, length):
+        tokens = 512 if self.model.startswith(("wan", "chronoedit")) else 5 + length // 8
+        extra = {"unprocessed_ltxav_embeds": True} if self.model.startswith("ltx") else {}
+        text = _noise(1, tokens, 72 if self.model == "ltx23" else 32, seed=length)
+        return [[text, {"pooled_output": _noise(1, 16) if self.model == "flux" else None} | extra]]
+
+
+class Vae:
+    def __init__(self, model):
+        self.channels, self.time, self.space = (128, 8, 32) if model.startswith("ltx") else (16, 4, 8)
+        self.still = model in ("flux", "z_image")
+        self.downscale_index_formula = self.time, self.space, self.space
+        statistics = SimpleNamespace(normalize=torch.clone, un_normalize=torch.clone)
+        self.first_stage_model = SimpleNamespace(per_channel_statistics=statistics)
+
+    def temporal_compression_decode(self):
+        return self.time
+
+    def spacial_compression_decode(self):
+        return self.space
+
+    def encode(self, pixels):
+        frames, height, width, _ = pixels.shape
+        space = self.space * (8 if height * width > 512**2 else 1)  # editing nodes scale references to a megapixel
+        size = (frames - 1) // self.time + 1, height // space, width // space
+        latent = interpolate((pixels @ _noise(3, self.channels)).movedim(-1, 0)[None], size)
+        return latent[:, :, 0] if self.still else latent
+
+    def decode(self, latent, **tiles):
+        latent = latent[:, :, None] if self.still else latent
+        frames, height, width = latent.shape[2:]
+        size = (frames - 1) * self.time + 1, height * self.space, width * self.space
+        return interpolate(latent[:, :3] / latent.std(), size).movedim(1, -1).sigmoid()
+
+    decode_tiled = decode
+
+
+class AudioVae:
+    latent_channels, latent_frequency_bins, output_sample_rate = 8, 16, 24000
+
+    def __init__(self, model):
+        self.first_stage_model = self
+
+    def num_of_latents_from_frames(self, frames, fps):
+        return round(25 * frames / fps)
+
+    def decode(self, latent):
+        return interpolate(latent[:, :2].flatten(2).tanh(), scale_factor=60).movedim(1, -1)
+
+
+class Vision:
+    def __init__(self, model):
+        self.penultimate_hidden_states = _noise(1, 257, 1280)
+
+    def encode_image(self, image, crop):
+        return self
+
+
+def upscaler(model):
+    module = torch.nn.Upsample(scale_factor=(1, 2, 2))
+    module.get_dtype = torch.get_default_dtype
+    return ModelPatcher(module, torch.device("cpu"), torch.device("cpu"))
+
+
+PARTS = {"text": Text, "vae": Vae, "audio_vae": AudioVae, "vision": Vision, "upscaler": upscaler, "name": str}
+
+
+class StandIn:
+    RETURN_TYPES = ("*",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"part": (list(PARTS),), "model": ("STRING",)}}
+
+    def load(self, part, model):
+        return (PARTS[part](model),)
+
+
+NODE_CLASS_MAPPINGS = {"StandIn": StandIn}

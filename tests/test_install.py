@@ -1,0 +1,66 @@
+"""What an installation holds, and what importing it costs."""
+
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib.metadata import PackageNotFoundError, version
+
+import pytest
+from comfyui_lockstep import InputError
+from comfyui_lockstep.parallel import dependencies
+from graphs import ROOT
+
+REQUIREMENTS = (ROOT / "requirements.txt").read_text().split()
+
+
+def test_requirements_are_pyprojects_dependencies_and_leave_torch_alone():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+    assert project["dependencies"] == REQUIREMENTS
+    assert not [line for line in REQUIREMENTS if line.startswith("torch")]
+
+
+def test_the_wheel_holds_the_code_and_the_demo_model_and_no_tests(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "build", "out", "*.egg-info", "__pycache__"))
+    build = "from setuptools.build_meta import build_wheel; build_wheel('..')"
+    subprocess.run([sys.executable, "-c", build], cwd=source, check=True, capture_output=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        held = {name.removeprefix("comfyui_lockstep/") for name in wheel.namelist() if ".dist-info/" not in name}
+    patterns = (
+        "__init__.py",
+        "requirements.txt",
+        "cli/**/*.py",
+        "nodes/**/*.py",
+        "parallel/**/*.py",
+        "demo/model/**/*.*",
+    )
+    assert held == {path.relative_to(source).as_posix() for pattern in patterns for path in source.glob(pattern)}
+    assert "demo/model/transformer/diffusion_pytorch_model.safetensors" in held
+
+
+def test_importing_is_light_and_starts_no_process(tmp_path):
+    code = """if True:
+        import sys, psutil, comfyui_lockstep
+        for node in comfyui_lockstep.NODE_CLASS_MAPPINGS.values():
+            node.INPUT_TYPES()
+        print(sorted({"torch", "diffusers", "transformers"} & sys.modules.keys()), psutil.Process().children())
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "[] []"
+
+
+@pytest.mark.parametrize("installed", [None, "0.30.2"])
+def test_a_missing_or_old_dependency_gives_one_line_with_the_command(monkeypatch, installed):
+    def find(name):
+        if name == "diffusers" and not installed:
+            raise PackageNotFoundError(name)
+        return installed if name == "diffusers" else version(name)
+
+    monkeypatch.setattr(dependencies, "version", find)
+    with pytest.raises(InputError) as error:
+        dependencies.check_dependencies.__wrapped__()
+    (line,) = str(error.value).splitlines()
+    (wanted,) = (requirement for requirement in REQUIREMENTS if requirement.startswith("diffusers"))
+    assert f"diffusers is {installed or 'missing'}" in line
+    assert sys.executable in line
+    assert line.endswith(f' -m pip install "{wanted}"')
