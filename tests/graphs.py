@@ -6,7 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 WORKFLOWS = ROOT / "workflows"
 NAMES = sorted(path.stem for path in WORKFLOWS.glob("*.json"))
-START = "0-start-here"
+START = "demo-start-here"
 
 # The model that a workflow names, and the one in tiny.py that takes its place.
 TINY_FOLDERS = {
