@@ -168,7 +168,7 @@ def test_dropped_workflow_gives_its_twins_prompt(page, name):
 
 
 def test_start_here_shows_previews_and_the_layout(server, page):
-    server.call("/lockstep/unload", {})
+    server.call("/free", {"free_memory": True})  # or ComfyUI may answer from its cache
     drop(page, START)
     sidebar, before = open_sidebar(page), on_canvas(page)
     expect(sidebar.locator(".models")).to_have_text(["No model loaded"] * 2)
