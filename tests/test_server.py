@@ -243,6 +243,6 @@ def test_templates_browser_lists_the_workflows(page):
     expect(cards.first).to_have_text(START)
     expect(cards).to_have_count(len(NAMES))
     assert sorted(title.strip() for title in cards.all_text_contents()) == NAMES
-    expect(dialog.locator(f"img[src$='{START}.jpg']")).to_have_js_property("naturalWidth", 320)
+    expect(dialog.get_by_role("img", name=START)).to_have_js_property("naturalWidth", 320)
     dialog.get_by_role("button", name="Close dialog").click()
     expect(dialog).to_be_hidden()
