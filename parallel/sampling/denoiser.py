@@ -9,7 +9,7 @@ import torch
 
 from ..catalog import open_source
 from ..context.exchange import Team
-from ..context.kernels import find_kernel, sdpa
+from ..context.kernels import Kernel, find_kernel, sdpa
 from ..context.sharding import Sharding, argument_place
 from ..families import FAMILIES
 from ..families.solvers import Latents
@@ -30,8 +30,8 @@ class Denoiser:
         self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
         self.bound: Any = None  # names the patches that are on
         self._patched = Patched(self.module)
-        self._sharding = Sharding(self.module, self.family.plan)
-        self._kernel, self._compile, self._compiled = sdpa, False, dict[str, Any]()
+        self._kernel: Kernel = sdpa
+        self._compile, self._compiled = False, dict[str, Any]()
         self._cache: tuple[StepCache, Team] | None = None
         if not Path(model.path).is_dir():
             self.family.follow_core(self.module)
@@ -46,6 +46,7 @@ class Denoiser:
 
     def load(self, shared: Path | None, progress: Callable[[], None]) -> None:
         self._root = load_weights(self.module, self.source, self.model, self.device, shared, progress)
+        self._sharding = Sharding(self.module, self.family.plan)  # last, for loading replaces quantised layers
 
     @property
     def nbytes(self) -> int:
@@ -68,7 +69,7 @@ class Denoiser:
         self._patched, self.bound = Patched(self.module, routed, self.dtype, device, self.source.block_of), key
 
     def predict(self, team: Team, arguments: dict[str, Any], cache: StepCache | None = None) -> Latents:
-        self._cache = cache and (cache, team)
+        self._cache = (cache, team) if cache else None
         with self._sharding.running(team, self._kernel), self._patched.swapped(""):
             predictions = self._root(lambda: self.family.predict(self.module, **arguments))
         self._cache = None
@@ -98,7 +99,5 @@ class Denoiser:
 
 
 def _compiled(forward: Callable) -> Callable:
-    # Dynamo does not look at hooks unless told to, and would replay a graph from before a LoRA changed.
-    torch._dynamo.config.skip_nnmodule_hook_guards = False
-    torch._dynamo.config.recompile_limit = 64
+    torch._dynamo.config.recompile_limit = 64  # blocks share their code, and each set of LoRAs makes a new graph
     return torch.compile(forward)

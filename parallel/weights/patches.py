@@ -50,15 +50,15 @@ class Patch:
         return math.prod(up @ down for up, down in zip(factors[::2], factors[1::2], strict=True))  # type: ignore[return-value]
 
     def project(self, x: Tensor, start: int, count: int) -> Tensor:
-        """x times some rows of the delta, without building it where its form allows."""
+        """x times some rows of the scaled delta, without building it where its form allows."""
         rows = slice(start, start + count)
         if self.kind == "lora":
             up, down = self.tensors
-            return F.linear(F.linear(x, down.to(x, non_blocking=True)), up[rows].to(x, non_blocking=True))
+            return F.linear(self.scale * F.linear(x, down.to(x, non_blocking=True)), up[rows].to(x, non_blocking=True))
         if self.kind == "lokr":
             w1, w2 = (tensor.to(x, non_blocking=True) for tensor in self.tensors)
-            return (w1 @ F.linear(x.unflatten(-1, (w1.shape[1], -1)), w2)).flatten(-2)[..., rows]
-        return F.linear(x, self.delta(x)[rows])
+            return (self.scale * w1 @ F.linear(x.unflatten(-1, (w1.shape[1], -1)), w2)).flatten(-2)[..., rows]
+        return self.scale * F.linear(x, self.delta(x)[rows])
 
 
 def _flat(name: str) -> str:
@@ -119,7 +119,8 @@ class Patched:
         device: torch.device | None = None,
         scope: Callable[[str], str] = str,
     ) -> None:
-        self._model, self._handles = model, []
+        self._model = model
+        self._replaced: list[tuple[nn.Module, Any]] = []
         self._swaps: dict[str, list[Patch]] = defaultdict(list)
         moved = {id(t): t if device is None else t.to(device, dtype) for patch in patches for t in patch.tensors}
         self.nbytes = 0 if device is None else sum(tensor.nbytes for tensor in moved.values())
@@ -128,13 +129,18 @@ class Patched:
             owner, _, leaf = patch.target.rpartition(".")
             module = model.get_submodule(owner)
             if leaf == "weight" and (isinstance(module, nn.Linear) or hasattr(module, "packed_data")):
-                self._handles.append(module.register_forward_hook(partial(_side_path, patch), prepend=True))
+                # Not a hook: torch.compile notices a new forward, but would replay its graph past a new hook.
+                self._replaced.append((module, vars(module).get("forward")))
+                module.forward = partial(_side_path, patch, module.forward)
             else:
                 self._swaps[scope(patch.target)].append(patch)
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
+        while self._replaced:
+            module, forward = self._replaced.pop()
+            del module.forward
+            if forward:
+                module.forward = forward
 
     @contextmanager
     def swapped(self, scope: str) -> Iterator[None]:
@@ -156,6 +162,9 @@ class Patched:
                 parameters[leaf] = original
 
 
-def _side_path(patch: Patch, module: nn.Module, args: Any, out: Tensor) -> None:
+def _side_path(patch: Patch, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    out = forward(x)
     for source, at, count in patch.moves:
-        out[..., at : at + count].add_(patch.project(args[0], source, count), alpha=patch.scale)
+        # Not add_'s alpha, which Inductor loses when it fuses the addition into the product.
+        out[..., at : at + count] += patch.project(x, source, count)
+    return out
