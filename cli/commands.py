@@ -49,7 +49,8 @@ def _job(arguments: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]]:
     parallel = Parallel(
         **{field.name: arguments.pop(field.name) for field in fields(Parallel) if field.name in arguments}
     )
-    pipeline = Pipeline(*(arguments.pop(name) for name in ("model", "dtype", "quantize", "lora")), parallel)
+    model, dtype, quantize, loras = (arguments.pop(name) for name in ("model", "dtype", "quantize", "lora"))
+    pipeline = Pipeline(model, dtype, quantize, loras, parallel)
     size, images = arguments.pop("size") or (), [_picture(path) for path in arguments.pop("image")]
     return pipeline, arguments | dict(zip(("width", "height"), size, strict=False)) | {"images": images}
 
@@ -61,7 +62,7 @@ def generate(arguments: dict[str, Any]) -> None:
     path = files.prepare(Path(output or f"out/lockstep.{'mp4' if video else 'png'}"), video)
     if settings.get("fps", 1) % 1:
         raise InputError(f"fps is {settings['fps']}, but this command saves whole rates only. ComfyUI saves any.")
-    print("Saved", *files.save(route.generate(pipeline, watcher=bars, **settings), path))
+    print("Saved", *files.save(route.generate(pipeline, watcher=bars, engine=ENGINE, **settings), path))
 
 
 def plan(arguments: dict[str, Any]) -> None:

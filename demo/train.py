@@ -158,23 +158,12 @@ def train_denoiser(pipe: Any) -> None:
     fit([pipe.transformer, pipe.text_encoder, pipe.text_encoder_2], loss, steps=8000, rate=1.5e-3)
 
 
-def describe(pipe: Any) -> None:
-    """Notes in model_index.json the demo's usual settings, and the colour of each latent channel for previews."""
-    torch.manual_seed(1)
-    pictures, vae = draw(256)[0], pipe.vae
-    with torch.no_grad():
-        latents = (vae.encode(pictures).latent_dist.mode() - vae.config.shift_factor) * vae.config.scaling_factor
-    cells, colours = (x.movedim(1, -1).flatten(0, 2) for x in (latents, F.avg_pool2d(pictures, 8)))
-    fitted = torch.linalg.lstsq(F.pad(cells, (0, 1), value=1.0), colours).solution
-    preview = [[round(value, 3) for value in row] for row in fitted.tolist()]
-    pipe.register_to_config(_lockstep={"width": SIZE, "height": SIZE, "steps": 12}, _lockstep_preview=preview)
-
-
 if __name__ == "__main__":
     torch.manual_seed(0)
     torch.set_num_threads(1)
     pipeline = build()
     train_vae(pipeline.vae)
     train_denoiser(pipeline)
-    describe(pipeline)
+    # The demo's usual settings. Its latents have no known colours, but its VAE is small enough to make previews.
+    pipeline.register_to_config(_lockstep={"width": SIZE, "height": SIZE, "steps": 12}, _lockstep_preview_by_vae=True)
     pipeline.to(dtype=torch.float16).save_pretrained(Path(__file__).parent / "model")

@@ -66,19 +66,19 @@ class HostWatcher(Watcher):
     def progress(self, phase: str, done: int, total: int) -> None:
         self._bar.update_absolute(done, total)
 
-    def preview(self, latents: Any, latent_format: Any) -> None:
-        if (key := str(latent_format)) not in self._previewers:
-            self._previewers[key] = self._previewer(latents.shape[1], latent_format)
-        if previewer := self._previewers[key]:
+    def preview(self, latents: Any, latent_format: str) -> None:
+        if latent_format not in self._previewers:
+            self._previewers[latent_format] = self._previewer(latents.shape[1], latent_format)
+        if previewer := self._previewers[latent_format]:
             image = previewer.decode_latent_to_preview_image("JPEG", latents.to(self._management.get_torch_device()))
             self._bar.update_absolute(self._bar.current, self._bar.total, image)
 
-    def _previewer(self, channels: int, latent_format: Any) -> Any:
+    def _previewer(self, channels: int, latent_format: str) -> Any:
         import comfy.latent_formats
         import latent_preview
 
-        if not isinstance(latent_format, str):
-            return latent_preview.Latent2RGBPreviewer(latent_format[:-1], latent_format[-1])
+        if latent_format == "RGB":
+            return latent_preview.Latent2RGBPreviewer([[1.0, 0, 0], [0, 1.0, 0], [0, 0, 1.0]])
         formats = [getattr(comfy.latent_formats, name)() for name in latent_format.split()]
         if not (fitting := [found for found in formats if found.latent_channels == channels]):
             return None

@@ -36,8 +36,8 @@ def run_check(devices: str, engine: Engine) -> tuple[str, bool]:
             speed, size = pool.hardware.flops[number] / 1e12, memory["total"] / 2**30
             lines.append(f"Rank {number}: {rank['device']}, {rank['name']}, {size:.0f} GB, {speed:.2f} TFLOP/s")
         link = pool.hardware.far
-        speed = f", {link.bandwidth / 1e9:.2f} GB/s, {link.latency * 1e6:.0f} µs" if count > 1 else ""
-        lines.append(f"Link: {pool.transport.name}{speed}")
+        measured = f", {link.bandwidth / 1e9:.2f} GB/s, {link.latency * 1e6:.0f} µs" if count > 1 else ""
+        lines.append(f"Link: {pool.transport.name}{measured}")
     differences = [(result.images - alone.images).abs().max().item() for result in together]
     for result, difference in zip(together, differences, strict=True):
         lines += [*result.report.notes, f"{result.report.stages[0].layout} differs from one rank by {difference:.1e}"]

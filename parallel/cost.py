@@ -15,6 +15,8 @@ _CHUNKS = (1, 2, 3, 4, 6, 8)
 # Ranks are left out only for a gain that someone would notice.
 _WORTH_FEWER_RANKS = 0.9
 _WORTH_SECONDS_A_STEP = 0.05
+# Ulysses merges nothing, so its rounding is closest to one GPU's. It wins a near tie.
+_RING_SECONDS_A_STEP = 0.003
 # Passes over a shard's activations (pack, unpack, merge) cost about this many operations for each element.
 _ULYSSES_PASSES, _RING_PASSES = 250, 600
 
@@ -107,23 +109,26 @@ def choose_layouts(
 ) -> list[Layout]:
     """A layout for each stage: the fastest that the config allows. With `fewer`, slow ranks may be left out."""
     everyone, branches = len(hardware.flops), max(work.branches for work in works)
+    steps = sum(work.steps for work in works)
     check_degrees(parallel, everyone, branches)
 
     def seconds(layouts: list[Layout]) -> float:
         stages = zip(layouts, works, strict=True)
         return sum(work.steps * step_seconds(layout, work, shape, itemsize, hardware) for layout, work in stages)
 
+    def handicapped(layouts: list[Layout]) -> float:
+        return seconds(layouts) + (layouts[0].ring - 1) * _RING_SECONDS_A_STEP * steps
+
     def best(count: int) -> list[Layout]:
         ranks = sorted(sorted(range(everyone), key=lambda rank: -hardware.flops[rank])[:count])
         shares = tuple(hardware.flops[rank] / max(hardware.flops) for rank in ranks)
         bases = [Layout(tuple(ranks), *choice, shares) for choice in degrees(parallel, count, branches)]
         bases = [base for base in bases if not hardware.crosses(base.groups("ulysses"))] or bases
-        return min((_stages(base, works, shape, itemsize, hardware) for base in bases), key=seconds)
+        return min((_stages(base, works, shape, itemsize, hardware) for base in bases), key=handicapped)
 
     chosen = best(everyone)
     if fewer and everyone > 1 and (parallel.ulysses, parallel.ring, parallel.cfg_parallel) == (0, 0, "auto"):
         small = min((best(count) for count in range(everyone - 1, 0, -1)), key=seconds)
-        steps = sum(work.steps for work in works)
         if seconds(small) < min(_WORTH_FEWER_RANKS * seconds(chosen), seconds(chosen) - _WORTH_SECONDS_A_STEP * steps):
             return small
     return chosen

@@ -110,10 +110,17 @@ class Engine:
 
     def unload(self) -> None:
         """Frees the workers' weights once the running job has ended. The next job loads what it needs."""
+        self._free("unload")
+
+    def tidy(self) -> None:
+        """Frees what the last job worked in, and leaves the weights."""
+        self._free("end")
+
+    def _free(self, method: str) -> None:
         with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
             self.ready = None
             if self.pool and self.pool.supervisor.alive():
-                self.pool.supervisor.call("unload", "load", Watcher())
+                self.pool.supervisor.call(method, "load", Watcher())
                 self.survey(self.pool, Watcher())
         self.changed()
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from .catalog import describe_model, folder_family
 from .cost import Work
 from .engine import ENGINE, Engine, resolve_devices
-from .errors import InputError
+from .errors import Cancelled, InputError
 from .families import Family
 from .folder import Folder, find_folder
 from .layout import check_degrees
@@ -26,7 +26,7 @@ from .pool.startup import Pool
 from .report import Report, Result, StageReport
 from .specs import APPLY_TO, MAX_SIDE, Lora, Pipeline, Request
 from .watcher import Watcher
-from .weights.checkpoint import stamp
+from .weights.checkpoint import Checkpoint, stamp
 from .weights.lora import read_lora
 from .weights.source import TORCH_DTYPES
 
@@ -81,10 +81,11 @@ class Outline:
 
     def decode_bytes(self, dtype: str, tiled: bool) -> float:
         itemsize = 2 if dtype == "bf16" else 4
-        vae = sum(file.stat().st_size for file in self.folder.files("vae"))
+        tensors = Checkpoint(self.folder.files("vae")).tensors
+        decoder = sum(tensor.numel() for key, tensor in tensors.items() if not key.startswith("encoder."))
         request, most = self.request, self.family.decode_tile if tiled else MAX_SIDE
         sides = min(request.height, most), min(request.width, most)
-        return vae + self.family.vae_values(self.folder.config("vae"), request.frames, *sides) * itemsize
+        return (decoder + self.family.vae_values(self.folder.config("vae"), request.frames, *sides)) * itemsize
 
     def job(self, dtype: str) -> Job:
         model = describe_model(self.folder.path / "transformer", self.family, dtype, self.pipeline.quantize)
@@ -110,9 +111,15 @@ def generate(
     `video` says which of the two the caller expects. Raises InputError, WorkerError or Cancelled.
     """
     watcher, report = watcher or Watcher(), Report(parallel=pipeline.parallel)
+
+    def downloading(done: int, total: int) -> None:
+        watcher.progress("download", done, total)
+        if watcher.cancelled():
+            raise Cancelled
+
     with engine.job(report):
         devices = resolve_devices(pipeline.parallel)
-        folder = find_folder(pipeline.model, lambda done, total: watcher.progress("download", done, total))
+        folder = find_folder(pipeline.model, downloading)
         if video not in (None, (family := folder_family(folder)).video):
             made, node = ("video", "Video") if family.video else ("images", "Image")
             raise InputError(f"{family.name} makes {made}. Connect it to Lockstep {node} Sampler.")
@@ -129,7 +136,7 @@ class _Run:
         self.engine, self.pool, self.outline, self.watcher, self.report = engine, pool, outline, watcher, report
         self.parallel, self.dtype = outline.pipeline.parallel, pool_dtype(pool, outline.pipeline.dtype)
 
-    def call(self, method: str, phase: str, ranks: Sequence[int] | None = None, **arguments: Any) -> list[Any]:
+    def call(self, method: str, phase: str, ranks: Sequence[int] | None = None, /, **arguments: Any) -> list[Any]:
         return self.pool.supervisor.call(method, phase, self.watcher, ranks, **arguments)
 
     @contextmanager
@@ -157,8 +164,7 @@ class _Run:
         with self.timed("decode"):
             (latents,) = self.call("finish", "decode", plan.layouts[0].ranks[:1])
             outputs = self.decode(latents, budgets[0] - plan.weights)
-            self.call("end", "decode")
-        self.engine.survey(self.pool, self.watcher)
+        self.engine.tidy()
         outputs = {name: value.float() if isinstance(value, Tensor) else value for name, value in outputs.items()}
         audio, fps = latents[1] if len(latents) > 1 else None, request.fps if self.outline.family.video else 0.0
         return Result(latents=latents[0].float(), audio_latents=audio, fps=fps, report=self.report, **outputs)

@@ -106,6 +106,6 @@ def check_degrees(parallel: Parallel, count: int, branches: int) -> None:
     )
     raise InputError(
         f"ulysses {parallel.ulysses} × ring {parallel.ring} with cfg_parallel {parallel.cfg_parallel} does not "
-        f"multiply to the {count} ranks in devices, for steps of {branches} guidance branch(es). The nearest valid choice "
-        f"is ulysses {ulysses}, ring {ring} and cfg_parallel {'on' if cfg > 1 else 'off'}. 0 and auto also fit."
+        f"multiply to the {count} ranks in devices, for steps of {branches} guidance branch(es). The nearest valid "
+        f"choice is ulysses {ulysses}, ring {ring} and cfg_parallel {'on' if cfg > 1 else 'off'}, or 0, 0 and auto."
     )

@@ -105,11 +105,8 @@ class RemoteModel:
         """Ends a run, and leaves the workers with the weights alone."""
         if self._report.stages:
             log.info("Lockstep: %s", self._report)
-            with self.engine.job(self._report):
-                pool, self.engine.ready, self._report = self.engine.pool, None, Report()
-                if pool and pool.supervisor.alive():
-                    pool.supervisor.call("end", "sample", Watcher())
-                    self.engine.survey(pool, Watcher())
+            self._report = Report()
+            self.engine.tidy()
 
     def predict(self, branches: Sequence[dict[str, Any]], patches: Patches, watcher: Watcher) -> list[list[Tensor]]:
         """Each branch's predictions, from its arguments to the family's `predict`."""

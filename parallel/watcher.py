@@ -1,4 +1,4 @@
-"""How a job talks to whoever started it. Override what you need; everything is called on the job's own thread."""
+"""How a job talks to whoever started it. Override what you need."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,10 +13,10 @@ class Watcher:
     def progress(self, phase: str, done: int, total: int) -> None:
         """`phase` is download (bytes), load (blocks) or sample (steps)."""
 
-    def preview(self, latents: Any, latent_format: str | list[list[float]]) -> None:
+    def preview(self, latents: Any, latent_format: str) -> None:
         """An estimate of the first item's clean latents, [1, channels, height, width]. Some steps may have none.
 
-        The format is the name of one of ComfyUI's, or else each channel's colour followed by a bias.
+        The format is a family's `latent_format`, or RGB for pixels in -1..1.
         """
 
     def make_room(self, needs: Mapping[str, float]) -> None:

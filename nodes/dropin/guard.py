@@ -14,9 +14,9 @@ log = logging.getLogger(__name__)
 _EFFECTIVE = {
     "patches": "a model patch, such as NAG or a DiffSynth ControlNet",
     "patches_replace": "a block replacement, such as SkipLayerGuidance",
-    "optimized_attention_override": "an attention override; choose attention on Lockstep Parallel Config instead",
+    "optimized_attention_override": "an attention override (Lockstep Parallel Config has attention)",
     "rope_options": "ScaleROPE",
-    "easycache": "EasyCache; use step_cache on Lockstep Parallel Config instead",
+    "easycache": "EasyCache (Lockstep Parallel Config has step_cache)",
     "stg_self_attn_blocks": "spatio-temporal guidance",
     "run_vx": "a node that turns LTX-2's video off",
     "run_ax": "a node that turns LTX-2's audio off",

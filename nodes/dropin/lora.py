@@ -10,7 +10,7 @@ from ...parallel.weights.lora import layer_patches
 from ...parallel.weights.patches import Patch
 from .guard import refusal
 
-_ORIGIN = "A LoRA"
+_ORIGIN = "A file in a LoRA loader"
 # The order of each adapter's weights, in the names that `layer_patches` knows.
 _WEIGHTS = {
     "lora": ("up", "down", "alpha", "mid", "dora_scale", "reshape"),

@@ -53,20 +53,20 @@ def _guidance(request: Request) -> dict[str, tuple[float, float]]:
     return {name: pair for name, pair in weights.items() if any(pair)}
 
 
-def _statistics(vae: Any, like: Tensor) -> tuple[Tensor, Tensor]:
+def _statistics(parts: Components, like: Tensor) -> tuple[Tensor, Tensor]:
     """The latents' mean and deviation: for each channel of video, and for each channel and band of audio."""
-    shape = (1, -1, 1, 1, 1) if like.ndim == 5 else (1, like.shape[1], 1, -1)
-    deviation = vae.latents_std / vae.config.get("scaling_factor", 1.0)
-    return vae.latents_mean.to(like).view(shape), deviation.to(like).view(shape)
+    vae, shape = ("vae", (1, -1, 1, 1, 1)) if like.ndim == 5 else ("audio_vae", (1, like.shape[1], 1, -1))
+    mean, deviation = (parts.tensor(vae, key).to(like).view(shape) for key in ("latents_mean", "latents_std"))
+    return mean, deviation / parts.folder.config(vae).get("scaling_factor", 1.0)
 
 
-def _normalise(vae: Any, latents: Tensor) -> Tensor:
-    mean, deviation = _statistics(vae, latents)
+def _normalise(parts: Components, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(parts, latents)
     return (latents - mean) / deviation
 
 
-def _denormalise(vae: Any, latents: Tensor) -> Tensor:
-    mean, deviation = _statistics(vae, latents)
+def _denormalise(parts: Components, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(parts, latents)
     return latents * deviation + mean
 
 
@@ -83,7 +83,7 @@ class Ltx2(Ltx2Files, Family):
     )
     defaults: ClassVar = {"width": 768, "height": 512, "frames": 121, "steps": 40, "cfg": 3.0}
     latent_format = "LTXAV"
-    decode_values, decode_tile = 0.3, 512
+    decode_values, decode_tile = 0.19, 512
 
     blocks = ("transformer_blocks",)
     carried = ("hidden_states", "audio_hidden_states")
@@ -156,7 +156,7 @@ class Ltx2(Ltx2Files, Family):
             # The model was trained on compressed video, and hardly moves a pristine picture.
             compressed = apply_image_conditioning_crf(np.array(pictures(request)[0]), DEFAULT_IMAGE_CRF)
             pixels = to_pixels(PIL.Image.fromarray(compressed), width * _SPACE, height * _SPACE, "bilinear")
-            return _normalise(parts["vae"], encode_pixels(self, parts, pixels[:, :, None]).mode().float())
+            return _normalise(parts, encode_pixels(self, parts, pixels[:, :, None]).mode().float())
 
         prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
         inputs = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
@@ -195,8 +195,8 @@ class Ltx2(Ltx2Files, Family):
         solver = solver_for(parts["scheduler"], STAGE_2_DISTILLED_SIGMA_VALUES)
 
         def upsample(latents: Latents) -> Latents:
-            video = parts["latent_upsampler"](_denormalise(parts["vae"], latents[0]).to(parts.dtype))
-            clean, sigma = [_normalise(parts["vae"], video), latents[1]], STAGE_2_DISTILLED_SIGMA_VALUES[0]
+            video = parts["latent_upsampler"](_denormalise(parts, latents[0]).to(parts.dtype))
+            clean, sigma = [_normalise(parts, video), latents[1]], STAGE_2_DISTILLED_SIGMA_VALUES[0]
             noised = [(sigma * n + (1 - sigma) * x).float() for x, n in zip(clean, inputs["noise"], strict=True)]
             if request.images:
                 noised[0][:, :, 0] = clean[0][:, :, 0]
@@ -249,7 +249,7 @@ class Ltx2(Ltx2Files, Family):
         ]
 
     def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
-        return [_denormalise(parts["vae"], latents[0]), _denormalise(parts["audio_vae"], latents[1])]
+        return [_denormalise(parts, stream) for stream in latents]
 
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
         return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None

@@ -38,7 +38,7 @@ class QwenImage(Still):
     settings = ("batch_size", "denoise")
     defaults: ClassVar = {"width": 1328, "height": 1328, "steps": 50, "cfg": 4.0}
     latent_format = "Wan21"
-    decode_values, decode_tile = 23, 256
+    decode_values, decode_tile = 21, 256
 
     blocks = ("transformer_blocks",)
     carried, main = ("encoder_hidden_states", "hidden_states"), 1

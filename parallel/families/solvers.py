@@ -67,7 +67,7 @@ def solver_for(scheduler: Any, schedule: int | Sequence[float], tokens: int | No
     from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
     kind, config = type(scheduler).__name__, scheduler.config
-    solver = {"FlowMatchEulerDiscreteScheduler": Euler, "UniPCMultistepScheduler": UniPC}.get(kind)
+    solver: Any = {"FlowMatchEulerDiscreteScheduler": Euler, "UniPCMultistepScheduler": UniPC}.get(kind)
     if solver is None or config.get("stochastic_sampling") or config.get("thresholding"):
         raise InputError(
             f"The model folder's scheduler is a {kind}. Lockstep runs FlowMatchEulerDiscreteScheduler and "

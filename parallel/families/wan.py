@@ -7,6 +7,7 @@ import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -53,7 +54,7 @@ class Wan(Family):
     settings: ClassVar[tuple[str, ...]] = ("frames", "fps")
     defaults: ClassVar = {"width": 832, "height": 480, "frames": 81, "fps": 16.0, "steps": 50, "cfg": 5.0}
     latent_format = "Wan21 Wan22"
-    decode_values, decode_tile = 73, 256
+    decode_values, decode_tile = 58, 256
 
     blocks = ("blocks",)
     plan = (
@@ -235,9 +236,14 @@ class Wan(Family):
         if config["image_dim"] and context.shape[1] != _TEXT:
             raise InputError(f"This model takes {_TEXT} text tokens, and got {context.shape[1]}. Shorten the prompt.")
         if clip_fea is not None and not config["image_dim"]:
-            log.warning("This model has no use for CLIP vision, so clip_vision_output has no effect.")
+            _mention_unused_vision()
             clip_fea = None
         return {"latents": x, "timestep": timestep, "text": context, "image": clip_fea, "rope": rope_options}
+
+
+@cache
+def _mention_unused_vision() -> None:
+    log.warning("This Wan model has no use for CLIP vision, so clip_vision_output has no effect.")
 
 
 def _scaled_rope(embed: Any, latents: Tensor, options: Mapping[str, float]) -> tuple[Tensor, Tensor]:

@@ -59,8 +59,12 @@ class Service:
 
     def run(self, method: str, arguments: dict[str, Any]) -> Any:
         self.groups.traffic.exchanges = self.groups.traffic.bytes = 0
-        with torch.no_grad():
-            return getattr(self, method)(**arguments)
+        try:
+            with torch.no_grad():
+                return getattr(self, method)(**arguments)
+        except (Cancelled, InputError):
+            self.end()
+            raise
 
     def _check(self) -> None:
         self.worker.tick()
@@ -184,6 +188,7 @@ class Service:
         if stage.enter:
             with watch.phase(stage.entering):
                 latents = stage.enter(latents)
+            self.residents.make_room(self.residents.working)
         with self.residents.also_bound(model, loras, watch), watch.phase("steps"):
             latents = run_stage(denoiser, stage, latents, team, caches, self.worker.cancelled, on_step)
         self._inputs["latents"] = latents
@@ -198,15 +203,17 @@ class Service:
         """A thread waits for the copy and sends it. While one is under way, later ones are dropped."""
         if not self._previewing.acquire(blocking=False):
             return
+        parts, kind = self.residents.parts, self._family.latent_format
+        if parts.folder.index.get("_lockstep_preview_by_vae"):
+            vae = parts.vae("decoder")
+            clean, kind = vae.decode(self._family.finish(parts, self._inputs, [clean])[0].to(vae.dtype)).sample, "RGB"
         frame = (clean[:, :, clean.shape[2] // 2] if clean.ndim == 5 else clean).float().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if clean.is_cuda else None
-
-        colours = self.residents.parts.folder.index.get("_lockstep_preview", self._family.latent_format)
 
         def send() -> None:
             if copied:
                 copied.synchronize()
-            self.worker.send("preview", latents=frame, format=colours)
+            self.worker.send("preview", latents=frame, format=kind)
             self._previewing.release()
 
         threading.Thread(target=send, daemon=True).start()
@@ -217,7 +224,7 @@ class Service:
     def decode_tiles(self, latents: Latents, need: float) -> Tiles:
         """Rank 0 keeps its own tiles."""
         self.residents.make_room(need)
-        vae = self.residents.parts["vae"]
+        vae = self.residents.parts.vae("decoder")
         arguments = self._family.vae_arguments(vae, self._here(latents))
         self._tiles = decode_share(vae, arguments, self.rank, dist.get_world_size(), self._check)
         return self._tiles if self.rank else {}
@@ -227,7 +234,8 @@ class Service:
         parts, latents = self.residents.parts, self._here(latents)
         if tiles is not None:
             tiles, self._tiles = tiles | self._tiles, {}
-        frames = decode_frames(parts["vae"], self._family.vae_arguments(parts["vae"], latents), tiles)
+        vae = parts.vae("decoder")
+        frames = decode_frames(vae, self._family.vae_arguments(vae, latents), tiles)
         outputs = self._family.outputs(parts, frames, latents)
         _check_finite([value for value in outputs.values() if isinstance(value, Tensor)], "the VAE")
         return outputs

@@ -54,7 +54,7 @@ class Supervisor:
         stop(self.peers, [peer.process for peer in self.peers if peer.process])
 
     def call(
-        self, method: str, phase: str, watcher: Watcher, ranks: Iterable[int] | None = None, **arguments: Any
+        self, method: str, phase: str, watcher: Watcher, ranks: Iterable[int] | None = None, /, **arguments: Any
     ) -> list[Any]:
         """Runs a method of the workers' Service on those ranks, or on all, and gives each one's result."""
         self.alive()

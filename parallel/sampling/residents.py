@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ..catalog import open_source
@@ -35,6 +36,7 @@ class Residents:
     def __init__(self, device: torch.device, tick: Callable[[], None]) -> None:
         self.device, self._tick, self.budget = device, tick, float("inf")
         self.denoisers: dict[Model, Denoiser] = {}  # the most recently used last
+        self.working = 0.0  # what the job's steps need beside the weights
         self.parts: Any = None
         self._opened: Any = None
         self._base: Sequence[Patch] = ()  # the job's own patches, routed
@@ -58,7 +60,8 @@ class Residents:
 
     def make_room(self, need: float, spare: int = 1) -> None:
         """Frees what it can until `need` more bytes fit. The last `spare` transformers stay."""
-        if self.parts and self.nbytes + need > self.budget:
+        host = psutil.virtual_memory()  # an encoder that runs layer by layer takes RAM instead
+        if self.parts and (self.nbytes + need > self.budget or host.available < host.total / 8):
             self.parts.drop(keep=("scheduler",))
             self._collect()
         while len(self.denoisers) > spare and self.nbytes + need > self.budget:
@@ -110,19 +113,19 @@ class Residents:
         `later` LoRAs are only checked, so that a wrong one is refused before any work.
         """
         rank = torch.distributed.get_rank()
-        self.budget = budgets[rank]
+        self.budget, self.working = budgets[rank], working[rank]
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(parallel)
         denoiser.route(_read(later))
         self._base, self._resident = denoiser.route(_read(loras) + [Patch(**p) for p in patches or ()]), resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
-            self.make_room(working[rank])
+            self.make_room(self.working)
         else:
             stale = [other for other in self.denoisers if other.path == model.path]
             for other in stale or list(self.denoisers)[: 1 - _MAX_TRANSFORMERS]:
                 self._evict(other)
-            self.make_room(weights + working[rank], spare=0)
+            self.make_room(weights + self.working, spare=0)
             done = itertools.count(1)
             denoiser.load(shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser

@@ -7,7 +7,9 @@ diffusers and transformers alone, and weights from safetensors alone.
 import hashlib
 import importlib
 import inspect
+import json
 import logging
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -28,6 +30,7 @@ from .patches import Patched, route
 
 log = logging.getLogger(__name__)
 _ENCODER_ROOM = 2 * 2**30  # for its activations
+_WEIGHTLESS = "Tokenizer|Processor|Scheduler|Extractor"
 _CACHE_BYTES = 512 * 2**20
 
 
@@ -61,6 +64,17 @@ class Components:
             self._patch(name)
         return self._loaded[name]
 
+    def vae(self, half: str) -> Any:
+        """The VAE with its `encoder` or its `decoder` on the device, and the other on the host."""
+        vae = self["vae"]
+        for name, child in vae.named_children():
+            child.to("cpu" if name in ("encoder", "decoder") and name != half else self.device)
+        return vae
+
+    def tensor(self, name: str, key: str) -> Tensor:
+        """One of a part's tensors, without loading the part."""
+        return Checkpoint(self.folder.files(name)).tensors[key].clone()
+
     def pipeline(self, *names: str, kind: str | None = None) -> Any:
         """A stock pipeline that holds those parts alone, for its methods that encode."""
         import diffusers
@@ -71,7 +85,7 @@ class Components:
 
     def cached(self, key: Any, images: Sequence[Tensor], encode: Callable[[], Any]) -> Any:
         """The tensors that `encode` gives, on the host. The least recently used make way for new ones."""
-        pictures = [(image.shape, hashlib.sha256(image.contiguous().numpy()).digest()) for image in images]
+        pictures = [(image.shape, hashlib.sha256(image.contiguous().numpy().data).digest()) for image in images]
         key = (key, *pictures, self._lora_key())
         if key not in self._cache:
             self._cache[key] = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), encode())
@@ -91,7 +105,8 @@ class Components:
         listed = self.folder.index.get(name) or ["diffusers", self.folder.config(name).get("_class_name")]
         library = "transformers" if listed[0] == "transformers" else "diffusers"
         for module in (library, "diffusers.pipelines.ltx2"):
-            if found := getattr(importlib.import_module(module), str(listed[-1]), None):
+            found = getattr(importlib.import_module(module), str(listed[-1]), None)
+            if isinstance(found, type) and (issubclass(found, nn.Module) or re.search(_WEIGHTLESS, found.__name__)):
                 return found
         raise InputError(f"{self.folder.path} needs {listed} for its {name}. Code from a model folder is never run.")
 
@@ -104,12 +119,16 @@ class Components:
             except (OSError, ValueError) as error:
                 raise InputError(f"The model folder is incomplete or damaged at {path}: {error}") from None
         Checkpoint(self.folder.files(name))  # names a truncated file
+        if re.search(r'implementation\w*": "[^"]*/', json.dumps(self.folder.config(name))):
+            raise InputError(f"{path} asks for a kernel from the Hub. Code from a model folder is never run.")
         # VAEs overflow in fp16, and a vocoder is audibly worse in either half type.
         full = name in ("audio_vae", "vocoder") or (name == "vae" and self.dtype == torch.float16)
         module = kind.from_pretrained(path, dtype=torch.float32 if full else self.dtype, use_safetensors=True, **safe)
         module.eval().requires_grad_(False)
         if name.startswith("text_encoder") and self.method != "none":
             self._quantize(module)
+        if name == "vae":
+            return module
         size = module_bytes(module, torch.device("cpu"))
         if "encoder" not in name or size + _ENCODER_ROOM <= self.room():
             return module.to(self.device)

@@ -4,6 +4,7 @@ diffusers' own readers drop `diff` and refuse LoKr, which ComfyUI's users have.
 """
 
 import json
+import logging
 import re
 from collections import defaultdict
 from pathlib import Path
@@ -15,6 +16,7 @@ from ..specs import Lora
 from .checkpoint import Checkpoint
 from .patches import Patch
 
+log = logging.getLogger(__name__)
 _PREFIXES = {
     "text_encoder_2": r"text_encoder_2\.|lora_te[23]_|text_encoders\.t5xxl\.transformer\.",
     "text_encoder": r"text_encoder\.|lora_te1?_|text_encoders\.clip_l\.transformer\.",
@@ -37,13 +39,21 @@ def read_lora(lora: Lora) -> dict[str, list[Patch]]:
     """The file's patches, by the component that they are for."""
     checkpoint, name = Checkpoint([Path(lora.path)]), Path(lora.path).name
     layers: dict[str, dict[str, Tensor]] = defaultdict(dict)
+    strange = []
     for key, tensor in checkpoint.tensors.items():
-        if not (match := _KEY.fullmatch(key)) or not match.lastgroup:
-            raise InputError(f"{name} is not a LoRA, LoKr or LoHa that Lockstep can read: it has the tensor {key}.")
-        layers[match["layer"]][match.lastgroup] = tensor
-    if not layers:
-        raise InputError(f"{name} is not a LoRA: it has no tensors.")
-    patches = defaultdict(list)
+        if (match := _KEY.fullmatch(key)) and match.lastgroup:
+            layers[match["layer"]][match.lastgroup] = tensor
+        else:
+            strange.append(key)
+    if len(strange) >= len(layers):
+        raise InputError(
+            f"{name} is not a LoRA, LoKr or LoHa that Lockstep can read: it has {strange[:1] or 'nothing'}."
+        )
+    if strange:
+        log.warning(
+            "%s: %d tensors are of an unknown kind and are left out, such as %s.", name, len(strange), strange[0]
+        )
+    patches: dict[str, list[Patch]] = defaultdict(list)
     for layer, parts in layers.items():
         component, prefix = next((c, m) for c, pattern in _PREFIXES.items() if (m := re.match(pattern, layer)))
         layer = layer[prefix.end() :]
@@ -52,7 +62,9 @@ def read_lora(lora: Lora) -> dict[str, list[Patch]]:
             settings = {key.removeprefix(f"{component}."): value for key, value in peft.items()}
             alpha = float(parts["alpha"]) if "alpha" in parts else _peft_alpha(settings, layer, parts)
             patches[component] += layer_patches(name, layer, parts, alpha, lora.strength)
-        except (KeyError, json.JSONDecodeError) as error:
+        except InputError:
+            raise
+        except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(f"{name} is incomplete or damaged at {layer}: {error}.") from None
     return dict(patches)
 
@@ -71,6 +83,9 @@ def layer_patches(
         raise InputError(f"{origin} is a DoRA, which rescales the base weights. Merge it into the model first.")
 
     def patch(leaf: str, kind: str, tensors: list[Tensor], rank: int | None = None) -> Patch:
+        factors = zip(tensors[::2], tensors[1::2], strict=True) if kind in ("lora", "loha") else ()
+        if not all(t.ndim and t.numel() for t in tensors) or any(up[0].numel() != len(down) for up, down in factors):
+            raise InputError(f"{origin} is damaged at {layer}: its tensors are {[list(t.shape) for t in tensors]}.")
         scale = strength * (alpha / rank if alpha is not None and rank else 1)
         return Patch(origin, layer + leaf, kind, tensors, scale)
 

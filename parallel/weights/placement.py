@@ -85,21 +85,20 @@ def load_weights(
     """Fills `module`. `shared` holds the files of `write_quantized`, and `tick` hears of each block."""
     names = _by_block(source, dict(module.named_parameters()))
     root = Blocks(block for name in source.blocks for block in getattr(module, name))
-    mesh = dist.DeviceMesh.from_group(dist.group.WORLD, device.type) if model.placement == "shard" else None
+    world: Any = dist.group.WORLD
+    mesh = dist.DeviceMesh.from_group(world, device.type) if model.placement == "shard" else None
     quantized = Checkpoint(sorted(shared.iterdir())).tensors if shared else {}
     for name, buffer in module.named_buffers():
         _assign(module, name, buffer.to(device))
     for block, members in names.items():
         for name in members:
             _install(module, name, source, model, device, quantized)
-        if not block:
-            for name, parameter in module.named_parameters():
-                if not source.block_of(name):
+        if not block or model.placement == "replicate":
+            for name, parameter in module.get_submodule(block).named_parameters(prefix=block):
+                if source.block_of(name) == block:
                     _assign(module, name, nn.Parameter(parameter.to(device), requires_grad=False))
         elif mesh is not None:
             _shard(module.get_submodule(block), mesh, device)
-        elif model.placement == "replicate":
-            module.get_submodule(block).to(device)
         source.checkpoint.release()
         tick()
     if mesh is not None:
