@@ -9,7 +9,7 @@ demo: .venv/installed
 	$(BIN)/lockstep demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2 --dist loadgroup
 
 soak: .venv/installed
 	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/test_soak.py

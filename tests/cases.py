@@ -42,7 +42,7 @@ BASE = {
     "ltx2-two-stage": ("ltx2", "rain", TWO_STAGE | GUIDED | {"stage2_lora": True}),
 }
 VARIANTS = {
-    "kontext": ("kontext", "add a hat", EDIT | {"images": [WIDE]}),
+    "kontext": ("kontext", "add a hat", EDIT | GUIDED | {"images": [WIDE]}),
     "qwen_edit": ("qwen_edit", "add a hat", EDIT | {"images": [WIDE]}),
     "qwen_edit_2509": ("qwen_edit_2509", "add a hat", EDIT | GUIDED | {"images": [TALL]}),
     "qwen_edit_2511": ("qwen_edit_2511", "join them", EDIT | {"images": [WIDE, TALL, PHOTO]}),

@@ -10,8 +10,11 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
+        # Tests that share the warm pools run in one process; the others go file by file.
+        item.add_marker(pytest.mark.xdist_group("pools" if "pools" in item.fixturenames else item.path.stem))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 
@@ -75,3 +78,28 @@ def jobs(pools, models, make_lora):
     from cases import Jobs
 
     return Jobs(pools, models, make_lora)
+
+
+@pytest.fixture
+def faults(tmp_path_factory, monkeypatch):
+    from faults import Faults
+
+    faults = Faults(tmp_path_factory.mktemp("faults"))
+    monkeypatch.setattr("comfyui_lockstep.parallel.pool.process.subprocess", faults.subprocess())
+    return faults
+
+
+@pytest.fixture(scope="session")
+def own_jobs(models, make_lora):
+    """Like `jobs`, on pools that a test may break."""
+    from cases import Jobs
+
+    return Jobs(Pools(), models, make_lora)
+
+
+@pytest.fixture
+def frail(own_jobs, faults):
+    yield own_jobs
+    for engine in own_jobs.pools.values():
+        engine.stop()
+    own_jobs.pools.clear()

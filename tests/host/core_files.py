@@ -95,7 +95,9 @@ def write(name, folder):
     if name.startswith(("ltx", "schnell")):
         tensors = {f"model.diffusion_model.{key}": tensor for key, tensor in tensors.items()}
     metadata = {"config": json.dumps({"transformer": CONFIGS[name][1]})}
-    save_file(tensors, Path(folder) / f"{name}.safetensors", metadata if name.startswith(("ltx", "wan", "chr")) else None)
+    save_file(
+        tensors, Path(folder) / f"{name}.safetensors", metadata if name.startswith(("ltx", "wan", "chr")) else None
+    )
 
 
 if __name__ == "__main__":

@@ -1,0 +1,167 @@
+"""Seeded properties of what reads outside input: the device string, the control channel and checkpoint headers."""
+
+import contextlib
+import json
+import pickle
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from multiprocessing import AuthenticationError
+
+import pytest
+import torch
+from comfyui_lockstep import InputError, Lora, Parallel
+from comfyui_lockstep.parallel.catalog import open_file
+from comfyui_lockstep.parallel.families import FAMILIES
+from comfyui_lockstep.parallel.folder import hub_id
+from comfyui_lockstep.parallel.pool import protocol
+from comfyui_lockstep.parallel.pool.protocol import Channel, ProtocolError, decode, encode
+from comfyui_lockstep.parallel.specs import Request, parse_devices
+from comfyui_lockstep.parallel.weights.lora import read_lora
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from safetensors.torch import save
+
+seeded = settings(derandomize=True, deadline=None, max_examples=200)
+leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
+
+
+def trees(keys):
+    return st.recursive(
+        leaves, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(keys, inner, max_size=3), max_leaves=8
+    )
+
+
+@pytest.mark.parametrize("text", [" 0, 1 ", "CUDA:0,cuda: 1", "0;1", "0,1,", "0 1", "00,\t01\n"])
+def test_device_lists_as_people_type_them(text):
+    assert parse_devices(text) == ("cuda:0", "cuda:1")
+
+
+@pytest.mark.parametrize("text", ["gpu0", "-1", "0,auto", "cuda:", "0.5", "remote", "cpu," * 65])
+def test_other_device_lists_are_refused(text):
+    with pytest.raises(InputError, match="devices"):
+        parse_devices(text)
+
+
+@seeded
+@given(st.text() | st.text("cudapCUDA:01, ;to"))
+def test_any_device_string_is_refused_or_has_one_normal_form(text):
+    with contextlib.suppress(InputError):
+        normal = Parallel(text).devices
+        assert Parallel(normal).devices == normal
+        assert parse_devices(normal) == parse_devices(text)
+
+
+@pytest.mark.parametrize(
+    "text", [" Qwen/Qwen-Image ", "https://huggingface.co/Qwen/Qwen-Image/tree/main", "Qwen/Qwen-Image/"]
+)
+def test_hub_ids_as_people_paste_them(text):
+    assert hub_id(text) == "Qwen/Qwen-Image"
+
+
+@pytest.mark.parametrize("text", ["/etc/passwd", "../models", "a/../b", "a/b/c", "C:\\models", "name"])
+def test_a_path_is_no_hub_id(text):
+    assert hub_id(text) is None
+
+
+@seeded
+@given(trees(st.text().filter(lambda key: key != "$")))
+def test_json_goes_through_a_message_unchanged(value):
+    assert decode(encode({"type": "x", "value": value}))["value"] == value
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.uint8, torch.int64])
+def test_tensors_views_and_specs_go_through_a_message(dtype):
+    whole = torch.arange(24).reshape(2, 3, 4).to(dtype)
+    tensors, spec = (
+        [whole, whole, whole[1], whole.mT, whole[:0], whole[0, 0, 0]],
+        Request("é", stage2_lora=Lora("/a b")),
+    )
+    found = decode(encode({"type": "x", "tensors": tensors, "spec": spec}))
+    assert found["spec"] == spec
+    assert all(a.dtype == dtype and torch.equal(a, b) for a, b in zip(found["tensors"], tensors, strict=True))
+
+
+@seeded
+@given(
+    st.binary()
+    | trees(st.sampled_from(["$", "type", "key", "tensor", "path"])).map(lambda tree: json.dumps(tree).encode()),
+    st.binary() | st.just(pickle.dumps(torch.ones(1))),
+)
+def test_any_frames_are_a_message_or_a_protocol_error(text, tensors):
+    with contextlib.suppress(ProtocolError):
+        assert isinstance(decode((text, tensors))["type"], str)
+
+
+@seeded
+@given(st.binary(max_size=600) | st.binary(max_size=300).map(lambda data: len(data).to_bytes(8, "little") + data))
+def test_no_bytes_get_past_the_handshake_or_hang_it(data):
+    ours, theirs = socket.socketpair()
+    with theirs, contextlib.closing(Channel(ours)) as channel:
+        theirs.sendall(data)
+        theirs.shutdown(socket.SHUT_WR)
+        with pytest.raises((AuthenticationError, OSError)):
+            channel.authenticate("a secret", serving=True)
+
+
+def test_the_right_secret_opens_the_channel_and_a_huge_frame_is_refused_unread():
+    server, client = map(Channel, socket.socketpair())
+    with ThreadPoolExecutor() as threads:
+        joined = threads.submit(client.authenticate, "a secret", serving=False)
+        server.authenticate("a secret", serving=True)
+        joined.result()
+    client.socket.sendall((protocol.MAX_MESSAGE + 1).to_bytes(8, "little"))
+    with pytest.raises(ProtocolError, match="past the limit"):
+        server.receive()
+    for channel in (server, client):
+        channel.close()
+
+
+def test_a_message_past_the_limit_is_refused_before_it_is_built():
+    with pytest.raises(InputError, match="limit is 16 GB"):
+        encode({"type": "x", "value": torch.zeros(1).expand(2**33)})
+
+
+_KEYS = [family.marker for family in FAMILIES.values() if family.marker] + ["img_in.weight", "img_in.weight_scale"]
+_KEYS += ["img_in.comfy_quant", "double_blocks.0.img_attn.qkv.weight", "patchify_proj.weight", "cap_embedder.1.weight"]
+_LORA_KEYS = [f"a.{part}" for part in ("lora_up.weight", "lora_down.weight", "alpha", "diff", "lokr_w1", "lokr_w2_b")]
+_tensors = st.builds(
+    lambda shape, dtype: torch.zeros(shape).to(dtype),
+    st.lists(st.integers(0, 3), max_size=3),
+    st.sampled_from([torch.float32, torch.uint8, torch.int8, torch.float8_e4m3fn]),
+)
+_metadata = st.dictionaries(
+    st.sampled_from(["config", "_quantization_metadata", "lora_adapter_metadata"]),
+    st.text(max_size=5)
+    | trees(st.sampled_from(["layers", "img_in", "format", "transformer", "lora_alpha"])).map(json.dumps),
+    min_size=1,
+)
+
+
+@st.composite
+def files(draw, keys):
+    data = bytearray(
+        save(draw(st.dictionaries(st.sampled_from(keys), _tensors, max_size=5)), draw(st.none() | _metadata))
+    )
+    for place, value in draw(st.lists(st.tuples(st.integers(0, len(data) - 1), st.integers(0, 255)), max_size=1)):
+        data[place] = value
+    return bytes(data[: draw(st.none() | st.none() | st.integers(0, len(data)))])
+
+
+@settings(seeded, max_examples=500)
+@given(files(_KEYS) | st.binary().map(b"GGUF".__add__), st.sampled_from([".safetensors", ".gguf"]))
+def test_no_header_crashes_the_model_loader(tmp_path_factory, data, suffix):
+    path = tmp_path_factory.getbasetemp() / f"fuzzed módel{suffix}"
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    with pytest.raises(InputError, match="fuzzed módel"):
+        open_file(path)
+
+
+@settings(seeded, max_examples=500)
+@given(files(_LORA_KEYS))
+def test_no_header_crashes_the_lora_reader(tmp_path_factory, data):
+    path = tmp_path_factory.getbasetemp() / "fuzzed.safetensors"
+    path.unlink(missing_ok=True)
+    path.write_bytes(data)
+    with contextlib.suppress(InputError):
+        assert all(min(patch.shape) > 0 for patches in read_lora(Lora(str(path))).values() for patch in patches)
