@@ -7,13 +7,13 @@ import json
 import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import lru_cache
 from unittest import mock
 
 import diffusers as d
 import sparse
 import torch
 import torch.distributed as dist
-from comfyui_lockstep.parallel.catalog import open_source
 from comfyui_lockstep.parallel.context.exchange import Group, Groups
 from comfyui_lockstep.parallel.sampling.decode import decode_share
 from comfyui_lockstep.parallel.sampling.denoiser import Denoiser
@@ -202,12 +202,16 @@ class _Groups(Groups):
         return Group(1, 0, self.traffic) if backend else super().mine(groups)
 
 
+@lru_cache(maxsize=1)
+def _unloaded(model):
+    return Denoiser(model, CUDA, lambda: None), FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def run(name, outline, job, plan, peak=None):
     """A step of each stage as the last rank, and with `peak` a tile of the decode. Gives latents and traffic."""
     family, model = outline.family, replace(job.model, placement=plan.placement)
     parts = Components(outline.folder, torch.bfloat16, "none", CUDA, lambda: 0)
-    source, mode = open_source(outline.folder.path / "transformer", family), FakeTensorMode(allow_non_fake_inputs=True)
-    denoiser, inputs = Denoiser(model, CUDA, lambda: None, source), encoded(name, outline)
+    (denoiser, mode), inputs = _unloaded(model), encoded(name, outline)
     with _one_rank_of(len(plan.working)), torch.no_grad(), ExitStack() as tracking:
         groups = _Groups()
         teams = [groups.team(layout) for layout in plan.layouts]
@@ -218,9 +222,10 @@ def run(name, outline, job, plan, peak=None):
         steps = family.stages(parts, outline.request, inputs)
         for context in (mode, _FusedAttention(), *((peak, peak.resizing()) if peak else ())):
             tracking.enter_context(context)
-        for stored in source.weights.values():
-            stored.tensors.update({k: torch.empty(t.shape, dtype=t.dtype) for k, t in stored.tensors.items()})
-        denoiser.load(None, lambda: None)
+        if not denoiser.tokens:  # it has never run
+            for stored in denoiser.source.weights.values():
+                stored.tensors.update({k: torch.empty(t.shape, dtype=t.dtype) for k, t in stored.tensors.items()})
+            denoiser.load(None, lambda: None)
         latents = inputs["latents"]
         for stage, team in zip(steps, teams, strict=True):
             if stage.entering == "upsample":

@@ -16,16 +16,16 @@ from ..families.solvers import Latents
 from ..specs import Model, Parallel
 from ..weights.patches import Patch, Patched, route
 from ..weights.placement import build_empty, load_weights
-from ..weights.source import TORCH_DTYPES, Source
+from ..weights.source import TORCH_DTYPES
 from .step_cache import StepCache
 
 
 class Denoiser:
-    def __init__(self, model: Model, device: torch.device, tick: Callable[[], None], source: Source | None = None):
+    def __init__(self, model: Model, device: torch.device, tick: Callable[[], None]) -> None:
         """Builds the model without weights. `tick` hears of every block that runs."""
         self.model, self.device, self.family, self._tick = model, device, FAMILIES[model.family], tick
         self.dtype = TORCH_DTYPES[model.dtype]
-        self.source = source or open_source(Path(model.path), self.family)
+        self.source = open_source(Path(model.path), self.family)
         self.module = build_empty(self.family.transformer, self.source)
         self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
         self.bound: Any = None  # names the patches that are on
