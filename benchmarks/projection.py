@@ -5,6 +5,8 @@
 Only the one-card time is fitted. The links are assumed.
 """
 
+from dataclasses import replace
+
 from comfyui_lockstep import Parallel
 from comfyui_lockstep.parallel.cost import Hardware, Link, Work, choose_layouts, step_seconds
 from comfyui_lockstep.parallel.families import FAMILIES
@@ -23,17 +25,19 @@ LINKS = {
 
 
 def seconds(count, flops, link, layout=None):
+    """With a layout, nothing overlaps."""
+    shape = replace(SHAPE, beside=0) if layout else SHAPE
     hardware = Hardware((flops,) * count, ("",) * count, link, link)
     layout = layout or choose_layouts(Parallel(), [WORK], SHAPE, 2, hardware, fewer=False)[0]
-    return WORK.steps * step_seconds(layout, WORK, SHAPE, 2, hardware), layout
+    return WORK.steps * step_seconds(layout, WORK, shape, 2, hardware)
 
 
 if __name__ == "__main__":
-    flops = seconds(1, 1.0, LINKS["NVLink"])[0] / ONE_CARD
+    flops = seconds(1, 1.0, LINKS["NVLink"]) / ONE_CARD
     print(f"Fitted {flops / 1e12:.0f} TFLOP/s. Published for plain Ulysses on two cards: {TWO_CARDS} s.\n")
     print("| Link | Plain Ulysses, 2 cards | 2 cards | 4 cards | 8 cards |\n|---|---|---|---|---|")
     for name, link in LINKS.items():
-        plain = seconds(2, flops, link, Layout((0, 1), ulysses=2))[0]
-        cells = [f"{ONE_CARD / seconds(count, flops, link)[0]:.2f}×" for count in (2, 4, 8)]
+        plain = seconds(2, flops, link, Layout((0, 1), ulysses=2))
+        cells = [f"{ONE_CARD / seconds(count, flops, link):.2f}×" for count in (2, 4, 8)]
         cells.insert(0, f"{plain:.2f} s ({plain / TWO_CARDS - 1:+.0%})")
         print(f"| {name}, {link.bandwidth / 1e9:.0f} GB/s | {' | '.join(cells)} |")

@@ -3,7 +3,7 @@
     python benchmarks/speed.py [--ranks 2] [--repeats 5] [--models flux small ...] [--links loopback slow]
 
 On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random and
-there are six blocks. The slow link is loopback throttled inside a network namespace, which needs Linux and root.
+blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root.
 """
 
 import argparse
@@ -41,14 +41,14 @@ def square(mid, full):
 
 def wan():
     heads = pick(6, 40)
-    sizes = {"num_attention_heads": heads, "attention_head_dim": 128, "ffn_dim": pick(2048, 13824), "num_layers": 6}
+    sizes = {"num_attention_heads": heads, "attention_head_dim": 128, "ffn_dim": pick(2048, 13824), "num_layers": 3}
     return tiny.wan(diffusers.ChronoEditPipeline, 36, vision=True, **sizes)
 
 
 def z_image():
     heads = pick(6, 30)
     return tiny.z_image(
-        dim=128 * heads, n_heads=heads, n_kv_heads=heads, n_layers=4, n_refiner_layers=1, axes_dims=[32, 48, 48]
+        dim=128 * heads, n_heads=heads, n_kv_heads=heads, n_layers=2, n_refiner_layers=1, axes_dims=[32, 48, 48]
     )
 
 
@@ -62,29 +62,33 @@ MODELS = {
         lambda: tiny.flux(num_layers=6, num_single_layers=12, num_attention_heads=2, **ROPE),
         square(272, 272) | {"steps": 4},
     ),
-    "qwen": (lambda: tiny.qwen(num_layers=6, num_attention_heads=pick(6, 24), **ROPE), square(528, 1328)),
+    "qwen": (lambda: tiny.qwen(num_layers=3, num_attention_heads=pick(6, 24), **ROPE), square(528, 1328)),
     "z_image": (z_image, square(528, 1024)),
     "chronoedit": (wan, {"width": pick(400, 1280), "height": pick(368, 720), "images": 1}),
     "ltx2": (
-        lambda: tiny.ltx(heads=pick(6, 32), width=128, layers=6),
+        lambda: tiny.ltx(heads=pick(6, 32), width=128, layers=3),
         {"width": pick(352, 768), "height": pick(352, 512), "frames": pick(65, 121)},
     ),
 }
 
 
 class Peer:
-    def __init__(self, ranks, scratch):
+    def __init__(self, ranks, scratch, apart=False):
+        """With `apart`, each process runs the whole job by itself."""
         command = [sys.executable, Path(__file__).with_name("peer.py"), scratch / f"store {ranks} {os.getpid()}"]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL, "text": True}
         self.processes = [
-            subprocess.Popen(command, env=os.environ | {"RANK": str(rank), "WORLD_SIZE": str(ranks)}, **pipes)
+            subprocess.Popen(
+                command, env=os.environ | {"RANK": str(rank), "WORLD_SIZE": str(1 if apart else ranks)}, **pipes
+            )
             for rank in range(ranks)
         ]
 
     def __call__(self, folder, settings):
         for process in self.processes:
             print(json.dumps([str(folder), settings]), file=process.stdin, flush=True)
-        return [json.loads(process.stdout.readline()) for process in self.processes][0]  # noqa: RUF015
+        answers = [json.loads(process.stdout.readline()) for process in self.processes]
+        return max(answers, key=lambda answer: answer.get("steps", float("inf")))
 
     def close(self):
         for process in self.processes:
@@ -102,65 +106,76 @@ def lockstep(engine, ranks, **config):
             Pipeline(str(folder), parallel=parallel), prompt, engine=engine, **settings | {"images": images}
         ).report
         layout = report.stages[0].layout
+        degrees = {"cfg": layout.cfg, "ring": layout.ring, "ulysses": layout.ulysses, "groups": layout.chunks}
         return {
             "job": time.perf_counter() - start,
             "steps": report.seconds["sample"],
-            "layout": f"{layout}, {layout.chunks} group(s)",
+            "layout": ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one rank",
         }
 
     return run
 
 
-def compare(contenders, folder, settings, repeats):
-    """Each one's times, after a first round that warms up. One that fails gives its error."""
+def compare(contenders, folder, settings, rounds):
+    """Each one's answers, round by round. One that fails gives its error."""
     found = {name: [] for name in contenders}
-    for turn in range(repeats + 1):
+    for _ in range(rounds):
         for name, run in contenders.items():
             if not isinstance(found[name], str):
                 answer = run(folder, settings)
-                found[name] = answer.get("error") or found[name] + [answer] * bool(turn)
+                found[name] = answer.get("error") or [*found[name], answer]
     return found
 
 
-def median(runs, key="steps"):
-    return statistics.median(run[key] for run in runs)
+def ratio(above, below, key="steps", factor=1):
+    """The median of each round's own ratio, with half the range."""
+    ratios = [factor * a[key] / b[key] for a, b in zip(above, below, strict=True)]
+    return f"{statistics.median(ratios):.2f} ±{(max(ratios) - min(ratios)) / 2:.2f}"
 
 
-def row(link, model, guided, found):
+def row(found, ranks):
     def cell(name):
-        if isinstance(runs := found.get(name, "n/a"), str):
-            return "cannot run" if name in found else runs
-        times = [run["steps"] for run in runs]
-        return f"{median(found['one rank']) / median(runs):.2f}× ±{50 * (max(times) - min(times)) / median(runs):.0f}%"
+        if isinstance(runs := found.get(name, ""), str):
+            return "fails" if runs else ""
+        return ratio(found["one rank"], runs, factor=ranks if name == "ceiling" else 1)
 
-    cells = [cell(name) for name in ("diffusers", "auto", "ulysses", "ring", "cfg")]
-    one, chosen = f"{median(found['one rank']):.2f} s", found["auto"][-1]["layout"]
-    return f"| {link} | {model} | {'yes' if guided else 'no'} | {one} | {' | '.join(cells)} | {chosen} |"
+    one = statistics.median(run["steps"] for run in found["one rank"])
+    cells = [cell(name) for name in ("ceiling", "diffusers", "auto", "ulysses", "ring", "cfg")]
+    return f"{one:.2f} s | {' | '.join(cells)} | {found['auto'][-1]['layout']}"
 
 
 def measure(arguments, link, scratch):
-    ranks, peers = arguments.ranks, [Peer(1, scratch), Peer(arguments.ranks, scratch)]
+    ranks, repeats = arguments.ranks, arguments.repeats
+    alone, diffusers_own, apart = peers = Peer(1, scratch), Peer(ranks, scratch), Peer(ranks, scratch, apart=True)
     try:
         with Engine() as single, Engine() as engine:
             for model in (model for model in arguments.models if link == "loopback" or model != "small"):
-                for guided in (False, True)[: 1 + (model != "small")]:
-                    settings = {"steps": pick(1, 8), "images": 0, "cfg": 1.0 + 2 * guided} | MODELS[model][1]
-                    contenders = {"one rank": peers[0], "diffusers": peers[1], "auto": lockstep(engine, ranks)}
-                    contenders["ulysses"] = lockstep(engine, ranks, ulysses=ranks, cfg_parallel="off")
-                    contenders["ring"] = lockstep(engine, ranks, ring=ranks, cfg_parallel="off")
-                    if guided and ranks % 2 == 0:
-                        contenders["cfg"] = lockstep(engine, ranks, cfg_parallel="on")
-                    found = compare(contenders, scratch / model, settings, arguments.repeats)
-                    print(row(link, model, guided, found), flush=True)
-                    if isinstance(found["diffusers"], str) and not guided:
-                        print(f"diffusers on {model}: {found['diffusers']}", file=sys.stderr)
-            if link == "loopback" and "flux" in arguments.models:
-                settings = {"steps": pick(4, 28), "images": 0, "cfg": 1.0} | MODELS["flux"][1]
-                found = compare(
-                    {"stock": peers[0], "pool": lockstep(single, 1)}, scratch / "flux", settings, arguments.repeats
+                folder, settings = scratch / model, {"steps": pick(1, 8), "images": 0, "cfg": 1.0} | MODELS[model][1]
+                contenders = {"one rank": alone, "diffusers": diffusers_own, "auto": lockstep(engine, ranks)}
+                contenders |= {
+                    name: lockstep(engine, ranks, cfg_parallel="off", **{name: ranks}) for name in ("ulysses", "ring")
+                }
+                unguided = contenders | ({"ceiling": apart} if link == "loopback" else {})
+                if isinstance(error := compare(unguided, folder, settings, 1)["diffusers"], str):  # to warm up
+                    print(f"diffusers on {model}: {error}", file=sys.stderr)
+                print(
+                    f"| {link} | {model} | no | {row(compare(unguided, folder, settings, repeats), ranks)} |",
+                    flush=True,
                 )
-                ratio = median(found["pool"], "job") / median(found["stock"], "job")
-                print(f"A whole FLUX job on one rank through the pool: {ratio:.3f}× the stock time", file=sys.stderr)
+                if model != "small":
+                    guided = contenders | (
+                        {"cfg": lockstep(engine, ranks, cfg_parallel="on")} if ranks % 2 == 0 else {}
+                    )
+                    found = compare(guided, folder, settings | {"cfg": 3.0}, repeats)
+                    print(f"| {link} | {model} | yes | {row(found, ranks)} |", flush=True)
+                if (link, model) == ("loopback", "flux"):
+                    whole = {"stock": alone, "pool": lockstep(single, 1)}
+                    found = compare(whole, folder, settings | {"steps": pick(2, 28)}, 2 * repeats)
+                    cost = ratio(found["pool"][1:], found["stock"][1:], "job")
+                    print(
+                        f"A whole FLUX job on one rank through the pool, against the stock time: {cost}",
+                        file=sys.stderr,
+                    )
     finally:
         for peer in peers:
             peer.close()
@@ -185,8 +200,8 @@ def main():
             if "shift_terminal" in pipe.scheduler.config:  # with it, the stock schedule of one step is NaN
                 pipe.scheduler.register_to_config(shift_terminal=None)
             tiny.save(pipe, Path(scratch) / model)
-        print("| Link | Model | Guided | One rank | diffusers | auto | Ulysses | Ring | CFG | auto chose |")
-        print("|---" * 10 + "|", flush=True)
+        print("| Link | Model | Guided | One rank | Ceiling | diffusers | auto | Ulysses | Ring | CFG | auto chose |")
+        print("|---" * 11 + "|", flush=True)
         if "loopback" in arguments.links:
             measure(arguments, "loopback", Path(scratch))
         if "slow" in arguments.links:

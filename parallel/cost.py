@@ -51,6 +51,7 @@ class Shape:
     matrices: float  # weights that one token meets in one block, in units of width²
     activations: float  # values alive for one token at a block's peak, in units of width
     whole: float = 0.0  # values that every rank holds for every token, in units of width
+    beside: float = 0.0  # those of `matrices` that run during the exchange
 
     @property
     def width(self) -> int:
@@ -86,7 +87,8 @@ def step_seconds(layout: Layout, work: Work, shape: Shape, itemsize: int, hardwa
     ulysses_time, ring_time = (total - ring) / ulysses_link.bandwidth, ring / ring_link.bandwidth
     # The first group of heads must arrive before anything starts, and the last block of keys before the last part.
     hidden = attention * (1 - 1 / (layout.chunks * layout.ring))
-    block += max(ulysses_time / layout.chunks, ulysses_time + ring_time - hidden)
+    beside, part = matrices * shape.beside / shape.matrices, ulysses_time / layout.chunks
+    block += max(part / 4, part - beside, ulysses_time + ring_time - hidden - beside)
     if layout.ulysses > 1:
         block += 2 * layout.chunks * ulysses_link.latency + _ULYSSES_PASSES * values / speed
     block += (layout.ring - 1) * (layout.chunks * ring_link.latency + _RING_PASSES * values / speed)

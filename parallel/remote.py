@@ -160,7 +160,7 @@ class RemoteModel:
         job = Job(model, family.shape(self.file.source.config), [work], lora_bytes)
         plan, budgets = plan_job(engine, pool, job, self.parallel, watcher)
         placed = [replace(model, placement=plan.placement), patches.token]
-        sent = None if all(placed in rank["models"] for rank in engine.memory) else [vars(patch) for patch in made]
+        sent = [] if all(placed in rank["models"] for rank in engine.memory) else made
         model = load_model(
             engine, pool, model, plan, self.parallel, watcher, budgets=budgets, patches=sent, token=patches.token
         )

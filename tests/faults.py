@@ -21,7 +21,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and 
 
 def _places():
     from comfyui_lockstep.parallel.context import attention, exchange, sharding
-    from comfyui_lockstep.parallel.pool import link, service
+    from comfyui_lockstep.parallel.pool import link, pipeline_calls, service
     from comfyui_lockstep.parallel.sampling import denoiser, residents
     from comfyui_lockstep.parallel.weights import placement
 
@@ -32,7 +32,7 @@ def _places():
         "load": (placement, "_install"),
         "sample": (sharding._Forward, "attend"),
         "bind": (denoiser.Denoiser, "bind"),
-        "decode": (service, "decode_share"),
+        "decode": (pipeline_calls, "decode_share"),
         "exchange": (exchange.Group, "exchange"),
         "attention": (attention.Attention, "sharded"),
     }
@@ -53,7 +53,8 @@ def _misbehave(fault, real, args, kwargs):
         case "wrong":
             args = (args[0], args[1] + 1, *args[2:])
         case "local":
-            return torch.nn.functional.scaled_dot_product_attention(*args[1:]).transpose(1, 2)
+            args[4]()
+            return torch.nn.functional.scaled_dot_product_attention(*args[1:4]).transpose(1, 2)
     return real(*args, **kwargs)
 
 

@@ -6,7 +6,7 @@ no heads. Heads are taken in groups, and while one group's exchange is under way
 """
 
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -30,8 +30,8 @@ class Attention:
     bias: Tensor | None
     scale: float
 
-    def sharded(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """This rank's queries against every rank's keys."""
+    def sharded(self, q: Tensor, k: Tensor, v: Tensor, meanwhile: Callable[[], None] = lambda: None) -> Tensor:
+        """This rank's queries against every rank's keys. `meanwhile` runs once the first exchanges have started."""
         batch, heads, tokens, width = q.shape
         team, count = self.team, self.team.ulysses.size
         owned = split(heads, [sum(team.shares[member::count]) for member in range(count)])
@@ -42,6 +42,9 @@ class Attention:
             self._heads(q, k, v, out, [slice(edges[at], edges[at + 1]) for at in range(chunk, count * chunks, chunks)])
             for chunk in range(chunks)
         ]
+        for flow in flows:
+            next(flow)
+        meanwhile()
         while flows:
             flows = [flow for flow in flows if next(flow, True) is None]
         return out

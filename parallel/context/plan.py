@@ -39,4 +39,16 @@ class Attend:
     unless: str = ""  # a keyword argument that, when true, makes the module skip its attention
 
 
-Plan = tuple[Cut | Gather | Attend, ...]
+@dataclass(frozen=True)
+class Beside:
+    """A linear layer and its activation that run before an attention, but are not read until after it.
+
+    They are put off until that attention's exchange has started, which hides the exchange behind them.
+    """
+
+    module: str
+    linear: str
+    activation: str
+
+
+Plan = tuple[Cut | Gather | Attend | Beside, ...]

@@ -22,7 +22,7 @@ from ..layout import split_tokens
 from .attention import Attention
 from .exchange import Team
 from .kernels import MASKED, Kernel, sdpa
-from .plan import Attend, Cut, Gather, Plan
+from .plan import Attend, Beside, Cut, Gather, Plan
 
 
 def find_modules(model: nn.Module, pattern: str) -> list[nn.Module]:
@@ -45,6 +45,11 @@ class _Forward:
     sizes: dict[str, list[int]] = field(default_factory=dict)
     masks: dict[str, Tensor] = field(default_factory=dict)
     biases: dict[tuple[str, ...], Tensor] = field(default_factory=dict)
+    put_off: list[Callable[[], Any]] = field(default_factory=list)
+
+    def catch_up(self) -> None:
+        while self.put_off:
+            self.put_off.pop()()
 
     def cut(self, rule: Cut, value: Any) -> Any:
         if isinstance(value, list | tuple):
@@ -71,14 +76,14 @@ class _Forward:
         if k.shape[2] != sum(held):
             raise RuntimeError(f"{rule} got {k.shape[2]} keys, but this rank holds {held} tokens")
         if held == owned:
-            return attention.whole_queries(q, k, v) if rule.whole_queries else attention.sharded(q, k, v)
+            return attention.whole_queries(q, k, v) if rule.whole_queries else attention.sharded(q, k, v, self.catch_up)
 
         def own(x: Tensor) -> Tensor:
             return torch.cat([part[:, :, :n] for part, n in zip(x.split(held, 2), owned, strict=True)], 2)
 
         if rule.whole_queries:
             return attention.whole_queries(q, own(k), own(v))
-        parts = zip(attention.sharded(own(q), own(k), own(v)).split(owned, 1), held, strict=True)
+        parts = zip(attention.sharded(own(q), own(k), own(v), self.catch_up).split(owned, 1), held, strict=True)
         return torch.cat([F.pad(part, (0, 0, 0, 0, 0, n - part.shape[1])) for part, n in parts], 1)
 
     def _bias(self, rule: Attend, q: Tensor) -> Tensor:
@@ -129,6 +134,8 @@ class Sharding:
             for module in find_modules(model, rule.module):
                 if isinstance(rule, Attend):
                     module.forward = self._intercepted(module.forward, index, rule.unless)
+                elif isinstance(rule, Beside):
+                    _put_off(module.get_submodule(rule.linear), module.get_submodule(rule.activation))
                 elif isinstance(rule, Gather):
                     module.register_forward_hook(partial(_gather, rule))
                 elif isinstance(rule.what, int):
@@ -160,6 +167,30 @@ class Sharding:
             return out
 
         return intercepted
+
+
+def _put_off(linear: nn.Module, activation: nn.Module) -> None:
+    """The two run on no tokens at first, and give an empty buffer that is filled during the exchange."""
+    given: list[Tensor] = []
+
+    def skip(module: nn.Module, args: Any) -> Any:
+        forward = None if torch.compiler.is_compiling() else _forward.get()
+        if forward is None or forward.team.context.size == 1:
+            return None
+        given.append(args[0])
+        return (args[0][:, :0],)
+
+    def promise(module: nn.Module, args: Any, out: Tensor) -> Tensor | None:
+        if torch.compiler.is_compiling() or not given:
+            return None
+        forward: Any = _forward.get()
+        x = given.pop()
+        buffer = out.new_empty(*x.shape[:2], out.shape[2])
+        forward.put_off.append(lambda: buffer.copy_(activation.forward(linear.forward(x))))
+        return buffer
+
+    linear.register_forward_pre_hook(skip)
+    activation.register_forward_hook(promise)
 
 
 def _cut_argument(rule: Cut, place: int, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -192,7 +192,10 @@ def to_pixels(picture: PIL.Image.Image, width: int, height: int, resample: str =
 def encode_pixels(family: Family, parts: Components, pixels: Tensor) -> Any:
     """The VAE's distribution for some pixels, by tiles if the whole would not fit."""
     vae = parts.vae("encoder")
-    vae.use_tiling = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize > parts.room()
+    need = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize
+    if need > parts.room():
+        parts.drop(keep=("vae", "scheduler"))
+    vae.use_tiling = need > parts.room()
     if vae.use_tiling:
         log.warning("Encoding the image by tiles, which differs from encoding it whole, because that would not fit.")
     return vae.encode(pixels.to(parts.device, vae.dtype)).latent_dist

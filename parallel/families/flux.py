@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from ..context.plan import Attend, Cut, Gather
+from ..context.plan import Attend, Beside, Cut, Gather
 from ..cost import Shape, Work
 from ..errors import InputError
 from ..folder import Folder
@@ -45,6 +45,7 @@ class Flux(Still):
         Cut("", "txt_ids", "text", dim=0),
         Attend("transformer_blocks.*.attn", ("text", "image")),
         Attend("single_transformer_blocks.*.attn", ("text", "image")),
+        Beside("single_transformer_blocks.*", "proj_mlp", "act_mlp"),
         Gather("proj_out", "image"),
     )
 
@@ -87,7 +88,8 @@ class Flux(Still):
 
     def shape(self, config: Arguments) -> Shape:
         blocks = config["num_layers"] + config["num_single_layers"]
-        return Shape(config["num_attention_heads"], config["attention_head_dim"], blocks, 12, activations=22)
+        heads, width = config["num_attention_heads"], config["attention_head_dim"]
+        return Shape(heads, width, blocks, 12, activations=22, beside=4 * config["num_single_layers"] / blocks)
 
     def outline(self, folder: Folder, request: Request) -> list[Work]:
         if request.guidance != Request.guidance and not folder.config("transformer").get("guidance_embeds"):

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Cancelled, InputError, WorkerError
-from .protocol import Channel, Frames, decode, encode
+from .protocol import Channel, Frames, decode
 from .settings import Cluster, read_cluster
 
 log = logging.getLogger(__name__)
@@ -163,13 +163,10 @@ def assemble(
     joined = sorted(joined, key=lambda entry: entry[:2])
     for _, _, channel in joined[len(devices) :]:
         channel.close()
-    peers = [
+    return [
         Peer(rank, host, channel, processes[rank] if rank < len(local) else None, inbox)
         for rank, (host, _, channel) in enumerate(joined[: len(devices)])
     ]
-    for peer in peers:
-        peer.send(encode({"type": "rank", "rank": peer.rank}))
-    return peers
 
 
 def _admit(connection: socket.socket, address: Any, secret: str, joined: list[tuple[str, int, Channel]]) -> None:

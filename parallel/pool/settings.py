@@ -1,8 +1,10 @@
-"""What the operator sets in the environment, out of any graph's reach: the pool's address, and its deadlines."""
+"""What the operator sets, out of any graph's reach: the pool's address, scratch folder and deadlines."""
 
 import math
+import tempfile
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass
+from pathlib import Path
 
 from ..errors import InputError
 
@@ -23,6 +25,11 @@ def read_cluster(environment: Mapping[str, str]) -> Cluster:
             "of the machine that runs the graph, and a LOCKSTEP_SECRET of 16 characters or more."
         )
     return Cluster(host, int(port), secret)
+
+
+def scratch_folder(name: str) -> Path:
+    """For files that a machine's ranks map together. It exists only while they load; TMPDIR moves it."""
+    return Path(tempfile.gettempdir()) / f"lockstep-{name}"
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ do so within the grace period. Any other fault closes the pool.
 import contextlib
 import logging
 import queue
+import secrets
+import shutil
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -16,7 +18,7 @@ from ..errors import Cancelled, InputError, WorkerError
 from ..watcher import Watcher
 from .process import Inbox, assemble, stop
 from .protocol import encode
-from .settings import Deadlines
+from .settings import Deadlines, scratch_folder
 
 log = logging.getLogger(__name__)
 _ECHO_SECONDS = 1.0  # how long the first cause may trail its echoes on other ranks
@@ -38,6 +40,9 @@ class Supervisor:
         self._call, self._closed = 0, False
         self._settling: threading.Thread | None = None
         self.peers = assemble(devices, command, self._inbox, deadlines.start, watcher.cancelled)
+        self.scratch = scratch_folder(name := secrets.token_hex(8))
+        for peer in self.peers:
+            peer.send(encode({"type": "welcome", "rank": peer.rank, "scratch": name}))
 
     def alive(self) -> bool:
         """Whether the pool can take a call, once the last one has settled."""
@@ -52,6 +57,7 @@ class Supervisor:
     def close(self) -> None:
         self._closed = True
         stop(self.peers, [peer.process for peer in self.peers if peer.process])
+        shutil.rmtree(self.scratch, ignore_errors=True)
 
     def call(
         self, method: str, phase: str, watcher: Watcher, ranks: Iterable[int] | None = None, /, **arguments: Any

@@ -20,17 +20,17 @@ from typing import Any, NoReturn
 
 from ..errors import Cancelled, InputError, LinkError
 from .protocol import Channel, Frames, decode, encode
-from .settings import read_cluster
+from .settings import read_cluster, scratch_folder
 
 _BEAT_SECONDS = 0.25
 
 
 class Worker(logging.Handler):
-    def __init__(self, channel: Channel, remote: bool) -> None:
+    def __init__(self, channel: Channel, remote: bool, scratch: str) -> None:
         super().__init__(logging.WARNING)
         self.channel, self.remote = channel, remote
         self.ticks, self.call = 0, 0
-        self.scratch: list[str] = []  # folders to remove at the end
+        self.scratch = scratch_folder(scratch)
         self.service: Any = None
         self._cancelled = -1
         self._calls: queue.SimpleQueue[Frames] = queue.SimpleQueue()
@@ -52,9 +52,11 @@ class Worker(logging.Handler):
     def cancelled(self) -> bool:
         return self._cancelled == self.call
 
+    def discard(self) -> None:
+        shutil.rmtree(self.scratch, ignore_errors=True)
+
     def leave(self) -> NoReturn:
-        for folder in self.scratch:
-            shutil.rmtree(folder, ignore_errors=True)
+        self.discard()
         if self.remote:
             os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])
         os._exit(0)
@@ -100,7 +102,7 @@ class Worker(logging.Handler):
 
     def _beat(self) -> None:
         while True:
-            self.send("beat", ticks=self.ticks, waiting=bool(self.service and self.service.waiting))
+            self.send("beat", ticks=self.ticks, waiting=bool(self.service and self.service.groups.traffic.waiting))
             time.sleep(_BEAT_SECONDS)
 
 
@@ -116,14 +118,14 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:1000]}"
 
 
-def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Channel, int]:
+def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Channel, dict[str, Any]]:
     joining = {"type": "join", "remote": patient, "rank": int(os.environ.get("RANK", "0"))}
     while True:
         try:
             channel = Channel(socket.create_connection(address, timeout=10))
             channel.authenticate(secret, serving=False)
             channel.send(encode(joining))
-            return channel, decode(channel.receive())["rank"]
+            return channel, decode(channel.receive())
         except AuthenticationError:
             sys.exit(f"The pool at {address[0]}:{address[1]} has another LOCKSTEP_SECRET.")
         except OSError:
@@ -139,5 +141,5 @@ def main() -> NoReturn:
     remote, cluster = "LOCKSTEP_DEVICE" not in os.environ, read_cluster(os.environ)
     if remote:
         print(f"Waiting for a pool at {cluster.host}:{cluster.port}.", flush=True)
-    channel, rank = _connect((cluster.host, cluster.port), cluster.secret, remote)
-    Worker(channel, remote).serve(rank)
+    channel, welcome = _connect((cluster.host, cluster.port), cluster.secret, remote)
+    Worker(channel, remote, welcome["scratch"]).serve(welcome["rank"])

@@ -7,7 +7,6 @@ import ctypes
 import gc
 import itertools
 import sys
-import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,10 +41,6 @@ class Residents:
         self._base: Sequence[Patch] = ()  # the job's own patches, routed
         self._resident = False
 
-    @staticmethod
-    def scratch_folder(name: str) -> Path:
-        return Path(tempfile.gettempdir()) / f"lockstep-{name}"
-
     @property
     def nbytes(self) -> int:
         return sum(denoiser.nbytes for denoiser in self.denoisers.values()) + (self.parts.nbytes if self.parts else 0)
@@ -56,6 +51,7 @@ class Residents:
                 Folder.open(path), TORCH_DTYPES[dtype], quantize, self.device, lambda: self.budget - self.nbytes
             )
             self._opened = path, dtype, quantize, stamp
+            self._collect()
         return self.parts
 
     def make_room(self, need: float, spare: int = 1) -> None:
@@ -89,7 +85,8 @@ class Residents:
             getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
 
     def write_quantized(self, model: Model, folder: Path, tick: Callable[[], None]) -> None:
-        folder.mkdir(mode=0o700)
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir()
         write_quantized(open_source(Path(model.path), FAMILIES[model.family]), model, self.device, folder, tick)
 
     def load(
@@ -104,7 +101,7 @@ class Residents:
         resident: bool,
         loras: Sequence[Lora] = (),
         later: Sequence[Lora] = (),
-        patches: list[dict[str, Any]] | None = None,
+        patches: Sequence[Patch] = (),
         token: str = "",
     ) -> None:
         """Brings a transformer and its patches to the state named, doing only what is not yet so.
@@ -117,7 +114,7 @@ class Residents:
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(parallel)
         denoiser.route(_read(later))
-        self._base, self._resident = denoiser.route(_read(loras) + [Patch(**p) for p in patches or ()]), resident
+        self._base, self._resident = denoiser.route([*_read(loras), *patches]), resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
             self.make_room(self.working)
