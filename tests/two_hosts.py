@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -34,9 +35,17 @@ torchrun = [
     BIN / "lockstep",
     "worker",
 ]
-workers = subprocess.Popen([*there, *mount, *torchrun], stdout=sys.stderr)
 wrong = os.environ | {"LOCKSTEP_SECRET": "not the secret of this pool"}
 stranger = subprocess.Popen([*there, BIN / "lockstep", "worker"], env=wrong, stdout=sys.stderr, stderr=subprocess.PIPE)
+
+
+workers = []
+
+
+def join_after_the_stranger():
+    """The pool listens until its workers have joined, so the stranger is sure to reach it."""
+    found["stranger"] = stranger.communicate()[1].decode()
+    workers.append(subprocess.Popen([*there, *mount, *torchrun], stdout=sys.stderr))
 
 
 class Cut(Watcher):
@@ -46,6 +55,8 @@ class Cut(Watcher):
             found["cut"] = time.time()
 
 
+joining = threading.Thread(target=join_after_the_stranger)
+joining.start()
 try:
     with Engine(deadlines=Deadlines(silence=8)) as engine:
         parallel = Parallel("cpu,cpu,remote,remote", cfg_parallel="off")
@@ -59,7 +70,6 @@ try:
             result.report.stages[0].forwards,
         )
         found["ulysses hosts"] = [len({hosts[rank] for rank in group}) for group in layout.groups("ulysses")]
-        found["stranger"] = stranger.communicate(timeout=30)[1].decode()
         for name, model, more in (
             ("changed", folder / "original", {}),
             ("lost", "demo", {"steps": 1000, "watcher": Cut()}),
@@ -71,6 +81,7 @@ try:
         found["cut"] = time.time() - found["cut"]
 finally:
     stranger.kill()
-    workers.send_signal(signal.SIGTERM)
-    workers.wait()
+    joining.join()
+    workers[0].send_signal(signal.SIGTERM)
+    workers[0].wait()
 print(json.dumps(found))

@@ -1,6 +1,7 @@
 """What stands where ComfyUI expects the transformer, and sends each forward to the pool."""
 
 import re
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -21,7 +22,7 @@ class Proxy(nn.Module):
         super().__init__()
         here = {key.split(".")[0] for key in keys if re.match(remote.file.family.host_keys, key)}
         for name, layer in core.named_modules():
-            if name and name.split(".")[0] not in here and next(layer.parameters(recurse=False), None) is not None:
+            if name.split(".")[0] not in here and hasattr(layer, "weight"):
                 layer.register_forward_pre_hook(partial(guard.refuse_layer, name))
         # Not as a child module, or ComfyUI would try to load it.
         vars(self).update(core=core, remote=remote, keys=keys, dtype=dtype, patches={}, token="")
@@ -61,15 +62,20 @@ class Proxy(nn.Module):
         run = self.core.preprocess_text_embeds
 
         def preprocess(*args: Any, **kwargs: Any) -> Tensor:
-            weights = {key: self._local_weight(key) for key in self.local}
-            self.core.load_state_dict(weights, strict=False, assign=True)
+            self._load_local(self._local_weight)
             try:
                 return run(*args, **kwargs)
             finally:
-                self.core.load_state_dict({key: self.keys[key] for key in weights}, strict=False, assign=True)
+                self._load_local(self.keys.__getitem__)
                 self.remote.file.source.checkpoint.release()
 
         return preprocess
+
+    def _load_local(self, weight: Callable[[str], Tensor]) -> None:
+        """Part by part: under dynamic VRAM, loading the whole model would fill its other layers with zeros."""
+        for part in {key.split(".")[0] for key in self.local}:
+            weights = {key.partition(".")[2]: weight(key) for key in self.local if key.startswith(f"{part}.")}
+            self.core.get_submodule(part).load_state_dict(weights, strict=False, assign=True)
 
     def _local_weight(self, key: str) -> Tensor:
         stored = self.remote.file.original[key]

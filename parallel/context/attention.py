@@ -43,7 +43,7 @@ class Attention:
             for chunk in range(chunks)
         ]
         for flow in flows:
-            next(flow)
+            next(flow, None)
         meanwhile()
         while flows:
             flows = [flow for flow in flows if next(flow, True) is None]

@@ -5,6 +5,7 @@ added to the scores. No dimension may be empty. Kernels that take no mask leave 
 """
 
 import importlib
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -70,7 +71,7 @@ def _sage(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, ls
 
 
 KERNELS: dict[str, Kernel] = {"auto": sdpa, "sdpa": sdpa, "cudnn": _cudnn, "flash": _flash, "sage": _sage}
-_PACKAGES = {"flash": ("flash_attn", "flash-attn"), "sage": ("sageattention", "sageattention")}
+_PACKAGES = {"flash": ("flash_attn", "flash-attn"), "sage": ("sageattention", "SageAttention 2")}
 
 
 def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
@@ -78,7 +79,9 @@ def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
     if name in _PACKAGES:
         module, package = _PACKAGES[name]
         try:
-            importlib.import_module(module)
+            found = importlib.import_module(module)
+            if name == "sage" and "return_lse" not in inspect.signature(found.sageattn).parameters:
+                raise ImportError("version 1 gives no log-sum-exp")
         except ImportError as error:
             raise InputError(
                 f"attention is {name}, but {module} does not import ({error}). Install {package}, or choose auto."

@@ -195,6 +195,8 @@ def encode_pixels(family: Family, parts: Components, pixels: Tensor) -> Any:
     need = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize
     if need > parts.room():
         parts.drop(keep=("vae", "scheduler"))
+        if parts.reclaim:
+            parts.reclaim(need)
     vae.use_tiling = need > parts.room()
     if vae.use_tiling:
         log.warning("Encoding the image by tiles, which differs from encoding it whole, because that would not fit.")

@@ -17,7 +17,7 @@ from ..weights.components import Components
 from ..weights.naming import Naming
 from .base import Arguments, Shapes, count_blocks, warn_if_cut
 from .solvers import Latents
-from .still import Still, core_origins, pack, positions, residuals, unpack
+from .still import Still, core_origins, pack, positions, residuals, unpack, unrounded_time
 
 log = logging.getLogger(__name__)
 _QKV = {"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}
@@ -126,12 +126,14 @@ class Flux(Still):
         pooled: Tensor,
         guidance: Tensor | None,
         references: Sequence[Tensor] = (),
-        method: str = "index",
+        method: str | None = None,
         control: Mapping[str, Any] | None = None,
     ) -> Latents:
         images, control = [latents, *references], control or {}
         tokens = pack(images).to(text.dtype)
         with ExitStack() as hooks:
+            if method:  # the drop-in route
+                hooks.enter_context(unrounded_time(model, time * 1000))
             if not model.config.guidance_embeds:
                 guidance = None
             elif guidance is None:  # ComfyUI's FluxDisableGuidance
@@ -143,7 +145,7 @@ class Flux(Still):
                 pooled_projections=pooled,
                 timestep=time,
                 guidance=guidance,
-                img_ids=positions(images, core_origins(method, latents, references)),
+                img_ids=positions(images, core_origins(method or "index", latents, references)),
                 txt_ids=tokens.new_zeros(text.shape[1], 3, dtype=torch.float32),
                 controlnet_block_samples=residuals(control.get("input", ()), model.transformer_blocks, tokens),
                 controlnet_single_block_samples=residuals(

@@ -19,7 +19,7 @@ from ..specs import Request
 from ..weights.components import Components
 from .base import Arguments, Shapes, count_blocks, guide, latent_statistics, pictures, warn_if_cut
 from .solvers import Latents
-from .still import Still, core_origins, grid, pack, positions, residuals, unpack
+from .still import Still, core_origins, grid, pack, positions, residuals, unpack, unrounded_time
 
 _MAX_TEXT = 1024
 
@@ -124,6 +124,7 @@ class QwenImage(Still):
             if method:
                 for module in (model, *model.transformer_blocks):
                     module.zero_cond_t = bool(references) and method == "index_timestep_zero"
+                hooks.enter_context(unrounded_time(model, torch.cat([time, 0 * time]) if model.zero_cond_t else time))
                 rope = _core_rope(model.pos_embed, images, method, text.shape[1])
                 hooks.enter_context(model.pos_embed.register_forward_hook(lambda *_: rope, prepend=True))
             out = model(

@@ -174,6 +174,11 @@ def core_origins(method: str, target: Tensor, references: Sequence[Tensor]) -> l
     return origins
 
 
+def unrounded_time(model: Any, time: Tensor) -> Any:
+    """Embeds this fp32 time, as ComfyUI does, where diffusers rounds it to the model's dtype. Gives the hook."""
+    return model.time_text_embed.register_forward_pre_hook(lambda module, args: (time, *args[1:]))
+
+
 def residuals(samples: Sequence[Tensor | None], blocks: Sequence[Any], tokens: Tensor) -> list[Tensor] | None:
     """A ControlNet's residuals with one for every block and a value for every token, as diffusers takes them."""
     if not samples:

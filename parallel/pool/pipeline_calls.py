@@ -31,8 +31,11 @@ class PipelineCalls:
     def encode(self, folder: dict[str, Any], request: Request, loras: list[Lora], budget: float) -> dict[str, Any]:
         self.residents.budget = budget
         parts = self.residents.open(**folder)
-        parts.loras = loras
-        return folder_family(parts.folder).encode(parts, request)
+        parts.loras, parts.reclaim = loras, self.residents.evict_for
+        try:
+            return folder_family(parts.folder).encode(parts, request)
+        finally:
+            parts.reclaim = None
 
     def begin(self, folder: dict[str, Any], request: Request, inputs: dict[str, Any]) -> list[int]:
         """Works the stages out, and gives the number of steps in each."""

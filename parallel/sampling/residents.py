@@ -60,6 +60,9 @@ class Residents:
         if self.parts and (self.nbytes + need > self.budget or host.available < host.total / 8):
             self.parts.drop(keep=("scheduler",))
             self._collect()
+        self.evict_for(need, spare)
+
+    def evict_for(self, need: float, spare: int = 0) -> None:
         while len(self.denoisers) > spare and self.nbytes + need > self.budget:
             self._evict(next(iter(self.denoisers)))
 

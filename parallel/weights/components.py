@@ -44,6 +44,7 @@ class Components:
     ) -> None:
         self.folder, self.dtype, self.method, self.device, self.room = folder, dtype, method, device, room
         self.loras: Sequence[Lora] = ()
+        self.reclaim: Callable[[float], None] | None = None  # frees transformers, while none is in use
         self._loaded: dict[str, Any] = {}
         self._patched: dict[str, tuple[Any, Patched]] = {}
         self._cache: OrderedDict[Any, Any] = OrderedDict()
@@ -130,6 +131,8 @@ class Components:
         if name == "vae":
             return module
         size = module_bytes(module, torch.device("cpu"))
+        if self.reclaim and "encoder" not in name:
+            self.reclaim(size + _ENCODER_ROOM)
         if "encoder" not in name or size + _ENCODER_ROOM <= self.room():
             return module.to(self.device)
         import accelerate

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import torch
@@ -99,7 +100,7 @@ class Stored:
         return weight * self.tensors["column_scale"].to(dtype) if "column_scale" in self.tensors else weight
 
     def _from_kitchen(self, data: Tensor, scale: Tensor, dtype: torch.dtype) -> Tensor:
-        import comfy_kitchen
+        comfy_kitchen = _kitchen()
         from comfy_kitchen.tensor import TensorWiseINT8Layout as Int8
 
         if self.kind == "nvfp4":
@@ -109,6 +110,17 @@ class Stored:
             return comfy_kitchen.dequantize_mxfp8(data, scale.view(torch.float8_e8m0fnu), dtype)
         rotation = {"convrot": True, "convrot_groupsize": self.options["group"]}
         return Int8.dequantize(data, Int8.Params(scale=scale, orig_dtype=dtype, orig_shape=self.shape, **rotation))
+
+
+@cache
+def _kitchen() -> Any:
+    """Without the backends that ComfyUI turns off."""
+    import comfy_kitchen
+
+    comfy_kitchen.registry.disable("triton")
+    if int((torch.version.cuda or "0").split(".")[0]) < 13:
+        comfy_kitchen.registry.disable("cuda")
+    return comfy_kitchen
 
 
 def _bitsandbytes() -> Any:
