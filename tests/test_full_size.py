@@ -20,6 +20,7 @@ VARIANTS = {
     "ltx2-i2v": ("ltx2", LTX | {"images": [IMAGE]}),
     "ltx23-distilled": ("ltx23", LTX | {"images": [IMAGE], "distilled": True, "steps": 8}),
     "wan": ("wan", WAN),
+    "wan_i2v": ("wan_i2v", WAN | {"images": [IMAGE]}),
     "wan22_i2v": ("wan22_i2v", WAN | {"images": [IMAGE]}),
 }
 # ranks: (the config, cfg)
