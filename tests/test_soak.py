@@ -59,6 +59,7 @@ def test_soak(frail, faults, make_lora):
             else {}
         )
         if kind == "kill":
+            parallel = parallel | {"cfg_parallel": "off"}  # so that every rank comes to a sharded attention
             faults.arm(chance.choice(["encode", "sample"]), chance.randrange(3), "kill")
         try:
             stock.assert_matches(frail.run(case, 3, parallel, loras=loras, **more), expected)

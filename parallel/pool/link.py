@@ -2,7 +2,6 @@
 
 import os
 import socket
-import statistics
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -36,7 +35,7 @@ def join(store: Any, rank: int, size: int, backend: str, address: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
-def _median_seconds(run: Callable[[], Any], device: torch.device, repeats: int) -> float:
+def _best_seconds(run: Callable[[], Any], device: torch.device, repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -44,13 +43,13 @@ def _median_seconds(run: Callable[[], Any], device: torch.device, repeats: int) 
         if device.type == "cuda":
             torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
-    return statistics.median(times)
+    return min(times)  # whatever else is running at start-up only ever adds to a time
 
 
 def measure_flops(device: torch.device) -> float:
     side, dtype = (4096, torch.float16) if device.type == "cuda" else (512, torch.float32)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / _median_seconds(lambda: matrix @ matrix, device, 9)
+    return 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device, 9)
 
 
 def check_link(group: Group, device: torch.device) -> tuple[float, float]:
@@ -66,6 +65,6 @@ def check_link(group: Group, device: torch.device) -> tuple[float, float]:
     probe = torch.cat([pattern(group.index, member) for member in members])
     if not torch.equal(group.exchange(probe, sizes, sizes)(), torch.cat([pattern(m, group.index) for m in members])):
         raise RuntimeError("values changed on their way between ranks")
-    latency = _median_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
-    seconds = _median_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, 5)
+    latency = _best_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
+    seconds = _best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, 5)
     return 4 * count * (group.size - 1) / max(seconds - latency, seconds / 2), latency
