@@ -60,6 +60,8 @@ def test_soak(frail, faults, make_lora):
         )
         if kind == "kill":
             parallel = parallel | {"cfg_parallel": "off"}  # so that every rank comes to a sharded attention
+            if engine.pool:
+                engine.pool.supervisor.alive()  # or a cancelled job that is still winding down would meet the fault
             faults.arm(chance.choice(["encode", "sample"]), chance.randrange(3), "kill")
         try:
             stock.assert_matches(frail.run(case, 3, parallel, loras=loras, **more), expected)
