@@ -25,7 +25,6 @@ _MISTAKES = {
 @dataclass(frozen=True, eq=False)
 class SingleFile:
     family: Family
-    prefix: str
     original: dict[str, Stored]  # under the makers' names
     source: Source
 
@@ -67,7 +66,7 @@ def _convert(checkpoint: Checkpoint, family: Family, prefix: str) -> SingleFile:
     except (ValueError, IndexError, TypeError, AttributeError, ZeroDivisionError) as error:
         raise InputError(f"{checkpoint.name} cannot be used as {family.name}: {error}.") from None
     source = Source(checkpoint, config | dict(family.overrides), weights, family.blocks)
-    return SingleFile(family, prefix, original, source)
+    return SingleFile(family, original, source)
 
 
 def model_files(path: Path) -> list[Path]:

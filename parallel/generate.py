@@ -27,7 +27,7 @@ from .report import Report, Result, StageReport
 from .specs import APPLY_TO, MAX_SIDE, Lora, Pipeline, Request
 from .watcher import Watcher
 from .weights.checkpoint import Checkpoint, stamp
-from .weights.lora import read_lora
+from .weights.lora import patches_for, read_lora
 from .weights.source import TORCH_DTYPES
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,7 @@ class Outline:
 
     def job(self, dtype: str) -> Job:
         model = describe_model(self.folder.path / "transformer", self.family, dtype, self.pipeline.quantize)
-        patches = [patch for lora in self.loras for patch in read_lora(lora).get("transformer", ())]
+        patches = patches_for("transformer", self.loras)
         lora_bytes = sum(t.numel() for patch in patches for t in patch.tensors) * TORCH_DTYPES[dtype].itemsize
         shape = self.family.shape(self.folder.config("transformer"))
         return Job(
@@ -153,7 +153,7 @@ class _Run:
         ]
         compare_files(self.pool, [*shared, *(lora.path for lora in self.outline.loras)], self.watcher)
         plan, budgets = plan_job(self.engine, self.pool, self.outline.job(self.dtype), self.parallel, self.watcher)
-        self.report.placement, self.engine.report = f"{plan.placement} ({plan.reason})", self.report
+        self.report.placement, self.engine.report = str(plan), self.report
         parts = {"path": str(folder.path), "dtype": self.dtype, "quantize": pipeline.quantize, "stamp": stamp(files)}
         with self.timed("encode"):
             job = {"folder": parts, "request": request}

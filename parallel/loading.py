@@ -80,7 +80,7 @@ def load_model(
     leaders = {peer.host: peer.rank for peer in supervisor.peers}.values()
     loaded = all(any(held == model for held, _ in rank["models"]) for rank in engine.survey(pool, watcher))
     if not loaded:
-        log.info("Loading %s with weights: %s (%s).", model.path, plan.placement, plan.reason)
+        log.info("Loading %s with weights: %s.", model.path, plan)
     quantized = name if not loaded and model.quantize != "none" and plan.placement == "offload" else ""
     factors = f"{name}.safetensors" if patches and len(leaders) == 1 else ""
     more |= {"weights": plan.weights, "working": plan.working, "resident": plan.loras_resident}

@@ -50,6 +50,9 @@ class Plan:
     working: list[float]  # on top of those, at each rank's peak
     loras_resident: bool = False
 
+    def __str__(self) -> str:
+        return f"{self.placement} ({self.reason})"
+
     def peaks(self, job: Job) -> list[float]:
         return [self.weights + working + job.lora_bytes * self.loras_resident for working in self.working]
 
@@ -60,8 +63,8 @@ def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -
     # FSDP needs every rank in every forward.
     layouts = choose_layouts(parallel, job.works, shape, itemsize, hardware, fewer=placement != "shard")
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
-    # The running block, the next one, and the buffer that the running one arrived in.
-    moving = 0 if placement == "replicate" else 3 * sizes.largest_block
+    # The running block and the next. Offloading frees the last one only once the device has finished with it.
+    moving = {"replicate": 0, "shard": 2, "offload": 3}[placement] * sizes.largest_block
 
     def activations(rank: int, layout: Layout, work: Work) -> float:
         widths = layout.tokens(work.tokens).get(rank, 0) * (shape.activations + work.activations)

@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_map_only
 from .catalog import SingleFile, describe_model
 from .engine import ENGINE, Engine, resolve_devices
 from .errors import InputError
+from .finite import all_finite
 from .layout import Layout, check_degrees
 from .loading import compare_files, load_model, plan_job, pool_dtype
 from .planner import Job
@@ -111,7 +112,7 @@ class RemoteModel:
     def predict(self, branches: Sequence[dict[str, Any]], patches: Patches, watcher: Watcher) -> list[list[Tensor]]:
         """Each branch's predictions, from its arguments to the family's `predict`."""
         with self.engine.job(self._report):
-            if not all(branch["latents"].isfinite().all() for branch in branches):
+            if not all_finite(branch["latents"] for branch in branches):
                 raise InputError("The latents hold NaN or infinite values before the model has run.")
             ready, start = self._prepare(branches, patches, watcher), time.perf_counter()
             referring, changes = ready.kept.refer(branches)
@@ -132,7 +133,7 @@ class RemoteModel:
             )
             self._account(ready.layout, replies, time.perf_counter() - start)
             results = {key: value for reply in replies for key, value in reply["predictions"].items()}
-            if not all(x.isfinite().all() for result in results.values() for x in result):
+            if not all_finite(x for result in results.values() for x in result):
                 raise InputError(
                     f"The model's output in {ready.model.dtype} is not finite, and would be a black picture. Start "
                     "ComfyUI with --bf16-unet or --fp32-unet, and check cfg and the LoRAs' strengths."
@@ -151,7 +152,8 @@ class RemoteModel:
         pool = engine.pool_for(self.devices, watcher, report)
         work = replace(max(map(family.core_work, branches), key=lambda w: w.tokens * w.batch), branches=len(branches))
         last: _Ready | None = engine.ready if engine.ready and engine.ready.pool is pool else None
-        if last and last.key == (self, self._run, patches.token, work):
+        key = self, self._run, patches.token, work
+        if last and last.key == key:
             return last
         start, made = time.perf_counter(), patches.make()
         compare_files(pool, [self.path], watcher)
@@ -165,11 +167,8 @@ class RemoteModel:
             engine, pool, model, plan, self.parallel, watcher, budgets=budgets, patches=sent, token=patches.token
         )
         engine.survey(pool, watcher)
-        layout = plan.layouts[0]
-        engine.ready = _Ready(
-            (self, self._run, patches.token, work), pool, model, layout, last.kept if last else _Kept()
-        )
-        engine.report, report.placement = report, f"{plan.placement} ({plan.reason})"
+        engine.ready = _Ready(key, pool, model, plan.layouts[0], last.kept if last else _Kept())
+        engine.report, report.placement = report, str(plan)
         report.add("load", time.perf_counter() - start)
         return engine.ready
 

@@ -94,10 +94,6 @@ class Faults:
         (self.folder / "fired").unlink(missing_ok=True)
         (self.folder / f"{place} {rank}").write_text(json.dumps(faults))
 
-    def disarm(self):
-        for file in self.folder.iterdir():
-            file.unlink()
-
     @property
     def fired(self):
         """When the last fault came, or None."""

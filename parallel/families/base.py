@@ -92,7 +92,7 @@ class Family(ABC):
         """One forward on whole inputs. Both routes end here."""
 
     @abstractmethod
-    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+    def finish(self, parts: Components, latents: Latents) -> Latents:
         """The last stage's latents as the VAE takes them."""
 
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
@@ -215,7 +215,18 @@ def count_blocks(shapes: Shapes, name: str) -> int:
     return len({key.split(".")[1] for key in shapes if key.startswith(f"{name}.")})
 
 
-def latent_statistics(config: Mapping[str, Any], like: Tensor) -> tuple[Tensor, Tensor]:
+def _statistics(parts: Components, like: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and deviation of each channel, for the VAEs whose config lists them."""
+    config = parts.folder.config("vae")
     mean, deviation = (like.new_tensor(config[key]).view(1, -1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return mean, deviation
+
+
+def normalise_channels(parts: Components, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(parts, latents)
+    return (latents - mean) / deviation
+
+
+def denormalise_channels(parts: Components, latents: Tensor) -> Tensor:
+    mean, deviation = _statistics(parts, latents)
+    return latents * deviation + mean

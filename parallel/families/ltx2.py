@@ -248,7 +248,7 @@ class Ltx2(Ltx2Files, Family):
             rearrange(sound, "b t (c m) -> b c t m", m=audio.shape[3]),
         ]
 
-    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+    def finish(self, parts: Components, latents: Latents) -> Latents:
         return [_denormalise(parts, stream) for stream in latents]
 
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:

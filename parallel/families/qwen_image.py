@@ -17,7 +17,16 @@ from ..errors import InputError
 from ..folder import Folder
 from ..specs import Request
 from ..weights.components import Components
-from .base import Arguments, Shapes, count_blocks, guide, latent_statistics, pictures, warn_if_cut
+from .base import (
+    Arguments,
+    Shapes,
+    count_blocks,
+    denormalise_channels,
+    guide,
+    normalise_channels,
+    pictures,
+    warn_if_cut,
+)
 from .solvers import Latents
 from .still import Still, core_origins, grid, pack, positions, residuals, unpack, unrounded_time
 
@@ -70,12 +79,10 @@ class QwenImage(Still):
         return request.batch_size, vae["z_dim"], 1, request.height // factor, request.width // factor
 
     def normalise(self, parts: Components, latents: Tensor) -> Tensor:
-        mean, deviation = latent_statistics(parts.folder.config("vae"), latents)
-        return (latents - mean) / deviation
+        return normalise_channels(parts, latents)
 
-    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
-        mean, deviation = latent_statistics(parts.folder.config("vae"), latents[0])
-        return [latents[0] * deviation + mean]
+    def finish(self, parts: Components, latents: Latents) -> Latents:
+        return [denormalise_channels(parts, latents[0])]
 
     def reference_size(self, width: int, height: int) -> tuple[int, int]:
         return _scaled(1024**2, width, height)

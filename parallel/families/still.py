@@ -50,7 +50,7 @@ class Still(Family):
         vae = parts.folder.config("vae")
         return (latents - vae["shift_factor"]) * vae["scaling_factor"]
 
-    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
+    def finish(self, parts: Components, latents: Latents) -> Latents:
         vae = parts.folder.config("vae")
         return [latents[0].to(parts.dtype) / vae["scaling_factor"] + vae["shift_factor"]]
 

@@ -29,10 +29,11 @@ from .base import (
     Stage,
     branch_prompts,
     count_blocks,
+    denormalise_channels,
     encode_pixels,
     guide,
-    latent_statistics,
     noise,
+    normalise_channels,
     per_item,
     pictures,
     to_pixels,
@@ -136,8 +137,7 @@ class Wan(Family):
             pixels = to_pixels(pictures(request)[0], request.width, request.height)[:, :, None]
             blank = 0 if parts.folder.index.get("expand_timesteps") else self.frames(request) - 1
             latents = encode_pixels(self, parts, F.pad(pixels, (0, 0, 0, 0, 0, blank))).mode().float()
-            mean, deviation = latent_statistics(parts.folder.config("vae"), latents)
-            return (latents - mean) / deviation
+            return normalise_channels(parts, latents)
 
         shape, inputs = self.latent_shape(parts.folder, request), {}
         branches = [
@@ -182,9 +182,8 @@ class Wan(Family):
         high = sum(time >= ratio * parts["scheduler"].config.num_train_timesteps for time in stage.solver.timesteps)
         return [replace(stage, steps=stage.steps[:high]), replace(stage, steps=stage.steps[high:])]
 
-    def finish(self, parts: Components, inputs: Arguments, latents: Latents) -> Latents:
-        mean, deviation = latent_statistics(parts.folder.config("vae"), latents[0])
-        return [latents[0] * deviation + mean]
+    def finish(self, parts: Components, latents: Latents) -> Latents:
+        return [denormalise_channels(parts, latents[0])]
 
     def predict(
         self,

@@ -11,6 +11,7 @@ from ..catalog import folder_family
 from ..errors import InputError
 from ..families.base import Stage
 from ..families.solvers import Latents
+from ..finite import all_finite
 from ..layout import Layout
 from ..sampling.decode import Tiles, decode_frames, decode_share
 from ..sampling.loop import my_branches, run_stage
@@ -91,7 +92,7 @@ class PipelineCalls:
         parts, kind = self.residents.parts, self._family.latent_format
         if parts.folder.index.get("_lockstep_preview_by_vae"):
             vae = parts.vae("decoder")
-            clean, kind = vae.decode(self._family.finish(parts, self._inputs, [clean])[0].to(vae.dtype)).sample, "RGB"
+            clean, kind = vae.decode(self._family.finish(parts, [clean])[0].to(vae.dtype)).sample, "RGB"
         frame = (clean[:, :, clean.shape[2] // 2] if clean.ndim == 5 else clean).float().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if clean.is_cuda else None
 
@@ -104,7 +105,7 @@ class PipelineCalls:
         threading.Thread(target=send, daemon=True).start()
 
     def finish(self) -> Latents:
-        return self._family.finish(self.residents.parts, self._inputs, self._inputs["latents"])
+        return self._family.finish(self.residents.parts, self._inputs["latents"])
 
     def decode_tiles(self, latents: Latents, need: float) -> Tiles:
         """Rank 0 keeps its own tiles."""
@@ -127,7 +128,7 @@ class PipelineCalls:
 
 
 def _check_finite(tensors: list[Tensor], source: str) -> None:
-    if not all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors):
+    if not all_finite(tensors):
         raise InputError(
             f"The result of {source} is not finite, and would be a black picture. Choose the dtype bf16 or fp32, "
             "and check cfg and the LoRAs' strengths."

@@ -21,7 +21,7 @@ from ..folder import Folder
 from ..specs import Lora, Model, Parallel
 from ..weights.checkpoint import stamp
 from ..weights.components import Components
-from ..weights.lora import read_lora
+from ..weights.lora import patches_for
 from ..weights.patches import Patch
 from ..weights.placement import write_quantized
 from ..weights.source import TORCH_DTYPES
@@ -116,8 +116,8 @@ class Residents:
         self.budget, self.working = budgets[rank], working[rank]
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(parallel)
-        denoiser.route(_read(later))
-        self._base, self._resident = denoiser.route([*_read(loras), *patches]), resident
+        denoiser.route(patches_for("transformer", later))
+        self._base, self._resident = denoiser.route([*patches_for("transformer", loras), *patches]), resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
             self.make_room(self.working)
@@ -143,11 +143,7 @@ class Residents:
         key = denoiser.bound
         try:
             with watch.phase("LoRA bind"):
-                denoiser.bind(None, [*self._base, *denoiser.route(_read(loras))], self._resident)
+                denoiser.bind(None, [*self._base, *denoiser.route(patches_for("transformer", loras))], self._resident)
             yield
         finally:
             denoiser.bind(key, self._base, self._resident)
-
-
-def _read(loras: Sequence[Lora]) -> list[Patch]:
-    return [patch for lora in loras for patch in read_lora(lora).get("transformer", ())]

@@ -24,7 +24,7 @@ from ..folder import Folder
 from ..specs import Lora
 from .checkpoint import Checkpoint, stamp
 from .formats import PackedLinear, quantize
-from .lora import read_lora
+from .lora import patches_for
 from .naming import Naming
 from .patches import Patched, route
 
@@ -159,7 +159,7 @@ class Components:
             for layer_name, layer in module.named_modules()
             if isinstance(layer, nn.Linear | PackedLinear)
         }
-        patches = route([patch for lora in self.loras for patch in read_lora(lora).get(name, ())], shapes, Naming())
+        patches = route(patches_for(name, self.loras), shapes, Naming())
         if old:
             old.remove()
         self._patched[name] = self._lora_key(), Patched(module, patches)

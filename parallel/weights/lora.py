@@ -7,6 +7,7 @@ import json
 import logging
 import re
 from collections import defaultdict
+from collections.abc import Iterable
 from pathlib import Path
 
 from torch import Tensor
@@ -67,6 +68,10 @@ def read_lora(lora: Lora) -> dict[str, list[Patch]]:
         except (LookupError, ValueError, TypeError, AttributeError, RuntimeError) as error:
             raise InputError(f"{name} is incomplete or damaged at {layer}: {error}.") from None
     return dict(patches)
+
+
+def patches_for(component: str, loras: Iterable[Lora]) -> list[Patch]:
+    return [patch for lora in loras for patch in read_lora(lora).get(component, ())]
 
 
 def _peft_alpha(settings: dict, layer: str, parts: dict[str, Tensor]) -> float | None:

@@ -8,6 +8,7 @@ device. Loading needs no collective, so one rank may fail or be cancelled withou
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -160,12 +161,15 @@ def _shard(block: nn.Module, mesh: Any, device: torch.device) -> None:
 
 
 def _prefetch_shards(root: Blocks, mesh: Any) -> None:
+    """FSDP's own prefetch would keep the buffer that the running block came in: a third block on every rank."""
     from torch.distributed.fsdp import fully_shard
 
+    def gather(block: Any, *_: Any) -> None:
+        block.unshard(async_op=True)
+
     fully_shard(root, mesh=mesh)
-    blocks: list[Any] = list(root.blocks)
-    for block, following in pairwise(blocks):
-        block.set_modules_to_forward_prefetch([following])
+    for module, following in pairwise([root, *root.blocks]):
+        module.register_forward_pre_hook(partial(gather, following))
 
 
 def _offload(root: Blocks, device: torch.device) -> None:
