@@ -63,6 +63,9 @@ class Worker(logging.Handler):
 
     def serve(self, rank: int) -> NoReturn:
         os.environ["DIFFUSERS_ATTN_BACKEND"] = "native"  # our own attention takes its call over, and picks the kernel
+        # Through `kernels`, transformers and bitsandbytes would fetch code from the Hub unasked, and run it.
+        os.environ["USE_HUB_KERNELS"] = "0"
+        sys.modules["kernels"] = None  # type: ignore[assignment]
         gc.disable()  # until the libraries are imported, which it slows by a fifth
         for target in (self._listen, self._beat):
             threading.Thread(target=target, daemon=True).start()
