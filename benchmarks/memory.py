@@ -46,17 +46,22 @@ def build(folder, seed):
 
 
 def measure(engine, weights, folders, small):
-    def run(folder, loras=()):
+    def run(folder, loras=(), steps=1):
         parallel = Parallel(",".join(["cpu"] * RANKS), ulysses=RANKS, weights=weights)
         generate(
-            Pipeline(str(folder), loras=loras, parallel=parallel), "a fox", engine=engine, width=64, height=64, steps=2
+            Pipeline(str(folder), loras=loras, parallel=parallel),
+            "a fox",
+            engine=engine,
+            width=64,
+            height=64,
+            steps=steps,
         )
 
     size = sum(file.stat().st_size for file in folders[0].glob("transformer/*.safetensors"))
     run(small)  # so that idle includes the libraries
     engine.unload()
     idle = pss(engine)
-    used = (samples_during(engine, lambda: run(folders[0])) - idle) / size
+    used = (samples_during(engine, lambda: run(folders[0], steps=2)) - idle) / size
     held = max(rank["held"] for rank in engine.memory[1:])
     print(f"{weights}: the file is {size / GB:.2f} GB, and a rank holds {held / size:.3f} of it between steps")
     print(f"  peak above idle, loading included: {used.sum(1).max():.2f}× the file, and {used.max():.3f}× on one rank")

@@ -1,4 +1,5 @@
 import os
+import sys
 import warnings
 
 import pytest
@@ -8,6 +9,7 @@ from comfyui_lockstep import Engine, Lora, Parallel, Pipeline, generate
 # The oracle and the workers then add numbers up in the same order.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
+sys.modules["kernels"] = None  # as in the workers, so that the oracle fetches no code from the Hub
 
 
 @pytest.hookimpl(tryfirst=True)

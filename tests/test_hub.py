@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from comfyui_lockstep import InputError
+from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, generate
 from comfyui_lockstep.parallel.catalog import folder_family
 from comfyui_lockstep.parallel.folder import DEMO, find_folder
 from huggingface_hub import constants
@@ -19,6 +19,7 @@ FILES = WANTED | dict.fromkeys(("flux1-dev.safetensors", "transformer/code.py", 
 class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path, body = self.path.split("?")[0], None
+        self.server.asked.append(path)
         if path.startswith("/api/models/some/model/tree"):
             entries = [
                 {"type": "file", "path": n, "size": len(d), "oid": hashlib.sha1(d).hexdigest()}
@@ -51,6 +52,7 @@ class Hub(BaseHTTPRequestHandler):
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.asked = []
         threading.Thread(target=server.serve_forever).start()
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr(constants, "ENDPOINT", address)
@@ -58,7 +60,9 @@ def hub(monkeypatch, tmp_path):
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
         )
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
-        yield
+        monkeypatch.setenv("HF_ENDPOINT", address)
+        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+        yield server
         server.shutdown()
 
 
@@ -76,3 +80,10 @@ def test_a_hub_id_is_downloaded_with_progress():
 def test_an_unknown_id_is_refused():
     with pytest.raises(InputError, match="no/such is not a folder here, and the Hub did not give it"):
         find_folder("no/such", print)
+
+
+def test_workers_fetch_no_kernels(hub):
+    """With `kernels` installed, bitsandbytes asks for some on CPUs that have AVX-512 bf16."""
+    with Engine() as engine:
+        generate(Pipeline("demo", quantize="nf4", parallel=Parallel("cpu")), "a red circle", engine=engine, steps=1)
+    assert hub.asked == []
