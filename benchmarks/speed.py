@@ -1,6 +1,6 @@
 """One rank, diffusers' own context parallelism and Lockstep, interleaved in one run.
 
-    python benchmarks/speed.py [--ranks 2] [--repeats 5] [--models flux small ...] [--links loopback slow]
+    python benchmarks/speed.py [--ranks 2] [--repeats 7] [--models flux small ...] [--links loopback slow]
 
 On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random and
 blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root.
@@ -18,6 +18,7 @@ from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DIFFUSERS_VERBOSITY": "error"}
 os.environ |= {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1", "TQDM_DISABLE": "1"}
+os.environ["USE_HUB_KERNELS"] = "0"
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import diffusers
@@ -128,9 +129,10 @@ def compare(contenders, folder, settings, rounds):
 
 
 def ratio(above, below, key="steps", factor=1):
-    """The median of each round's own ratio, with half the range."""
+    """The median of each round's own ratio, with half the distance between the quartiles."""
     ratios = [factor * a[key] / b[key] for a, b in zip(above, below, strict=True)]
-    return f"{statistics.median(ratios):.2f} ±{(max(ratios) - min(ratios)) / 2:.2f}"
+    low, median, high = torch.tensor(ratios).quantile(torch.tensor([0.25, 0.5, 0.75]))
+    return f"{median:.2f} ±{(high - low) / 2:.2f}"
 
 
 def row(found, ranks):
@@ -184,7 +186,7 @@ def measure(arguments, link, scratch):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument(
         "--links", nargs="+", choices=("loopback", "slow"), default=["loopback", *["slow"] * (not CUDA)]

@@ -9,7 +9,8 @@ from comfyui_lockstep import Engine, Lora, Parallel, Pipeline, generate
 # The oracle and the workers then add numbers up in the same order.
 os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
-sys.modules["kernels"] = None  # as in the workers, so that the oracle fetches no code from the Hub
+# As in the workers, so that the oracle fetches no code from the Hub.
+os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "0", None
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -82,8 +82,9 @@ def test_an_unknown_id_is_refused():
         find_folder("no/such", print)
 
 
-def test_workers_fetch_no_kernels(hub):
+def test_workers_fetch_no_kernels(hub, monkeypatch):
     """With `kernels` installed, bitsandbytes asks for some on CPUs that have AVX-512 bf16."""
+    monkeypatch.delenv("USE_HUB_KERNELS")
     with Engine() as engine:
         generate(Pipeline("demo", quantize="nf4", parallel=Parallel("cpu")), "a red circle", engine=engine, steps=1)
     assert hub.asked == []

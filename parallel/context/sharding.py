@@ -170,7 +170,7 @@ class Sharding:
 
 
 def _put_off(linear: nn.Module, activation: nn.Module) -> None:
-    """The two run on no tokens at first, and give an empty buffer that is filled during the exchange."""
+    """The two run on no tokens at first, and their empty output takes on the real one during the exchange."""
     given: list[Tensor] = []
 
     def skip(module: nn.Module, args: Any) -> Any:
@@ -180,14 +180,12 @@ def _put_off(linear: nn.Module, activation: nn.Module) -> None:
         given.append(args[0])
         return (args[0][:, :0],)
 
-    def promise(module: nn.Module, args: Any, out: Tensor) -> Tensor | None:
+    def promise(module: nn.Module, args: Any, out: Tensor) -> None:
         if torch.compiler.is_compiling() or not given:
-            return None
+            return
         forward: Any = _forward.get()
         x = given.pop()
-        buffer = out.new_empty(*x.shape[:2], out.shape[2])
-        forward.put_off.append(lambda: buffer.copy_(activation.forward(linear.forward(x))))
-        return buffer
+        forward.put_off.append(lambda: out.set_(activation.forward(linear.forward(x))))
 
     linear.register_forward_pre_hook(skip)
     activation.register_forward_hook(promise)

@@ -104,8 +104,6 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allocator = "backend:native" + (",expandable_segments:True" if sys.platform == "linux" else "")
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // local)), "TRANSFORMERS_VERBOSITY": "error"}
-    # Left to itself, glibc keeps freed tensors of up to 32 MB, which can come to more than the whole model.
-    defaults |= {"MALLOC_MMAP_THRESHOLD_": str(4 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
     return (
         defaults
         | dict(os.environ)

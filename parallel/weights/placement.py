@@ -5,6 +5,8 @@ which the ranks share, and copied in by diffusers' group offloading. Weights out
 device. Loading needs no collective, so one rank may fail or be cancelled without the others.
 """
 
+import ctypes
+import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -88,6 +90,8 @@ def load_weights(
     root = Blocks(block for name in source.blocks for block in getattr(module, name))
     world: Any = dist.group.WORLD
     mesh = dist.DeviceMesh.from_group(world, device.type) if model.placement == "shard" else None
+    if mesh is not None and device.type == "cpu" and sys.platform == "linux":
+        _return_freed_blocks()
     quantized = Checkpoint(sorted(shared.iterdir())).tensors if shared else {}
     for name, buffer in module.named_buffers():
         _assign(module, name, buffer.to(device))
@@ -170,6 +174,14 @@ def _prefetch_shards(root: Blocks, mesh: Any) -> None:
     fully_shard(root, mesh=mesh)
     for module, following in pairwise([root, *root.blocks]):
         module.register_forward_pre_hook(partial(gather, following))
+
+
+def _return_freed_blocks() -> None:
+    """Left to itself, glibc keeps freed tensors of up to 32 MB, and the gathered ones come to more than the model."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt: Any = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)  # musl has none
+    mallopt(mmap_threshold, 4 * 2**20)
+    mallopt(trim_threshold, 64 * 2**20)
 
 
 def _offload(root: Blocks, device: torch.device) -> None:
