@@ -3,6 +3,7 @@
 Reads one JSON job a line, and rank 0 answers with its times.
 """
 
+import contextlib
 import json
 import os
 import sys
@@ -50,6 +51,10 @@ def load(folder):
     return pipe
 
 
+class Denoised(Exception):
+    pass
+
+
 def run(pipe, folder, settings):
     marks = []
     if SIZE > 1:
@@ -61,7 +66,13 @@ def run(pipe, folder, settings):
                 dist.barrier()  # so that no rank's slow text encoder counts as denoising
             marks.append(now())
 
+    def before_decode(*_):
+        if not settings.get("decode"):
+            raise Denoised
+
     with (
+        contextlib.suppress(Denoised),
+        pipe.vae.decoder.register_forward_pre_hook(before_decode),
         pipe.transformer.register_forward_pre_hook(first_forward),
         pipe.transformer.register_forward_hook(lambda *_: marks.append(now())),
     ):

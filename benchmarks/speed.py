@@ -26,6 +26,7 @@ import stock
 import tiny
 import torch
 from comfyui_lockstep import Engine, Parallel, Pipeline, generate
+from denoise import denoise
 
 CUDA = torch.cuda.is_available()
 THROTTLE = "ip link set lo up && tc qdisc add dev lo root tbf rate 500mbit burst 256kb latency 2s"
@@ -103,9 +104,11 @@ def lockstep(engine, ranks, **config):
         start, images = time.perf_counter(), [stock.picture(64, 64)] * settings["images"]
         # A new prompt each time, so that no cached embedding flatters the whole job's time.
         prompt = f"{time.monotonic_ns() % 10**5:05}"
-        report = generate(
-            Pipeline(str(folder), parallel=parallel), prompt, engine=engine, **settings | {"images": images}
-        ).report
+        pipeline, settings = Pipeline(str(folder), parallel=parallel), settings | {"images": images}
+        if settings.pop("decode", False):
+            report = generate(pipeline, prompt, engine=engine, **settings).report
+        else:
+            report = denoise(pipeline, prompt, engine, **settings)
         layout = report.stages[0].layout
         degrees = {"cfg": layout.cfg, "ring": layout.ring, "ulysses": layout.ulysses, "groups": layout.chunks}
         return {
@@ -172,7 +175,7 @@ def measure(arguments, link, scratch):
                     print(f"| {link} | {model} | yes | {row(found, ranks)} |", flush=True)
                 if (link, model) == ("loopback", "flux"):
                     whole = {"stock": alone, "pool": lockstep(single, 1)}
-                    found = compare(whole, folder, settings | {"steps": pick(2, 28)}, 2 * repeats)
+                    found = compare(whole, folder, settings | {"steps": pick(2, 28), "decode": True}, 2 * repeats)
                     cost = ratio(found["pool"][1:], found["stock"][1:], "job")
                     print(
                         f"A whole FLUX job on one rank through the pool, against the stock time: {cost}",
