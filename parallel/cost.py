@@ -12,6 +12,8 @@ from .layout import Layout, check_degrees, degrees
 from .specs import Lora, Parallel
 
 _CHUNKS = (1, 2, 3, 4, 6, 8)
+# With its norms and activations, a block reaches this part of the speed of a bare matrix product.
+_EFFICIENCY = 0.75
 # Ranks are left out only for a gain that someone would notice.
 _WORTH_FEWER_RANKS = 0.9
 _WORTH_SECONDS_A_STEP = 0.05
@@ -74,7 +76,7 @@ class Work:
 
 def step_seconds(layout: Layout, work: Work, shape: Shape, itemsize: int, hardware: Hardware) -> float:
     shards = layout.ring * layout.ulysses
-    speed = min(sum(hardware.flops[rank] for rank in group) for group in layout.groups("ring", "ulysses"))
+    speed = _EFFICIENCY * min(sum(hardware.flops[rank] for rank in group) for group in layout.groups("ring", "ulysses"))
     values = work.batch * work.tokens * shape.width
     matrices = 2 * shape.matrices * shape.width * values / speed
     busiest = math.ceil(shape.heads / layout.ulysses) * layout.ulysses / shape.heads
