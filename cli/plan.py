@@ -13,7 +13,7 @@ from ..parallel.engine import resolve_devices
 from ..parallel.errors import InputError
 from ..parallel.folder import find_folder
 from ..parallel.generate import Outline
-from ..parallel.planner import GB, Job, Machine, Plan, make_plan
+from ..parallel.planner import GB, Job, Machine, Plan, capped, make_plan
 from ..parallel.specs import MAX_RANKS, Pipeline, Request
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
@@ -37,7 +37,7 @@ def plan_for(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -
     else:
         devices = list(resolve_devices(pipeline.parallel))
         budgets = [_free(device) / (1 if device == "cpu" else devices.count(device)) for device in devices]
-    budgets = [min(budget, pipeline.parallel.memory_gb * GB or budget) for budget in budgets]
+    budgets = capped(budgets, pipeline.parallel)
     machine = Machine(devices, Hardware((_FLOPS,) * len(devices), ("",) * len(devices), _LINK, _LINK), budgets)
     dtype = pipeline.dtype if pipeline.dtype != "auto" else "fp32" if "cpu" in devices else "bf16"
     path = Path(pipeline.model).expanduser()

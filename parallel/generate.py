@@ -60,8 +60,11 @@ class Outline:
     works: list[Work]
 
     @classmethod
-    def of(cls, pipeline: Pipeline, folder: Folder, settings: dict[str, Any]) -> "Outline":
+    def of(cls, pipeline: Pipeline, folder: Folder, settings: dict[str, Any], video: bool | None = None) -> "Outline":
         family = folder_family(folder)
+        if video not in (None, family.video):
+            made, node = ("video", "Video") if family.video else ("images", "Image")
+            raise InputError(f"{family.name} makes {made}. Connect it to Lockstep {node} Sampler.")
         if unknown := settings.keys() - {setting.name for setting in fields(Request)}:
             raise InputError(f"{min(unknown)} is not a setting. Known: {', '.join(f.name for f in fields(Request))}.")
         images = [_picture(image) for image in settings.get("images", ())]
@@ -120,12 +123,9 @@ def generate(
     with engine.job(report):
         devices = resolve_devices(pipeline.parallel)
         folder = find_folder(pipeline.model, downloading)
-        if video not in (None, (family := folder_family(folder)).video):
-            made, node = ("video", "Video") if family.video else ("images", "Image")
-            raise InputError(f"{family.name} makes {made}. Connect it to Lockstep {node} Sampler.")
-        outline = Outline.of(pipeline, folder, settings | {"prompt": prompt})
+        outline = Outline.of(pipeline, folder, settings | {"prompt": prompt}, video)
         check_degrees(pipeline.parallel, len(devices), max(work.branches for work in outline.works))
-        engine.ready, report.model = None, f"{family.name} ({Path(pipeline.model).name})"
+        engine.ready, report.model = None, f"{outline.family.name} ({Path(pipeline.model).name})"
         result = _Run(engine, engine.pool_for(devices, watcher, report), outline, watcher, report).result()
         log.info("Lockstep: %s", report)
         return result

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 
 from .engine import Engine
 from .errors import InputError
-from .planner import GB, Job, Machine, Plan, estimate, make_plan
+from .planner import GB, Job, Machine, Plan, capped, estimate, make_plan
 from .pool.startup import Pool
 from .specs import Model, Parallel
 from .watcher import Watcher
@@ -46,7 +46,7 @@ def plan_job(engine: Engine, pool: Pool, job: Job, parallel: Parallel, watcher: 
     # Ranks on one GPU divide its memory. CPU ranks need not, for they share the weights' pages.
     sharing = [cards.count(rank["card"]) if rank["device"] != "cpu" else 1 for rank in pool.ranks]
     budgets = [(m["free"] + total(ours, card)) / n for m, card, n in zip(memory, cards, sharing, strict=True)]
-    budgets = [min(budget, parallel.memory_gb * GB or budget) for budget in budgets]
+    budgets = capped(budgets, parallel)
     plan = make_plan(job, parallel, Machine(cards, pool.hardware, budgets))
     if (used := len(plan.layouts[0].ranks)) < len(cards):
         log.warning(

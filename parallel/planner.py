@@ -57,6 +57,10 @@ class Plan:
         return [self.weights + working + job.lora_bytes * self.loras_resident for working in self.working]
 
 
+def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
+    return [min(budget, parallel.memory_gb * GB or budget) for budget in budgets]
+
+
 def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -> Plan:
     sizes, count = model_sizes(replace(job.model, placement=placement)), len(hardware.flops)
     itemsize, shape = TORCH_DTYPES[job.model.dtype].itemsize, job.shape

@@ -44,16 +44,21 @@ def _flash_fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False))
 
 
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
-    if bias is not None:
-        return sdpa(q, k, v, bias, scale, lse)
+def _masks_to_sdpa(unmasked: Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Any]]) -> Kernel:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+        return unmasked(q, k, v, scale, lse) if bias is None else sdpa(q, k, v, bias, scale, lse)
+
+    return kernel
+
+
+@_masks_to_sdpa
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
     out, sums = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, lse, scale=scale)[:2]
     return out, sums.reshape(q.shape[:3]) if lse else None
 
 
-def _flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
-    if bias is not None:
-        return sdpa(q, k, v, bias, scale, lse)
+@_masks_to_sdpa
+def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
     from flash_attn import flash_attn_func
 
     tokens_first = (x.transpose(1, 2) for x in (q, k, v))
@@ -61,9 +66,8 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, l
     return out.transpose(1, 2), sums
 
 
-def _sage(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
-    if bias is not None:
-        return sdpa(q, k, v, bias, scale, lse)
+@_masks_to_sdpa
+def _sage(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
     from sageattention import sageattn
 
     result = sageattn(q, k, v, tensor_layout="HND", sm_scale=scale, return_lse=lse)
