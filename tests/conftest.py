@@ -1,6 +1,7 @@
 import os
 import sys
 import warnings
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -52,7 +53,11 @@ def make_lora(models):
 
 
 class Pools(dict):
-    """One warm engine for each list of devices, shared by all tests."""
+    """One warm engine for each list of devices, shared by all tests. `forks` names those that start by a fork."""
+
+    def __init__(self, forks=None):
+        super().__init__()
+        self.forks = forks or {}
 
     def __missing__(self, devices):
         self[devices] = Engine()
@@ -65,12 +70,17 @@ class Pools(dict):
     def run(self, ranks, folder, prompt, loras=(), quantize="none", dtype="fp32", parallel=None, **settings):
         devices, engine = self.of(ranks)
         pipeline = Pipeline(str(folder), dtype, quantize, loras, Parallel(devices, **parallel or {}))
-        return generate(pipeline, prompt, engine=engine, **{"cfg": 1.0} | settings)
+        with self.forks[ranks].starting() if ranks in self.forks else nullcontext():
+            return generate(pipeline, prompt, engine=engine, **{"cfg": 1.0} | settings)
 
 
 @pytest.fixture(scope="session")
-def pools():
-    pools = Pools()
+def pools(tmp_path_factory):
+    """Two ranks and cards start as they do for users. The other pools are spared the imports."""
+    from faults import Faults
+
+    forks = dict.fromkeys((1, 3, 4), Faults(tmp_path_factory.mktemp("no faults"))) if hasattr(os, "fork") else {}
+    pools = Pools(forks)
     yield pools
     for engine in pools.values():
         engine.stop()
@@ -84,12 +94,12 @@ def jobs(pools, models, make_lora):
 
 
 @pytest.fixture
-def faults(tmp_path_factory, monkeypatch):
+def faults(tmp_path_factory):
     from faults import Faults
 
     faults = Faults(tmp_path_factory.mktemp("faults"))
-    monkeypatch.setattr("comfyui_lockstep.parallel.pool.process.subprocess", faults.subprocess())
-    return faults
+    with faults.starting():
+        yield faults
 
 
 @pytest.fixture(scope="session")

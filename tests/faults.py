@@ -10,6 +10,8 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 
@@ -100,10 +102,11 @@ class Faults:
         file = self.folder / "fired"
         return float(file.read_text() or 0) if file.exists() else None
 
-    def subprocess(self):
-        """Stands in for the module that starts workers."""
+    def starting(self):
+        """Within this, new workers are forks."""
         names = {name: getattr(subprocess, name) for name in ("DEVNULL", "PIPE", "STDOUT", "TimeoutExpired")}
-        return type("subprocess", (), names | {"Popen": lambda command, env, **_: _Forked(self, env)})
+        stand_in = SimpleNamespace(**names, Popen=lambda command, env, **_: _Forked(self, env))
+        return mock.patch("comfyui_lockstep.parallel.pool.process.subprocess", stand_in)
 
 
 class _Forked:

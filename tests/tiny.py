@@ -95,7 +95,8 @@ def qwen(kind=d.QwenImagePipeline, **config):
         more["processor"] = t.Qwen2VLProcessor(t.Qwen2VLImageProcessor(), tokenizer(4096), t.Qwen2VLVideoProcessor())
     return kind(
         scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, shift_terminal=0.02),
-        vae=d.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=1, dim_mult=[1, 1, 2, 2]),
+        # Shallow, because the edit pipelines encode every reference at a megapixel.
+        vae=d.AutoencoderKLQwenImage(base_dim=4, num_res_blocks=0, dim_mult=[1, 1, 1, 1]),
         text_encoder=t.Qwen2_5_VLForConditionalGeneration(encoder),
         tokenizer=tokenizer(4096),
         transformer=scramble(d.QwenImageTransformer2DModel(joint_attention_dim=16, **sizes)),
