@@ -18,9 +18,9 @@ _EFFICIENCY = 0.75
 _WORTH_FEWER_RANKS = 0.9
 _WORTH_SECONDS_A_STEP = 0.05
 # Ulysses merges nothing, so its rounding is closest to one GPU's. It wins a near tie.
-_RING_SECONDS_A_STEP = 0.003
-# Passes over a shard's activations (pack, unpack, merge) cost about this many operations for each element.
-_ULYSSES_PASSES, _RING_PASSES = 250, 600
+_RING_SECONDS_A_STEP, _RING_SHARE = 0.003, 0.01
+# Packing and unpacking for Ulysses, or merging a hop of the ring, costs about this many operations for each element.
+_PASSES = 400
 
 
 @dataclass(frozen=True)
@@ -92,8 +92,8 @@ def step_seconds(layout: Layout, work: Work, shape: Shape, itemsize: int, hardwa
     beside, part = matrices * shape.beside / shape.matrices, ulysses_time / layout.chunks
     block += max(part / 4, part - beside, ulysses_time + ring_time - hidden - beside)
     if layout.ulysses > 1:
-        block += 2 * layout.chunks * ulysses_link.latency + _ULYSSES_PASSES * values / speed
-    block += (layout.ring - 1) * (layout.chunks * ring_link.latency + _RING_PASSES * values / speed)
+        block += 2 * layout.chunks * ulysses_link.latency + _PASSES * values / speed
+    block += (layout.ring - 1) * (layout.chunks * ring_link.latency + _PASSES * values / speed)
     return math.ceil(work.branches / layout.cfg) * shape.blocks * block
 
 
@@ -121,7 +121,8 @@ def choose_layouts(
         return sum(work.steps * step_seconds(layout, work, shape, itemsize, hardware) for layout, work in stages)
 
     def handicapped(layouts: list[Layout]) -> float:
-        return seconds(layouts) + (layouts[0].ring - 1) * _RING_SECONDS_A_STEP * steps
+        plain = seconds(layouts)
+        return plain + (layouts[0].ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * plain)
 
     def best(count: int) -> list[Layout]:
         ranks = sorted(sorted(range(everyone), key=lambda rank: -hardware.flops[rank])[:count])
