@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Cancelled, InputError, WorkerError
+from ..heap import trim_heap
 from .protocol import Channel, Frames, decode
 from .settings import Cluster, read_cluster
 
@@ -97,6 +98,7 @@ def stop(peers: Sequence[Peer], processes: Sequence[Process]) -> None:
     for process in processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)
+    trim_heap()
 
 
 def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[str, str]:

@@ -3,10 +3,8 @@
 When a job needs room, the text encoders go first and then the transformer that the job does not use.
 """
 
-import ctypes
 import gc
 import itertools
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +16,7 @@ import torch
 from ..catalog import open_source
 from ..families import FAMILIES
 from ..folder import Folder
+from ..heap import trim_heap
 from ..specs import Lora, Model, Parallel
 from ..weights.checkpoint import stamp
 from ..weights.components import Components
@@ -84,8 +83,7 @@ class Residents:
     def _collect(self) -> None:
         gc.collect()  # hooks and wrapped forwards make cycles
         self.trim()
-        if sys.platform == "linux":
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+        trim_heap()
 
     def write_quantized(self, model: Model, folder: Path, tick: Callable[[], None]) -> None:
         folder.parent.mkdir(mode=0o700, exist_ok=True)
