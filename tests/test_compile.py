@@ -10,7 +10,6 @@ from safetensors.torch import load_file, save_file
 @needs_fork
 def test_no_stale_graph_is_replayed(frail, make_lora, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
-    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # each rank would try out every instruction set first
     ulysses, ring = (LAYOUTS[name][1] | {"compile": True} for name in ("2-ulysses", "2-ring"))
     # The blocks share their code, so a LoRA on the second alone must not run the first's graph.
     lora = Lora(str(tmp_path / "lora.safetensors"), 0.8)
