@@ -1,20 +1,18 @@
 """`lockstep plan`: the planner's choice for real or imagined cards, with no worker started."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 
-from ..parallel.catalog import describe_model, open_file
 from ..parallel.cost import Hardware, Link
 from ..parallel.engine import resolve_devices
 from ..parallel.errors import InputError
 from ..parallel.folder import find_folder
 from ..parallel.generate import Outline
 from ..parallel.planner import GB, Job, Machine, Plan, capped, make_plan
-from ..parallel.specs import MAX_RANKS, Pipeline, Request
+from ..parallel.specs import MAX_RANKS, Pipeline
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
 # No pool has measured them, so the layout is chosen as for a mid-range card on PCIe 4.
@@ -40,15 +38,7 @@ def plan_for(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -
     budgets = capped(budgets, pipeline.parallel)
     machine = Machine(devices, Hardware((_FLOPS,) * len(devices), ("",) * len(devices), _LINK, _LINK), budgets)
     dtype = pipeline.dtype if pipeline.dtype != "auto" else "fp32" if "cpu" in devices else "bf16"
-    path = Path(pipeline.model).expanduser()
-    if path.is_file() and path.suffix != ".json":
-        file = open_file(path)
-        family, loras = file.family, [*pipeline.loras, *filter(None, [settings.get("stage2_lora")])]
-        work = family.file_work(Request(**{**family.defaults, **settings}))
-        model, shape = describe_model(path, family, dtype, pipeline.quantize), family.shape(file.source.config)
-        job = Job(model, shape, [work], sum(Path(lora.path).stat().st_size for lora in loras))
-    else:
-        job = Outline.of(pipeline, find_folder(pipeline.model, None), settings).job(dtype)
+    job = Outline.of(pipeline, find_folder(pipeline.model, None), settings).job(dtype)
     return job, machine, make_plan(job, pipeline.parallel, machine)
 
 

@@ -38,7 +38,7 @@ def status() -> dict[str, Any]:
     pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
     ranks = [{"device": rank["device"], "name": rank["name"]} for rank in pool.ranks] if pool else []
     for rank, memory in zip(ranks, ENGINE.memory, strict=False):
-        models = [model_name(Path(model.path)) for model, _ in memory["models"]]
+        models = [model_name(Path(model.path)) for model in memory["models"]]
         rank |= {"held": memory["held"], "total": memory["total"], "models": models}
     job = report and {
         "model": report.model,

@@ -50,7 +50,6 @@ class Engine:
     def __init__(self, command: Sequence[str] = COMMAND, deadlines: Deadlines | None = None) -> None:
         self.command, self.deadlines = command, deadlines
         self.pool: Pool | None = None
-        self.ready: Any = None  # names the state that the last drop-in step left the workers in
         self.memory: list[dict[str, Any]] = []  # each rank's last `status`
         self.report: Report | None = None
         self.error = ""
@@ -83,7 +82,6 @@ class Engine:
                 yield
                 self.error = ""
             except BaseException as error:
-                self.ready = None
                 if isinstance(error, LockstepError) and not isinstance(error, Cancelled):
                     self.error = str(error)
                 raise
@@ -118,7 +116,6 @@ class Engine:
 
     def _free(self, method: str) -> None:
         with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
-            self.ready = None
             if self.pool and self.pool.supervisor.alive():
                 self.pool.supervisor.call(method, "load", Watcher())
                 self.survey(self.pool, Watcher())
@@ -126,7 +123,7 @@ class Engine:
 
     def stop(self) -> None:
         """Ends the workers at once. A job that is running fails."""
-        pool, self.pool, self.ready, self.memory = self.pool, None, None, []
+        pool, self.pool, self.memory = self.pool, None, []
         if pool:
             pool.supervisor.close()
             self.changed()

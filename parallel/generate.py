@@ -125,7 +125,7 @@ def generate(
         folder = find_folder(pipeline.model, downloading)
         outline = Outline.of(pipeline, folder, settings | {"prompt": prompt}, video)
         check_degrees(pipeline.parallel, len(devices), max(work.branches for work in outline.works))
-        engine.ready, report.model = None, f"{outline.family.name} ({Path(pipeline.model).name})"
+        report.model = f"{outline.family.name} ({Path(pipeline.model).name})"
         result = _Run(engine, engine.pool_for(devices, watcher, report), outline, watcher, report).result()
         log.info("Lockstep: %s", report)
         return result

@@ -2,22 +2,17 @@
 
 import logging
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError
-from safetensors.torch import save_file
-
 from .engine import Engine
-from .errors import InputError
 from .planner import GB, Job, Machine, Plan, capped, estimate, make_plan
 from .pool.startup import Pool
 from .specs import Model, Parallel
 from .watcher import Watcher
 from .weights.checkpoint import fingerprint
-from .weights.patches import Patch
 
 log = logging.getLogger(__name__)
 _HEADROOM = 1.5 * GB  # asked of the host on top of the estimate
@@ -69,7 +64,6 @@ def load_model(
     plan: Plan,
     parallel: Parallel,
     watcher: Watcher,
-    patches: Sequence[Patch] = (),
     **more: Any,
 ) -> Model:
     """`more` is for Residents.load. Gives the model as placed.
@@ -78,30 +72,16 @@ def load_model(
     """
     model, supervisor, name = replace(model, placement=plan.placement), pool.supervisor, secrets.token_hex(4)
     leaders = {peer.host: peer.rank for peer in supervisor.peers}.values()
-    loaded = all(any(held == model for held, _ in rank["models"]) for rank in engine.survey(pool, watcher))
+    loaded = all(model in rank["models"] for rank in engine.survey(pool, watcher))
     if not loaded:
         log.info("Loading %s with weights: %s.", model.path, plan)
     quantized = name if not loaded and model.quantize != "none" and plan.placement == "offload" else ""
-    factors = f"{name}.safetensors" if patches and len(leaders) == 1 else ""
     more |= {"weights": plan.weights, "working": plan.working, "resident": plan.loras_resident}
     try:
         if quantized:
             supervisor.call("quantize", "load", watcher, leaders, model=model, folder=quantized)
-        sent = _write_factors(patches, supervisor.scratch / factors) if factors else [vars(p) for p in patches]
-        files = {"quantized": quantized, "factors": factors}
-        supervisor.call("load", "load", watcher, model=model, parallel=parallel, patches=sent, **files, **more)
+        supervisor.call("load", "load", watcher, model=model, parallel=parallel, quantized=quantized, **more)
     finally:
-        if (quantized or factors) and supervisor.alive():
+        if quantized and supervisor.alive():
             supervisor.call("discard", "load", Watcher(), leaders)
     return model
-
-
-def _write_factors(patches: Sequence[Patch], path: Path) -> list[dict[str, Any]]:
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        save_file({str(id(t)): t.contiguous().cpu() for patch in patches for t in patch.tensors}, path)
-    except (OSError, SafetensorError) as error:
-        raise InputError(
-            f"The LoRAs cannot be written to {path.parent} ({error}). Set TMPDIR to a larger disk."
-        ) from None
-    return [vars(patch) | {"tensors": [str(id(t)) for t in patch.tensors]} for patch in patches]

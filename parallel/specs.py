@@ -216,7 +216,7 @@ class Request(_Spec):
 class Model:
     """One transformer as the workers hold it. Equal specs need no reload."""
 
-    path: str  # a single file, or a transformer's folder inside a diffusers folder
+    path: str  # a transformer's folder inside a diffusers folder
     family: str
     dtype: str
     quantize: str

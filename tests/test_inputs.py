@@ -10,12 +10,12 @@ from multiprocessing import AuthenticationError
 import pytest
 import torch
 from comfyui_lockstep import InputError, Lora, Parallel
-from comfyui_lockstep.parallel.catalog import open_file
-from comfyui_lockstep.parallel.families import FAMILIES
 from comfyui_lockstep.parallel.folder import hub_id
 from comfyui_lockstep.parallel.pool import protocol
 from comfyui_lockstep.parallel.pool.protocol import Channel, ProtocolError, decode, encode
 from comfyui_lockstep.parallel.specs import Request, parse_devices
+from comfyui_lockstep.parallel.weights.checkpoint import Checkpoint
+from comfyui_lockstep.parallel.weights.formats import read_weights
 from comfyui_lockstep.parallel.weights.lora import read_lora
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -121,8 +121,7 @@ def test_a_message_past_the_limit_is_refused_before_it_is_built():
         encode({"type": "x", "value": torch.zeros(1).expand(2**33)})
 
 
-_KEYS = [family.marker for family in FAMILIES.values() if family.marker] + ["img_in.weight", "img_in.weight_scale"]
-_KEYS += ["img_in.comfy_quant", "double_blocks.0.img_attn.qkv.weight", "patchify_proj.weight", "cap_embedder.1.weight"]
+_KEYS = ["a.weight", "a.weight_scale", "a.input_scale", "a.bias", "b.weight", "b.weight_scale"]
 _LORA_KEYS = [f"a.{part}" for part in ("lora_up.weight", "lora_down.weight", "alpha", "diff", "lokr_w1", "lokr_w2_b")]
 _tensors = st.builds(
     lambda shape, dtype: torch.zeros(shape).to(dtype),
@@ -130,9 +129,8 @@ _tensors = st.builds(
     st.sampled_from([torch.float32, torch.uint8, torch.int8, torch.float8_e4m3fn]),
 )
 _metadata = st.dictionaries(
-    st.sampled_from(["config", "_quantization_metadata", "lora_adapter_metadata"]),
-    st.text(max_size=5)
-    | trees(st.sampled_from(["layers", "img_in", "format", "transformer", "lora_alpha"])).map(json.dumps),
+    st.sampled_from(["format", "lora_adapter_metadata"]),
+    st.text(max_size=5) | trees(st.sampled_from(["alpha_pattern", "transformer", "lora_alpha"])).map(json.dumps),
     min_size=1,
 )
 
@@ -153,8 +151,10 @@ def test_no_header_crashes_the_model_loader(tmp_path_factory, data, suffix):
     path = tmp_path_factory.getbasetemp() / f"fuzzed módel{suffix}"
     path.unlink(missing_ok=True)
     path.write_bytes(data)
-    with pytest.raises(InputError, match="fuzzed módel"):
-        open_file(path)
+    try:
+        read_weights(Checkpoint([path]))
+    except InputError as error:
+        assert "fuzzed módel" in str(error)
 
 
 @settings(seeded, max_examples=500)

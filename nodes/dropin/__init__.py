@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from ...parallel.dependencies import check_dependencies
-from ...parallel.errors import LockstepError
 from ...parallel.specs import Parallel
 from .. import host
 from ..inputs import CATEGORY, PARALLEL, choice
@@ -21,15 +20,9 @@ _WEIGHT_DTYPES = {
 
 def _load(path: Path, quantize: str, parallel: Parallel | None) -> Any:
     check_dependencies()
-    try:
-        from .model import load_model
+    import comfy.sd
 
-        return load_model(path, quantize, parallel or Parallel())
-    except (ImportError, AttributeError, TypeError) as error:
-        raise LockstepError(
-            f"This node was tested with ComfyUI {TESTED_WITH}, and yours differs in something that it needs ({error}). "
-            "Update Lockstep, or use Lockstep Load Pipeline, which does not depend on it."
-        ) from error
+    return comfy.sd.load_diffusion_model(str(path))
 
 
 class LockstepLoadDiffusionModel:

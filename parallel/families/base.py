@@ -1,7 +1,7 @@
 """What a family is: data and a few functions, none of which sees a rank.
 
-`outline`, `shape` and the methods for single files run in the caller's process, so a family's module imports diffusers
-only inside its other methods. Latents are lists of tensors laid out as ComfyUI's are, normalised for the transformer.
+`outline`, `shape` and `vae_values` run in the caller's process, so a family's module imports diffusers only inside its
+other methods. Latents are lists of tensors laid out as ComfyUI's are, normalised for the transformer.
 """
 
 import logging
@@ -25,7 +25,6 @@ from .solvers import Latents, Solver
 
 log = logging.getLogger(__name__)
 Arguments = dict[str, Any]
-Shapes = Mapping[str, Sequence[int]]
 PER_TOKEN_TIME = 24  # further activations, in widths, when each token has a timestep of its own
 _COMMON = {"prompt", "negative", "width", "height", "seed", "steps", "cfg", "images"}
 
@@ -58,8 +57,6 @@ class Family(ABC):
     refiners: ClassVar[tuple[str, ...]] = ()  # those of them that the step cache leaves alone
     carried: ClassVar[tuple[str, ...]] = ("hidden_states",)  # a block's arguments that it returns, in that order
     main: ClassVar[int] = 0  # which of those is the picture
-    patch_area: ClassVar[int] = 4  # latent positions in a token
-    token_size: ClassVar[tuple[int, int]] = (4, 16)  # frames in a token, and its side in pixels
 
     latent_format: ClassVar[str]  # ComfyUI's name for it, for previews; of several, the one whose channels fit
     decode_values: ClassVar[
@@ -67,11 +64,7 @@ class Family(ABC):
     ]  # alive at the VAE's peak, for each pixel of a frame and each channel of its top level
     decode_tile: ClassVar[int]  # the side of the VAE's tiles, in pixels
 
-    marker: ClassVar[str] = ""  # a key that single files of this family alone have
-    naming: ClassVar[Naming] = Naming()
-    host_keys: ClassVar[str] = "(?!)"  # a pattern for the keys of a single file that run in ComfyUI's process
-    core_class: ClassVar[str] = ""  # in comfy.supported_models, if ComfyUI's own choice will not do
-    core_options: ClassVar[tuple[str, ...]] = ()  # the transformer_options that `from_core` takes
+    naming: ClassVar[Naming] = Naming()  # for LoRAs that use the makers' names
 
     @abstractmethod
     def shape(self, config: Arguments) -> Shape: ...
@@ -89,7 +82,7 @@ class Family(ABC):
 
     @abstractmethod
     def predict(self, model: Any, *args: Any, **kwargs: Any) -> Latents:
-        """One forward on whole inputs. Both routes end here."""
+        """One forward on whole inputs."""
 
     @abstractmethod
     def finish(self, parts: Components, latents: Latents) -> Latents:
@@ -106,33 +99,6 @@ class Family(ABC):
         """The values alive at the VAE's peak."""
         channels = vae.get("base_dim") or (vae.get("decoder_block_out_channels") or vae["block_out_channels"])[0]
         return self.decode_values * channels * height * width
-
-    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
-        """The diffusers config of a single file, from its weights' shapes under diffusers' names."""
-        raise NotImplementedError
-
-    def core_config(self, config: Arguments) -> Arguments:
-        """What ComfyUI's detection takes for granted, as this file has it."""
-        return {}
-
-    def follow_core(self, model: Any) -> None:  # noqa: B027
-        """Hooks a single file's model so that its blocks compute what ComfyUI's do."""
-
-    from_core: Callable[..., Arguments]
-    """(config, x, timestep, context, **ComfyUI's keywords) to `predict`'s arguments. Other keywords are refused."""
-
-    def core_work(self, arguments: Arguments) -> Work:
-        """The size of a forward, from `from_core`'s arguments."""
-        images = (arguments["latents"], *arguments.get("references", ()))
-        tokens = sum(image.shape[2:].numel() for image in images) // self.patch_area
-        extra = PER_TOKEN_TIME * ("timestep" in arguments and arguments["timestep"].ndim > 1)
-        return Work("sample", max(1, tokens), 1, 1, len(images[0]), activations=extra)
-
-    def file_work(self, request: Request) -> Work:
-        """The size of a step on a single file, whose VAE is not at hand."""
-        frames, side = self.token_size
-        tokens = ((request.frames - 1) // frames + 1) * (request.height // side) * (request.width // side)
-        return Work("sample", max(1, tokens), 1 + (request.cfg != 1), request.steps, request.batch_size)
 
     def check_settings(self, request: Request) -> None:
         for setting in fields(request):
@@ -209,10 +175,6 @@ def noise(shape: Sequence[int], generator: torch.Generator, dtype: torch.dtype =
 
 def per_item(value: float, like: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.full((len(like),), value, dtype=dtype, device=like.device)
-
-
-def count_blocks(shapes: Shapes, name: str) -> int:
-    return len({key.split(".")[1] for key in shapes if key.startswith(f"{name}.")})
 
 
 def _statistics(parts: Components, like: Tensor) -> tuple[Tensor, Tensor]:

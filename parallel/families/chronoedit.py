@@ -32,7 +32,6 @@ class ChronoEdit(Wan):
     video = False
     settings = ("batch_size", "reasoning_steps", "reasoning_frames")
     defaults: ClassVar = {"width": 1280, "height": 720, "steps": 50, "cfg": 5.0}
-    marker = ""
 
     def frames(self, request: Request) -> int:
         if not request.reasoning_steps and request.reasoning_frames != Request.reasoning_frames:

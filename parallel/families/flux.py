@@ -1,8 +1,7 @@
 """FLUX.1 dev, schnell and Kontext. Attention is joint over [text, image]; Kontext's reference extends the image."""
 
 import logging
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -15,9 +14,9 @@ from ..folder import Folder
 from ..specs import Request
 from ..weights.components import Components
 from ..weights.naming import Naming
-from .base import Arguments, Shapes, count_blocks, warn_if_cut
+from .base import Arguments, warn_if_cut
 from .solvers import Latents
-from .still import Still, core_origins, pack, positions, residuals, unpack, unrounded_time
+from .still import Still, grid, pack, unpack
 
 log = logging.getLogger(__name__)
 _QKV = {"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}
@@ -39,8 +38,6 @@ class Flux(Still):
     plan = (
         Cut("", "hidden_states", "image"),
         Cut("", "img_ids", "image", dim=0),
-        Cut("", "controlnet_block_samples", "image"),
-        Cut("", "controlnet_single_block_samples", "image"),
         Cut("", "encoder_hidden_states", "text"),
         Cut("", "txt_ids", "text", dim=0),
         Attend("transformer_blocks.*.attn", ("text", "image")),
@@ -49,7 +46,6 @@ class Flux(Still):
         Gather("proj_out", "image"),
     )
 
-    marker = "double_blocks.0.img_mod.lin.weight"
     naming = Naming(
         {
             "^img_in": "x_embedder",
@@ -124,72 +120,28 @@ class Flux(Still):
         time: Tensor,
         text: Tensor,
         pooled: Tensor,
-        guidance: Tensor | None,
+        guidance: Tensor,
         references: Sequence[Tensor] = (),
-        method: str | None = None,
-        control: Mapping[str, Any] | None = None,
     ) -> Latents:
-        images, control = [latents, *references], control or {}
+        images = [latents, *references]
         tokens = pack(images).to(text.dtype)
-        with ExitStack() as hooks:
-            if method:  # the drop-in route
-                hooks.enter_context(unrounded_time(model, time * 1000))
-            if not model.config.guidance_embeds:
-                guidance = None
-            elif guidance is None:  # ComfyUI's FluxDisableGuidance
-                guidance, embedder = time, model.time_text_embed.guidance_embedder
-                hooks.enter_context(embedder.register_forward_hook(lambda module, args, out: out * 0))
-            out = model(
-                hidden_states=tokens,
-                encoder_hidden_states=text,
-                pooled_projections=pooled,
-                timestep=time,
-                guidance=guidance,
-                img_ids=positions(images, core_origins(method or "index", latents, references)),
-                txt_ids=tokens.new_zeros(text.shape[1], 3, dtype=torch.float32),
-                controlnet_block_samples=residuals(control.get("input", ()), model.transformer_blocks, tokens),
-                controlnet_single_block_samples=residuals(
-                    control.get("output", ()), model.single_transformer_blocks, tokens
-                ),
-            ).sample
+        out = model(
+            hidden_states=tokens,
+            encoder_hidden_states=text,
+            pooled_projections=pooled,
+            timestep=time,
+            guidance=guidance if model.config.guidance_embeds else None,
+            img_ids=_positions(images),
+            txt_ids=tokens.new_zeros(text.shape[1], 3, dtype=torch.float32),
+        ).sample
         return [unpack(out, latents)]
 
-    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
-        width, channels = shapes["x_embedder.weight"]
-        return {
-            "in_channels": channels,
-            "out_channels": shapes["proj_out.weight"][0],
-            "num_layers": count_blocks(shapes, "transformer_blocks"),
-            "num_single_layers": count_blocks(shapes, "single_transformer_blocks"),
-            "num_attention_heads": width // 128,
-            "attention_head_dim": 128,
-            "joint_attention_dim": shapes["context_embedder.weight"][1],
-            "pooled_projection_dim": shapes["time_text_embed.text_embedder.linear_1.weight"][1],
-            "guidance_embeds": "time_text_embed.guidance_embedder.linear_1.weight" in shapes,
-        }
 
-    def from_core(
-        self,
-        config: Arguments,
-        x: Tensor,
-        timestep: Tensor,
-        context: Tensor,
-        y: Tensor | None = None,
-        guidance: Tensor | None = None,
-        ref_latents: Sequence[Tensor] = (),
-        ref_latents_method: str = "offset",
-        control: Mapping[str, Any] | None = None,
-    ) -> Arguments:
-        if ref_latents and ref_latents_method == "index_timestep_zero":
-            raise InputError("FLUX.1 cannot use the reference method index_timestep_zero here. Choose index or offset.")
-        width = config["pooled_projection_dim"]
-        return {
-            "latents": x,
-            "time": timestep,
-            "text": context,
-            "pooled": x.new_zeros(len(x), width) if y is None else y[:, :width],
-            "guidance": guidance,
-            "references": ref_latents,
-            "method": ref_latents_method,
-            "control": control,
-        }
+def _positions(images: Sequence[Tensor]) -> Tensor:
+    """(number of the image, row, column) for each token of `pack(images)`."""
+    places = []
+    for number, image in enumerate(images):
+        rows, columns = (torch.arange(size, device=image.device) for size in grid(image))
+        index = torch.arange(number, number + 1, device=image.device)
+        places.append(torch.stack(torch.meshgrid(index, rows, columns, indexing="ij"), -1).view(-1, 3))
+    return torch.cat(places).float()

@@ -7,7 +7,6 @@ predictions of the clean latents.
 
 import logging
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -23,6 +22,7 @@ from ..errors import InputError
 from ..folder import Folder
 from ..specs import Request
 from ..weights.components import Components
+from ..weights.naming import Naming
 from .base import (
     PER_TOKEN_TIME,
     Arguments,
@@ -36,7 +36,6 @@ from .base import (
     to_pixels,
     warn_if_cut,
 )
-from .ltx2_files import Ltx2Files
 from .solvers import Latents, Solver, even_sigmas, solver_for
 
 log = logging.getLogger(__name__)
@@ -70,7 +69,7 @@ def _denormalise(parts: Components, latents: Tensor) -> Tensor:
     return latents * deviation + mean
 
 
-class Ltx2(Ltx2Files, Family):
+class Ltx2(Family):
     name = "LTX-2"
     pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
     needs = (*Family.needs, "audio_vae", "vocoder", "connectors")
@@ -87,7 +86,6 @@ class Ltx2(Ltx2Files, Family):
 
     blocks = ("transformer_blocks",)
     carried = ("hidden_states", "audio_hidden_states")
-    patch_area, token_size = 1, (_TIME, _SPACE)
     plan = (
         Cut("", "hidden_states", "video"),
         Cut("", "timestep", "video"),
@@ -95,6 +93,19 @@ class Ltx2(Ltx2Files, Family):
         Attend("transformer_blocks.*.attn1", ("video",), unless="all_perturbed"),
         Attend("transformer_blocks.*.video_to_audio_attn", ("video",), whole_queries=True),
         Gather("proj_out", "video"),
+    )
+
+    naming = Naming(
+        {
+            "patchify_proj": "proj_in",
+            "^av_ca_(video|audio)_scale_shift_adaln_single": r"av_cross_attn_\1_scale_shift",
+            "^av_ca_a2v_gate_adaln_single": "av_cross_attn_video_a2v_gate",
+            "^av_ca_v2a_gate_adaln_single": "av_cross_attn_audio_v2a_gate",
+            "prompt_adaln_single": "prompt_adaln",
+            "adaln_single": "time_embed",
+            "scale_shift_table_a2v_ca_(video|audio)": r"\1_a2v_cross_attn_scale_shift_table",
+            "([qk])_norm": r"norm_\1",
+        }
     )
 
     def shape(self, config: Arguments) -> Shape:
@@ -214,35 +225,27 @@ class Ltx2(Ltx2Files, Family):
         text: Tensor,
         audio_text: Tensor,
         fps: float,
-        mask: Tensor | None = None,
         stg_blocks: Sequence[int] = (),
         isolate: bool = False,
-        core: bool = False,
     ) -> Latents:
-        """Timesteps are [batch] or [batch, tokens]. With `core`, the exchange between modalities is timed as there."""
+        """`timestep` is [batch] or [batch, tokens], and `audio_timestep` is [batch]."""
         batch, _, frames, height, width = latents.shape
-        sigma, audio_sigma = (time.reshape(batch, -1).amax(1) for time in (timestep, audio_timestep))
-        with ExitStack() as hooks:
-            if core:
-                self.time_gates_as_core(model, hooks, sigma, audio_sigma)
-            video, sound = model(
-                hidden_states=rearrange(latents, "b c f h w -> b (f h w) c").to(text.dtype),
-                audio_hidden_states=rearrange(audio, "b c t m -> b t (c m)").to(text.dtype),
-                encoder_hidden_states=text,
-                audio_encoder_hidden_states=audio_text,
-                encoder_attention_mask=mask,
-                audio_encoder_attention_mask=mask,
-                timestep=timestep,
-                audio_timestep=audio_timestep,
-                sigma=sigma if core else audio_sigma,
-                audio_sigma=audio_sigma,
-                video_coords=model.rope.prepare_video_coords(batch, frames, height, width, latents.device, fps),
-                audio_num_frames=audio.shape[2],
-                spatio_temporal_guidance_blocks=list(stg_blocks),
-                isolate_modalities=isolate,
-                use_cross_timestep=not core,
-                return_dict=False,
-            )
+        video, sound = model(
+            hidden_states=rearrange(latents, "b c f h w -> b (f h w) c").to(text.dtype),
+            audio_hidden_states=rearrange(audio, "b c t m -> b t (c m)").to(text.dtype),
+            encoder_hidden_states=text,
+            audio_encoder_hidden_states=audio_text,
+            timestep=timestep,
+            audio_timestep=audio_timestep,
+            sigma=audio_timestep,
+            audio_sigma=audio_timestep,
+            video_coords=model.rope.prepare_video_coords(batch, frames, height, width, latents.device, fps),
+            audio_num_frames=audio.shape[2],
+            spatio_temporal_guidance_blocks=list(stg_blocks),
+            isolate_modalities=isolate,
+            use_cross_timestep=True,
+            return_dict=False,
+        )
         return [
             rearrange(video, "b (f h w) c -> b c f h w", h=height, w=width),
             rearrange(sound, "b t (c m) -> b c t m", m=audio.shape[3]),

@@ -3,8 +3,7 @@
 RoPE depends on the whole of both streams, so it is computed whole and then cut.
 """
 
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -19,8 +18,6 @@ from ..specs import Request
 from ..weights.components import Components
 from .base import (
     Arguments,
-    Shapes,
-    count_blocks,
     denormalise_channels,
     guide,
     normalise_channels,
@@ -28,7 +25,7 @@ from .base import (
     warn_if_cut,
 )
 from .solvers import Latents
-from .still import Still, core_origins, grid, pack, positions, residuals, unpack, unrounded_time
+from .still import Still, grid, pack, unpack
 
 _MAX_TEXT = 1024
 
@@ -53,7 +50,6 @@ class QwenImage(Still):
     carried, main = ("encoder_hidden_states", "hidden_states"), 1
     plan = (
         Cut("", "hidden_states", "image"),
-        Cut("", "controlnet_block_samples", "image"),
         Cut("pos_embed", 0, "image", dim=0),
         Cut("pos_embed", 1, "text", dim=0),
         Cut("transformer_blocks.0", "encoder_hidden_states", "text"),
@@ -62,9 +58,6 @@ class QwenImage(Still):
         Attend("transformer_blocks.*.attn", ("text", "image")),
         Gather("proj_out", "image"),
     )
-
-    marker = "transformer_blocks.0.img_mod.1.weight"
-    host_keys = "__index_timestep_zero__"
 
     def shape(self, config: Arguments) -> Shape:
         heads, width = config["num_attention_heads"], config["attention_head_dim"]
@@ -121,85 +114,13 @@ class QwenImage(Still):
         text: Tensor,
         mask: Tensor | None,
         references: Sequence[Tensor] = (),
-        method: str | None = None,
-        control: Mapping[str, Any] | None = None,
     ) -> Latents:
-        """`method` is how ComfyUI arranges the references; without it, positions are diffusers' own."""
         images = [latents, *references]
-        tokens = pack(images).to(text.dtype)
-        with ExitStack() as hooks:
-            if method:
-                for module in (model, *model.transformer_blocks):
-                    module.zero_cond_t = bool(references) and method == "index_timestep_zero"
-                hooks.enter_context(unrounded_time(model, torch.cat([time, 0 * time]) if model.zero_cond_t else time))
-                rope = _core_rope(model.pos_embed, images, method, text.shape[1])
-                hooks.enter_context(model.pos_embed.register_forward_hook(lambda *_: rope, prepend=True))
-            out = model(
-                hidden_states=tokens,
-                encoder_hidden_states=text,
-                encoder_hidden_states_mask=mask,
-                timestep=time,
-                img_shapes=[[(1, *grid(image)) for image in images]] * len(latents),
-                controlnet_block_samples=residuals((control or {}).get("input", ()), model.transformer_blocks, tokens),
-            ).sample
+        out = model(
+            hidden_states=pack(images).to(text.dtype),
+            encoder_hidden_states=text,
+            encoder_hidden_states_mask=mask,
+            timestep=time,
+            img_shapes=[[(1, *grid(image)) for image in images]] * len(latents),
+        ).sample
         return [unpack(out, latents)]
-
-    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
-        width, channels = shapes["img_in.weight"]
-        return {
-            "in_channels": channels,
-            "out_channels": shapes["proj_out.weight"][0] // 4,
-            "num_layers": count_blocks(shapes, "transformer_blocks"),
-            "num_attention_heads": width // 128,
-            "attention_head_dim": 128,
-            "joint_attention_dim": shapes["txt_in.weight"][1],
-            "zero_cond_t": self.host_keys in shapes,
-        }
-
-    def core_config(self, config: Arguments) -> Arguments:
-        return {key: config[key] for key in ("num_attention_heads", "joint_attention_dim")}
-
-    def from_core(
-        self,
-        config: Arguments,
-        x: Tensor,
-        timestep: Tensor,
-        context: Tensor,
-        attention_mask: Tensor | None = None,
-        ref_latents: Sequence[Tensor] = (),
-        ref_latents_method: str | None = None,
-        control: Mapping[str, Any] | None = None,
-    ) -> Arguments:
-        if any(image.shape[2] != 1 for image in (x, *ref_latents)):
-            raise InputError("Qwen-Image got a latent with several frames. Use an empty latent for images.")
-        if attention_mask is not None and attention_mask.is_floating_point():
-            if ((attention_mask != 0) & (attention_mask > -1e4)).any():
-                raise InputError("Qwen-Image got an attention mask with weights, and takes only on or off here.")
-            attention_mask = attention_mask == 0  # ComfyUI adds such a mask to the scores
-        method = ref_latents_method or ("index_timestep_zero" if config["zero_cond_t"] else "index")
-        return {
-            "latents": x,
-            "time": timestep,
-            "text": context,
-            "mask": None if attention_mask is None or attention_mask.all() else attention_mask.bool(),
-            "references": ref_latents,
-            "method": "offset" if method == "uxo" else method,
-            "control": control,
-        }
-
-
-def _core_rope(embed: Any, images: Sequence[Tensor], method: str, length: int) -> tuple[Tensor, Tensor]:
-    """ComfyUI rounds an odd grid's centre the other way, and starts the text after the target alone."""
-    origins = [
-        (index, top - grid(image)[0] // 2, left - grid(image)[1] // 2)
-        for image, (index, top, left) in zip(images, core_origins(method, images[0], images[1:]), strict=True)
-    ]
-    device, start = images[0].device, max(grid(images[0])) // 2
-    text = torch.arange(start, start + length, device=device)[:, None].expand(-1, 3)
-
-    def rotations(places: Tensor) -> Tensor:
-        rates = [embed.theta ** -(torch.arange(0, n, 2, device=device) / n) for n in embed.axes_dim]
-        angles = torch.cat([places[:, axis, None] * rate for axis, rate in enumerate(rates)], 1)
-        return torch.polar(torch.ones_like(angles), angles)
-
-    return rotations(positions(images, origins)), rotations(text)

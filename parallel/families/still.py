@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -124,67 +123,18 @@ def _steps(request: Request) -> range:
     return range(int(request.steps - request.steps * request.denoise), request.steps)
 
 
-def pad_to_patches(latents: Tensor) -> Tensor:
-    """Odd sides, which only ComfyUI sends, wrap round as they do there."""
-    for dim in (-2, -1):
-        if latents.shape[dim] % 2:
-            latents = torch.cat([latents, latents.narrow(dim, 0, 1)], dim)
-    return latents
-
-
 def grid(latents: Tensor) -> tuple[int, int]:
-    return (latents.shape[-2] + 1) // 2, (latents.shape[-1] + 1) // 2
+    """Rows and columns of tokens."""
+    return latents.shape[-2] // 2, latents.shape[-1] // 2
 
 
 def pack(images: Sequence[Tensor]) -> Tensor:
     """The first image's tokens followed by its references', [batch, tokens, channels × 4]."""
-    packed = [rearrange(pad_to_patches(x), "b c ... (h p) (w q) -> b (... h w) (c p q)", p=2, q=2) for x in images]
+    packed = [rearrange(image, "b c ... (h p) (w q) -> b (... h w) (c p q)", p=2, q=2) for image in images]
     return torch.cat([tokens.expand(len(images[0]), -1, -1) for tokens in packed], 1)
 
 
 def unpack(tokens: Tensor, like: Tensor) -> Tensor:
     height, width = grid(like)
     image = rearrange(tokens[:, : height * width], "b (h w) (c p q) -> b c (h p) (w q)", h=height, p=2, q=2)
-    return image[..., : like.shape[-2], : like.shape[-1]].reshape(len(like), -1, *like.shape[2:])
-
-
-def positions(images: Sequence[Tensor], origins: Sequence[Sequence[int]]) -> Tensor:
-    """(index, row, column) for each token of `pack(images)`, each image counting from its origin."""
-    spans = [
-        [torch.arange(start, start + size, device=x.device) for start, size in zip(origin, (1, *grid(x)), strict=True)]
-        for x, origin in zip(images, origins, strict=True)
-    ]
-    return torch.cat([torch.stack(torch.meshgrid(*axes, indexing="ij"), -1).view(-1, 3) for axes in spans]).float()
-
-
-def core_origins(method: str, target: Tensor, references: Sequence[Tensor]) -> list[tuple[int, int, int]]:
-    """Where ComfyUI's ways of arranging references put the target and each reference."""
-    origins, height, width = [(0, 0, 0)], 0, 0
-    for number, reference in enumerate(references, 1):
-        rows, columns = reference.shape[-2:]
-        if method in ("index", "index_timestep_zero"):
-            index, top, left = number, 0, 0
-        elif method == "uxo":
-            index, top, left = 0, 2 * grid(target)[0] + height, 2 * grid(target)[1] + width
-            height, width = height + rows, width + columns
-        else:
-            index, (top, left) = 1, (0, width) if rows + height > columns + width else (height, 0)
-            height, width = max(height, rows + top), max(width, columns + left)
-        origins.append((index, (top + 1) // 2, (left + 1) // 2))
-    return origins
-
-
-def unrounded_time(model: Any, time: Tensor) -> Any:
-    """Embeds this fp32 time, as ComfyUI does, where diffusers rounds it to the model's dtype. Gives the hook."""
-    return model.time_text_embed.register_forward_pre_hook(lambda module, args: (time, *args[1:]))
-
-
-def residuals(samples: Sequence[Tensor | None], blocks: Sequence[Any], tokens: Tensor) -> list[Tensor] | None:
-    """A ControlNet's residuals with one for every block and a value for every token, as diffusers takes them."""
-    if not samples:
-        return None
-    samples = [*samples, *[None] * len(blocks)][: len(blocks)]
-    return [
-        tokens.new_zeros(()) if x is None else F.pad(x.to(tokens.dtype), (0, 0, 0, tokens.shape[1] - x.shape[1]))
-        for x in samples
-    ]
+    return image.reshape(len(like), -1, *like.shape[2:])

@@ -1,13 +1,10 @@
 """Wan 2.1 and 2.2, from text or an image. Only self-attention is sharded: the context stays whole and sends nothing.
 
-2.2's pair of transformers makes two stages. Single files of ChronoEdit are Wan files too.
+2.2's pair of transformers makes two stages.
 """
 
 import logging
-from collections.abc import Mapping
-from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
 from typing import Any, ClassVar
 
 import torch
@@ -25,10 +22,8 @@ from .base import (
     PER_TOKEN_TIME,
     Arguments,
     Family,
-    Shapes,
     Stage,
     branch_prompts,
-    count_blocks,
     denormalise_channels,
     encode_pixels,
     guide,
@@ -40,7 +35,7 @@ from .base import (
     warn_if_cut,
 )
 from .solvers import Latents, solver_for
-from .still import grid, pad_to_patches
+from .still import grid
 
 log = logging.getLogger(__name__)
 _TEXT = 512  # diffusers finds the image part of the context as its length less this
@@ -67,8 +62,6 @@ class Wan(Family):
         Gather("proj_out", "video"),
     )
 
-    marker = "head.modulation"
-    core_options = ("rope_options",)
     naming = Naming(
         {
             "^time_embedding.0": "condition_embedder.time_embedder.linear_1",
@@ -186,71 +179,10 @@ class Wan(Family):
         return [denormalise_channels(parts, latents[0])]
 
     def predict(
-        self,
-        model: Any,
-        latents: Tensor,
-        timestep: Tensor,
-        text: Tensor,
-        image: Tensor | None = None,
-        rope: Mapping[str, float] | None = None,
+        self, model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None = None
     ) -> Latents:
-        """`timestep` is [batch], or [batch, frames]. `rope` is ComfyUI's ScaleROPE."""
+        """`timestep` is [batch], or [batch, frames]."""
         if timestep.ndim == 2:
-            timestep = timestep.repeat_interleave(grid(latents)[0] * grid(latents)[1], 1)
-        with ExitStack() as hooks:
-            if rope:
-                scaled = _scaled_rope(model.rope, latents, rope)
-                hooks.enter_context(model.rope.register_forward_hook(lambda *_: scaled, prepend=True))
-            out = model(pad_to_patches(latents).to(text.dtype), timestep, text, image).sample
-        return [out[..., : latents.shape[-2], : latents.shape[-1]]]
-
-    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
-        width, channels = shapes["patch_embedding.weight"][:2]
-        image = shapes.get("condition_embedder.image_embedder.norm1.weight")
-        return {
-            "num_attention_heads": width // 128,
-            "attention_head_dim": 128,
-            "in_channels": channels,
-            "out_channels": shapes["proj_out.weight"][0] // 4,
-            "text_dim": shapes["condition_embedder.text_embedder.linear_1.weight"][1],
-            "ffn_dim": shapes["blocks.0.ffn.net.2.weight"][1],
-            "num_layers": count_blocks(shapes, "blocks"),
-            "image_dim": image and image[0],
-            "added_kv_proj_dim": image and width,
-        }
-
-    def from_core(
-        self,
-        config: Arguments,
-        x: Tensor,
-        timestep: Tensor,
-        context: Tensor,
-        clip_fea: Tensor | None = None,
-        denoise_mask: Tensor | None = None,
-        rope_options: Mapping[str, float] | None = None,
-    ) -> Arguments:
-        """`denoise_mask` is already in `timestep`."""
-        if config["image_dim"] and clip_fea is None:
-            raise InputError("This model needs CLIP vision. Connect clip_vision_output on WanImageToVideo.")
-        if config["image_dim"] and context.shape[1] != _TEXT:
-            raise InputError(f"This model takes {_TEXT} text tokens, and got {context.shape[1]}. Shorten the prompt.")
-        if clip_fea is not None and not config["image_dim"]:
-            _mention_unused_vision()
-            clip_fea = None
-        return {"latents": x, "timestep": timestep, "text": context, "image": clip_fea, "rope": rope_options}
-
-
-@cache
-def _mention_unused_vision() -> None:
-    log.warning("This Wan model has no use for CLIP vision, so clip_vision_output has no effect.")
-
-
-def _scaled_rope(embed: Any, latents: Tensor, options: Mapping[str, float]) -> tuple[Tensor, Tensor]:
-    sizes, widths, angles = (latents.shape[2], *grid(latents)), (embed.t_dim, embed.h_dim, embed.w_dim), []
-    for axis, (name, size, width) in enumerate(zip("tyx", sizes, widths, strict=True)):
-        places = torch.arange(size, device=latents.device) * options.get(f"scale_{name}", 1.0)
-        rates = 10000.0 ** -(torch.arange(0, width, 2, device=latents.device) / width)
-        angle = (places + options.get(f"shift_{name}", 0.0))[:, None] * rates.repeat_interleave(2)
-        angles.append(angle.view([size if i == axis else 1 for i in range(3)] + [width]).expand(*sizes, width))
-    joined = torch.cat(angles, -1).view(1, -1, 1, sum(widths))
-    return joined.cos(), joined.sin()
+            rows, columns = grid(latents)
+            timestep = timestep.repeat_interleave(rows * columns, 1)
+        return [model(latents.to(text.dtype), timestep, text, image).sample]

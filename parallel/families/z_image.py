@@ -3,7 +3,7 @@
 The model pads each stream to 32 tokens itself. Its time is 1 − σ, and its output is the negative of the velocity.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, ClassVar
 
@@ -17,11 +17,9 @@ from ..folder import Folder
 from ..specs import Request
 from ..weights.components import Components
 from ..weights.naming import Naming
-from .base import Arguments, Shapes, Stage, count_blocks, guide, per_item, warn_if_cut
+from .base import Arguments, Stage, guide, per_item, warn_if_cut
 from .solvers import Latents
-from .still import Still, grid, pad_to_patches
-
-_POSITIONS = [1536, 512, 512]
+from .still import Still
 
 
 def _sharded(blocks: str, stream: str) -> tuple[Cut | Attend, ...]:
@@ -51,8 +49,6 @@ class ZImage(Still):
         Gather("all_final_layer.*", "joint"),
     )
 
-    marker = "cap_pad_token"
-    core_class = "ZImage"
     naming = Naming(
         {
             "^x_embedder": "all_x_embedder.2-1",
@@ -110,39 +106,6 @@ class ZImage(Still):
         return [replace(stage, steps=stage.steps[:guided]), unguided]
 
     def predict(self, model: Any, latents: Tensor, time: Tensor, text: Sequence[Tensor]) -> Latents:
-        images = pad_to_patches(latents).to(text[0].dtype)[:, :, None]
+        images = latents.to(text[0].dtype)[:, :, None]
         out = model(list(images), time, list(text)).sample
-        return [-torch.stack(out)[:, :, 0, : latents.shape[2], : latents.shape[3]]]
-
-    def file_config(self, shapes: Shapes, metadata: Mapping[str, str]) -> Arguments:
-        width, features = shapes["cap_embedder.1.weight"]
-        return {
-            "dim": width,
-            "n_heads": width // 128,
-            "n_kv_heads": width // 128,
-            "n_layers": count_blocks(shapes, "layers"),
-            "n_refiner_layers": count_blocks(shapes, "noise_refiner"),
-            "cap_feat_dim": features,
-            "axes_lens": _POSITIONS,
-        }
-
-    def core_config(self, config: Arguments) -> Arguments:
-        return {key: config[key] for key in ("n_heads", "n_kv_heads", "n_refiner_layers")} | {"axes_dims": [32, 48, 48]}
-
-    def from_core(
-        self,
-        config: Arguments,
-        x: Tensor,
-        timestep: Tensor,
-        context: Tensor,
-        num_tokens: int = 0,
-        attention_mask: Tensor | None = None,
-        clip_text_pooled: Tensor | None = None,
-    ) -> Arguments:
-        """ComfyUI's Z-Image reads none of the last three either."""
-        if context.shape[1] > _POSITIONS[0] - 32 or max(grid(x)) > _POSITIONS[1]:
-            raise InputError(
-                f"Z-Image takes up to {_POSITIONS[0] - 32} text tokens and 8192 pixels a side, "
-                f"and got {context.shape[1]} and {16 * max(grid(x))}."
-            )
-        return {"latents": x, "time": 1 - timestep, "text": context}
+        return [-torch.stack(out)[:, :, 0]]

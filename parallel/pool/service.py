@@ -1,6 +1,6 @@
 """The calls that a worker answers: start-up and memory here, and each route's in its own module.
 
-Only `connect`, `stage` and `predict` use collectives, so any other may be refused or cancelled on one rank alone.
+Only `connect` and `stage` use collectives, so any other may be refused or cancelled on one rank alone.
 """
 
 import gc
@@ -17,10 +17,8 @@ import torch.distributed as dist
 from ..errors import Cancelled, InputError
 from ..specs import Model, Parallel
 from ..version import VERSION
-from ..weights.checkpoint import Checkpoint, fingerprint
-from ..weights.patches import Patch
+from ..weights.checkpoint import fingerprint
 from . import link
-from .dropin_calls import DropinCalls
 from .pipeline_calls import PipelineCalls
 from .rank import Rank
 from .worker import Worker
@@ -81,7 +79,7 @@ class Service:
             (free, total), ours = torch.cuda.mem_get_info(self.device), torch.cuda.memory_reserved(self.device)
         else:
             free, total, ours = psutil.virtual_memory().available, psutil.virtual_memory().total, self.residents.nbytes
-        models = [[model, denoiser.bound] for model, denoiser in self.residents.denoisers.items()]
+        models = list(self.residents.denoisers)
         return {"free": free, "total": total, "ours": ours, "held": self.residents.nbytes, "models": models}
 
     def compare(self, files: dict[str, str]) -> None:
@@ -91,7 +89,7 @@ class Service:
 
     def end(self) -> None:
         """Forgets the job, and keeps the weights."""
-        self._routes = PipelineCalls(self.rank), DropinCalls(self.rank)
+        self._routes = (PipelineCalls(self.rank),)
         self.residents.trim()
 
     def unload(self) -> None:
@@ -104,16 +102,13 @@ class Service:
     def discard(self) -> None:
         self.worker.discard()
 
-    def load(self, model: Model, parallel: Parallel, quantized: str, patches: Any, factors: str, **needs: Any) -> None:
-        """`quantized` and `factors` name scratch files. With `factors`, the patches hold its keys for tensors."""
+    def load(self, model: Model, parallel: Parallel, quantized: str, **needs: Any) -> None:
+        """`quantized` names a scratch folder."""
 
         def progress(done: int, total: int) -> None:
             self.rank.check()
             if self.rank.number == 0:
                 self.worker.send("progress", phase="load", done=done, total=total)
 
-        if factors:
-            tensors = Checkpoint([self.worker.scratch / factors]).tensors
-            patches = [patch | {"tensors": [tensors[key] for key in patch["tensors"]]} for patch in patches]
         shared = self.worker.scratch / quantized if quantized else None
-        self.residents.load(model, parallel, shared, progress, patches=[Patch(**patch) for patch in patches], **needs)
+        self.residents.load(model, parallel, shared, progress, **needs)

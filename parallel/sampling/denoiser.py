@@ -1,4 +1,4 @@
-"""A transformer in a worker, with its placement, sharding hooks and LoRAs. `predict` is what both routes call."""
+"""A transformer in a worker, with its placement, sharding hooks and LoRAs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -33,8 +33,6 @@ class Denoiser:
         self._kernel: Kernel = sdpa
         self._compile, self._compiled = False, dict[str, Any]()
         self._cache: tuple[StepCache, Team] | None = None
-        if not Path(model.path).is_dir():
-            self.family.follow_core(self.module)
         names = [f"{name}.{i}" for name in self.family.blocks for i in range(len(getattr(self.module, name)))]
         self._cached = [name for name in names if name.split(".")[0] not in self.family.refiners]
         self._places = {key: argument_place(self.module.get_submodule(names[-1]), key) for key in self.family.carried}

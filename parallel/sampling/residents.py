@@ -102,12 +102,9 @@ class Residents:
         resident: bool,
         loras: Sequence[Lora] = (),
         later: Sequence[Lora] = (),
-        patches: Sequence[Patch] = (),
-        token: str = "",
     ) -> None:
-        """Brings a transformer and its patches to the state named, doing only what is not yet so.
+        """Brings a transformer and its LoRAs to the state named, doing only what is not yet so.
 
-        The patches are `loras`, or else `patches`, which `token` names and which are sent only if they are not on.
         `later` LoRAs are only checked, so that a wrong one is refused before any work.
         """
         rank = torch.distributed.get_rank()
@@ -115,7 +112,7 @@ class Residents:
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(parallel)
         denoiser.route(patches_for("transformer", later))
-        self._base, self._resident = denoiser.route([*patches_for("transformer", loras), *patches]), resident
+        self._base, self._resident = denoiser.route(patches_for("transformer", loras)), resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
             self.make_room(self.working)
@@ -127,7 +124,7 @@ class Residents:
             done = itertools.count(1)
             denoiser.load(shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser
-        key = token or repr((loras, stamp(lora.path for lora in loras), resident))
+        key = repr((loras, stamp(lora.path for lora in loras), resident))
         if denoiser.bound != key:
             denoiser.bind(key, self._base, resident)
 

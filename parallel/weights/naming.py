@@ -1,4 +1,4 @@
-"""From the makers' names for weights, which single files and most LoRAs use, to diffusers' names.
+"""From the makers' names for weights, which most LoRAs use, to diffusers' names.
 
 Patterns are regular expressions. Their unescaped dots also match the underscores of kohya's LoRA names.
 """

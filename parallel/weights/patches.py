@@ -33,7 +33,7 @@ class Patch:
     kind: str  # lora (up, down), lokr (w1, w2), loha (up1, down1, up2, down2) or diff (the delta itself)
     tensors: Sequence[Tensor]
     scale: float
-    moves: Sequence[Sequence[int]] = ()  # (row of the delta, row of the target, count); all rows as they are if empty
+    moves: Sequence[Sequence[int]] = ()  # (row of the delta, row of the target, count), once it is routed
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -77,16 +77,13 @@ def route(patches: Sequence[Patch], shapes: Mapping[str, Sequence[int]], naming:
             continue
         targets = {names[_flat(piece)]: spans for piece, spans in pieces.items()}
         rows = sum(shapes[name][0] for name in targets)
-        moves = patch.moves or [(0, 0, patch.shape[0])]
         for name, spans in targets.items():
-            fits = all(at + count <= rows for _, at, count in moves) if patch.moves else patch.shape[0] == rows
-            if not fits or patch.shape[1] != math.prod(shapes[name][1:]):
+            if patch.shape != (rows, math.prod(shapes[name][1:])):
                 raise InputError(
                     f"{patch.origin} was made for another model: its {patch.target} is {list(patch.shape)}, "
                     f"where this model has {[rows, *shapes[name][1:]]}."
                 )
-            if inside := _intersect(moves, row_ranges(spans, rows)):
-                routed.append(replace(patch, target=name, moves=inside))
+            routed.append(replace(patch, target=name, moves=_moves(row_ranges(spans, rows))))
     for origin, keys in missed.items():
         if not any(patch.origin == origin for patch in routed):
             raise InputError(f"{origin} was made for another model: none of its layers, such as {keys[0]}, is here.")
@@ -94,14 +91,13 @@ def route(patches: Sequence[Patch], shapes: Mapping[str, Sequence[int]], naming:
     return routed
 
 
-def _intersect(moves: Sequence[Sequence[int]], spans: list[range]) -> list[tuple[int, int, int]]:
-    inside, row = [], 0
+def _moves(spans: list[range]) -> list[tuple[int, int, int]]:
+    """Lays those rows of a delta end to end in its target."""
+    moves, row = [], 0
     for span in spans:
-        for source, at, count in moves:
-            if (low := max(at, span.start)) < (high := min(at + count, span.stop)):
-                inside.append((source + low - at, row + low - span.start, high - low))
+        moves.append((span.start, row, len(span)))
         row += len(span)
-    return inside
+    return moves
 
 
 class Patched:

@@ -8,7 +8,7 @@ device. Loading needs no collective, so one rank may fail or be cancelled withou
 import ctypes
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import pairwise
@@ -54,7 +54,7 @@ def build_empty(class_name: str, source: Source) -> Any:
     faults += [
         f"{name} is {list(found[name])} in place of {list(shape)}"
         for name, shape in wanted.items()
-        if _squeezed(found.get(name, shape)) != _squeezed(shape)
+        if found.get(name, shape) != shape
     ]
     if faults:
         raise InputError(
@@ -62,10 +62,6 @@ def build_empty(class_name: str, source: Source) -> Any:
             f"{'; '.join(faults[:3])} ({len(faults)} differences from {class_name})."
         )
     return module
-
-
-def _squeezed(shape: Sequence[int]) -> list[int]:
-    return [size for size in shape if size != 1]  # GGUF drops such dimensions
 
 
 def write_quantized(source: Source, model: Model, device: torch.device, folder: Path, tick: Callable) -> None:
@@ -136,10 +132,10 @@ def _install(
     if set(name.split(".")) & set(module._keep_in_fp32_modules or ()):
         form, dtype = "dense", torch.float32
     if form == "dense":
-        dense = stored.dequantize(dtype).reshape(module.get_parameter(name).shape)
+        dense = stored.dequantize(dtype)
         return _assign(module, name, nn.Parameter(dense, requires_grad=False))
     if form == "quantized" and quantized:
-        parts = {part: quantized[f"{name}/{part}"] for part in ("data", "scale") if f"{name}/{part}" in quantized}
+        parts = {part: quantized[f"{name}/{part}"] for part in ("data", "scale")}
         stored = replace(stored, kind="nf4" if model.quantize == "nf4" else "plain", tensors=parts)
     elif form == "quantized":
         stored = _quantized(stored, model, device)

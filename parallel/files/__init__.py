@@ -1,0 +1,1 @@
+"""Reads model folders, checkpoints and LoRA files. Runs in both processes."""
