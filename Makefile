@@ -21,6 +21,7 @@ benchmark: .venv/installed
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	mkdir -p .venv/src && ln -sfn ../.. .venv/src/comfyui_lockstep
 	cd .venv/src && ../bin/mypy --config-file ../../pyproject.toml comfyui_lockstep
 

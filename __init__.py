@@ -3,11 +3,11 @@
 from typing import Any
 
 from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-from .parallel.engine import Engine
-from .parallel.errors import Cancelled, InputError, LockstepError, WorkerError
-from .parallel.report import Report, Result
-from .parallel.specs import Lora, Parallel, Pipeline
-from .parallel.watcher import Watcher
+from .parallel.client.engine import Engine
+from .parallel.common.errors import Cancelled, InputError, LockstepError, WorkerError
+from .parallel.common.report import Report, Result
+from .parallel.common.specs import Lora, Parallel, Pipeline
+from .parallel.common.watcher import Watcher
 
 WEB_DIRECTORY = "./js"
 
@@ -32,9 +32,9 @@ __all__ = [
 
 def generate(pipeline: Pipeline, prompt: Any = "", **settings: Any) -> Result:
     """Samples an image or a video on the pipeline's devices. docs/api.md lists the settings."""
-    from .parallel.dependencies import check_dependencies
+    from .parallel.common.dependencies import check_dependencies
 
     check_dependencies()
-    from .parallel.generate import generate
+    from .parallel.client.generate import generate
 
     return generate(pipeline, prompt, **settings)

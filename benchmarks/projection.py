@@ -8,9 +8,10 @@ Only the one-card time is fitted. The links are assumed.
 from dataclasses import replace
 
 from comfyui_lockstep import Parallel
-from comfyui_lockstep.parallel.cost import Hardware, Link, Work, choose_layouts, step_seconds
+from comfyui_lockstep.parallel.client.cost import Hardware, Link, choose_layouts, step_seconds
+from comfyui_lockstep.parallel.common.layout import Layout
+from comfyui_lockstep.parallel.common.work import Work
 from comfyui_lockstep.parallel.families import FAMILIES
-from comfyui_lockstep.parallel.layout import Layout
 
 ONE_CARD, TWO_CARDS = 23.26, 13.55
 SHAPE = FAMILIES["FLUX.1"].shape(

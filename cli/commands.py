@@ -9,14 +9,14 @@ import PIL.Image
 import PIL.ImageOps
 from tqdm import tqdm
 
-from ..parallel import generate as route
-from ..parallel.catalog import folder_family
-from ..parallel.check import TOLERANCE, compare_demo, run_check
-from ..parallel.engine import ENGINE, resolve_devices
-from ..parallel.errors import InputError, LockstepError
-from ..parallel.folder import find_folder
-from ..parallel.specs import Parallel, Pipeline
-from ..parallel.watcher import Watcher
+from ..parallel.client import generate as route
+from ..parallel.client.check import TOLERANCE, compare_demo, run_check
+from ..parallel.client.engine import ENGINE, resolve_devices
+from ..parallel.common.errors import InputError, LockstepError
+from ..parallel.common.specs import Parallel, Pipeline
+from ..parallel.common.watcher import Watcher
+from ..parallel.families.catalog import folder_family
+from ..parallel.files.folder import find_folder
 from . import files
 from .plan import describe_plan, imagined_cards
 

@@ -9,8 +9,8 @@ import PIL.ImageFont
 import torch
 from torch import Tensor
 
-from ..parallel.errors import InputError
-from ..parallel.report import Result
+from ..parallel.common.errors import InputError
+from ..parallel.common.report import Result
 
 
 def _bytes(images: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ import sys
 from dataclasses import fields
 from typing import Any
 
-from ..parallel import specs
-from ..parallel.dependencies import check_dependencies
-from ..parallel.errors import LockstepError
+from ..parallel.common import specs
+from ..parallel.common.dependencies import check_dependencies
+from ..parallel.common.errors import LockstepError
 
 _BY_HAND = ("prompt", "images", "stage2_lora", "width", "height")
 
@@ -73,9 +73,9 @@ def main() -> None:
         arguments = vars(_parser().parse_args())
         check_dependencies()
         if (command := arguments.pop("command")) == "worker":
-            from ..parallel.pool import worker
+            from ..parallel.worker.main import main as work
 
-            worker.main()
+            work()
         logging.basicConfig(format="%(message)s")
         logging.getLogger(__name__.split(".")[0]).setLevel(logging.INFO)
         from . import commands

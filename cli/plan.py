@@ -6,13 +6,13 @@ from typing import Any
 import psutil
 import torch
 
-from ..parallel.cost import Hardware, Link
-from ..parallel.engine import resolve_devices
-from ..parallel.errors import InputError
-from ..parallel.folder import find_folder
-from ..parallel.generate import Outline
-from ..parallel.planner import GB, Job, Machine, Plan, capped, make_plan
-from ..parallel.specs import MAX_RANKS, Pipeline
+from ..parallel.client.cost import Hardware, Link
+from ..parallel.client.engine import resolve_devices
+from ..parallel.client.generate import Outline
+from ..parallel.client.planner import GB, Job, Machine, Plan, capped, make_plan
+from ..parallel.common.errors import InputError
+from ..parallel.common.specs import MAX_RANKS, Pipeline
+from ..parallel.files.folder import find_folder
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
 # No pool has measured them, so the layout is chosen as for a mid-range card on PCIe 4.

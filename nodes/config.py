@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..parallel import specs
+from ..parallel.common import specs
 from . import sidebar
 from .inputs import CATEGORY, choice, number, value
 

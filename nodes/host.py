@@ -11,10 +11,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..parallel.dependencies import check_dependencies
-from ..parallel.engine import ENGINE
-from ..parallel.errors import Cancelled, InputError
-from ..parallel.watcher import Watcher
+from ..parallel.client.engine import ENGINE
+from ..parallel.common.dependencies import check_dependencies
+from ..parallel.common.errors import Cancelled, InputError
+from ..parallel.common.watcher import Watcher
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,9 @@ import logging
 from dataclasses import replace
 from typing import Any
 
-from ..parallel import folder, specs
-from ..parallel.errors import InputError
+from ..parallel.common import specs
+from ..parallel.common.errors import InputError
+from ..parallel.files import folder
 from . import host
 from .inputs import CATEGORY, PARALLEL, PIPELINE, choice, number, value
 

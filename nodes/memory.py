@@ -11,7 +11,7 @@ import comfy.model_management as management
 import torch
 from comfy.model_patcher import ModelPatcher
 
-from ..parallel.engine import ENGINE
+from ..parallel.client.engine import ENGINE
 
 
 class LockstepPool(torch.nn.Module):

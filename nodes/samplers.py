@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from ..parallel import specs
-from ..parallel.errors import InputError
-from ..parallel.report import Result
+from ..parallel.common import specs
+from ..parallel.common.errors import InputError
+from ..parallel.common.report import Result
 from . import host
 from .inputs import CATEGORY, PIPELINE, Input, choice, number, socket, value
 
@@ -34,7 +34,7 @@ def _sample(pipeline: specs.Pipeline, video: bool, settings: dict[str, Any]) -> 
     if any(batch is not None and len(batch) != 1 for batch in batches):
         raise InputError("An image input holds a batch. Pick one image with ImageFromBatch.")
     with host.job() as watcher:
-        from ..parallel.generate import generate
+        from ..parallel.client.generate import generate
 
         images = [batch[0] for batch in batches if batch is not None]
         return generate(pipeline, watcher=watcher, video=video, images=images, **settings)

@@ -4,12 +4,12 @@ import asyncio
 from pathlib import Path
 from typing import Any
 
-from ..parallel.dependencies import check_dependencies
-from ..parallel.engine import ENGINE
-from ..parallel.errors import LockstepError
-from ..parallel.folder import DEMO
-from ..parallel.report import StageReport
-from ..parallel.specs import Parallel
+from ..parallel.client.engine import ENGINE
+from ..parallel.common.dependencies import check_dependencies
+from ..parallel.common.errors import LockstepError
+from ..parallel.common.report import StageReport
+from ..parallel.common.specs import Parallel
+from ..parallel.files.folder import DEMO
 from . import host
 
 CONFIGS: dict[str, Parallel] = {}  # what each config node last gave, by its id
@@ -54,7 +54,7 @@ def status() -> dict[str, Any]:
 
 def _check() -> str:
     check_dependencies()
-    from ..parallel.check import run_check
+    from ..parallel.client.check import run_check
 
     try:
         return run_check(",".join(ENGINE.pool.supervisor.devices) if ENGINE.pool else "auto", ENGINE)[0]

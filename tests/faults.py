@@ -16,16 +16,14 @@ from unittest import mock
 import pytest
 
 _PIPELINES = ("flux.pipeline_flux", "qwenimage.pipeline_qwenimage", "z_image.pipeline_z_image", "ltx2.pipeline_ltx2")
-_PRELOAD = ["comfyui_lockstep.parallel.pool.service", "diffusers.pipelines.chronoedit.pipeline_chronoedit"]
+_PRELOAD = ["comfyui_lockstep.parallel.worker.service", "diffusers.pipelines.chronoedit.pipeline_chronoedit"]
 _PRELOAD += [f"diffusers.pipelines.{name}" for name in _PIPELINES]
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
 
 
 def _places():
     from comfyui_lockstep.parallel.context import attention, exchange, sharding
-    from comfyui_lockstep.parallel.pool import link, pipeline_calls, service
-    from comfyui_lockstep.parallel.sampling import denoiser, residents
-    from comfyui_lockstep.parallel.weights import placement
+    from comfyui_lockstep.parallel.worker import denoiser, link, pipeline_calls, placement, residents, service
 
     return {
         "start": (service.Service, "introduce"),
@@ -61,7 +59,7 @@ def _misbehave(fault, real, args, kwargs):
 
 
 def _child(environment, output, folder):
-    from comfyui_lockstep.parallel.pool import worker
+    from comfyui_lockstep.parallel.worker.main import main
 
     os.environ.update(environment)
     for stream in (1, 2):
@@ -83,7 +81,7 @@ def _child(environment, output, folder):
 
     for place, target in _places().items():
         plant(place, *target)
-    worker.main()
+    main()
 
 
 class Faults:
@@ -106,7 +104,7 @@ class Faults:
         """Within this, new workers are forks."""
         names = {name: getattr(subprocess, name) for name in ("DEVNULL", "PIPE", "STDOUT", "TimeoutExpired")}
         stand_in = SimpleNamespace(**names, Popen=lambda command, env, **_: _Forked(self, env))
-        return mock.patch("comfyui_lockstep.parallel.pool.process.subprocess", stand_in)
+        return mock.patch("comfyui_lockstep.parallel.client.process.subprocess", stand_in)
 
 
 class _Forked:

@@ -11,12 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comfyui_lockstep import InputError
+from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.context.attention import Attention
 from comfyui_lockstep.parallel.context.exchange import Group, Team, Traffic
 from comfyui_lockstep.parallel.context.kernels import MASKED, find_kernel, sdpa
 from comfyui_lockstep.parallel.context.plan import Attend
 from comfyui_lockstep.parallel.context.sharding import Sharding
-from comfyui_lockstep.parallel.layout import Layout
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, generate
-from comfyui_lockstep.parallel.pool.startup import _check_agreement
+from comfyui_lockstep.parallel.client.startup import _check_agreement
 
 
 def ip(command):

@@ -12,8 +12,8 @@ import psutil
 import pytest
 import stock
 from comfyui_lockstep import Cancelled, Watcher, WorkerError
-from comfyui_lockstep.parallel.pool import startup
-from comfyui_lockstep.parallel.pool.settings import Deadlines
+from comfyui_lockstep.parallel.client import startup
+from comfyui_lockstep.parallel.common.settings import Deadlines
 from faults import needs_fork
 
 pytestmark = needs_fork

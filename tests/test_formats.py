@@ -3,9 +3,10 @@
 import pytest
 import torch
 from comfyui_lockstep import InputError
+from comfyui_lockstep.parallel.files.checkpoint import Checkpoint
+from comfyui_lockstep.parallel.files.formats import read_weights
 from comfyui_lockstep.parallel.files.gguf import check_kind, dequantize
-from comfyui_lockstep.parallel.weights.checkpoint import Checkpoint
-from comfyui_lockstep.parallel.weights.formats import PackedLinear, read_weights
+from comfyui_lockstep.parallel.worker.packed import PackedLinear
 from gguf_file import write_gguf
 from safetensors.torch import save_file
 

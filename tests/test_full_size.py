@@ -5,8 +5,8 @@ import pytest
 import torch
 from comfyui_lockstep import Parallel, Pipeline
 from comfyui_lockstep.cli.plan import plan_for
-from comfyui_lockstep.parallel.folder import Folder
-from comfyui_lockstep.parallel.generate import Outline
+from comfyui_lockstep.parallel.client.generate import Outline
+from comfyui_lockstep.parallel.files.folder import Folder
 from full_size import SIZES
 
 IMAGE = torch.zeros(720, 1280, 3)
@@ -40,7 +40,7 @@ def root(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unpipelined(monkeypatch):
     """Fake tensors are slow, and further groups of heads would only repeat the same calls."""
-    monkeypatch.setattr("comfyui_lockstep.parallel.cost._CHUNKS", (1,))
+    monkeypatch.setattr("comfyui_lockstep.parallel.client.cost._CHUNKS", (1,))
 
 
 @pytest.mark.parametrize(

@@ -7,8 +7,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, generate
-from comfyui_lockstep.parallel.catalog import folder_family
-from comfyui_lockstep.parallel.folder import DEMO, find_folder
+from comfyui_lockstep.parallel.families.catalog import folder_family
+from comfyui_lockstep.parallel.files.folder import DEMO, find_folder
 from huggingface_hub import constants
 
 COMMIT = "1" * 40

@@ -10,13 +10,13 @@ from multiprocessing import AuthenticationError
 import pytest
 import torch
 from comfyui_lockstep import InputError, Lora, Parallel
-from comfyui_lockstep.parallel.folder import hub_id
-from comfyui_lockstep.parallel.pool import protocol
-from comfyui_lockstep.parallel.pool.protocol import Channel, ProtocolError, decode, encode
-from comfyui_lockstep.parallel.specs import Request, parse_devices
-from comfyui_lockstep.parallel.weights.checkpoint import Checkpoint
-from comfyui_lockstep.parallel.weights.formats import read_weights
-from comfyui_lockstep.parallel.weights.lora import read_lora
+from comfyui_lockstep.parallel.common import protocol
+from comfyui_lockstep.parallel.common.protocol import Channel, ProtocolError, decode, encode
+from comfyui_lockstep.parallel.common.specs import Request, parse_devices
+from comfyui_lockstep.parallel.files.checkpoint import Checkpoint
+from comfyui_lockstep.parallel.files.folder import hub_id
+from comfyui_lockstep.parallel.files.formats import read_weights
+from comfyui_lockstep.parallel.files.lora import read_lora
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save

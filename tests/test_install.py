@@ -8,7 +8,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 import pytest
 from comfyui_lockstep import InputError
-from comfyui_lockstep.parallel import dependencies
+from comfyui_lockstep.parallel.common import dependencies
 from graphs import ROOT
 
 REQUIREMENTS = (ROOT / "requirements.txt").read_text().split()

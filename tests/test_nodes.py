@@ -94,7 +94,7 @@ def test_every_input_has_a_tooltip_and_is_on_the_help_page(name):
 @pytest.fixture
 def run(pools, monkeypatch):
     """Gives the outputs of a prompt's sampler, from the suite's warm pool of two ranks."""
-    (devices, engine), module = pools.of(2), import_module("comfyui_lockstep.parallel.generate")
+    (devices, engine), module = pools.of(2), import_module("comfyui_lockstep.parallel.client.generate")
     monkeypatch.setattr(module, "generate", partial(module.generate, engine=engine))
     monkeypatch.setattr(sidebar, "ENGINE", engine)
     monkeypatch.setattr(sidebar, "CONFIGS", {})

@@ -8,8 +8,8 @@ import pytest
 import stock
 from cases import CASES, LAYOUTS, ODD
 from comfyui_lockstep import Watcher
-from comfyui_lockstep.parallel import cost
-from comfyui_lockstep.parallel.cost import Link
+from comfyui_lockstep.parallel.client import cost
+from comfyui_lockstep.parallel.client.cost import Link
 
 FAMILIES = ["flux", "qwen-masked", "z_image-masked", "chronoedit-reasoning", "ltx2-two-stage"]
 ULYSSES, RING = LAYOUTS["2-ulysses"][1], LAYOUTS["2-ring"][1]

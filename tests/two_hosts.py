@@ -13,8 +13,8 @@ from pathlib import Path
 import diffusers
 import torch
 from comfyui_lockstep import Engine, LockstepError, Parallel, Pipeline, Watcher, generate
-from comfyui_lockstep.parallel.folder import DEMO
-from comfyui_lockstep.parallel.pool.settings import Deadlines
+from comfyui_lockstep.parallel.common.settings import Deadlines
+from comfyui_lockstep.parallel.files.folder import DEMO
 
 other, folder = sys.argv[1], Path(sys.argv[2])
 BIN, found = Path(sys.executable).parent, {}

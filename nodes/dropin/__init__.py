@@ -4,8 +4,8 @@ loader runs, so a ComfyUI that has changed them breaks nothing else."""
 from pathlib import Path
 from typing import Any
 
-from ...parallel.dependencies import check_dependencies
-from ...parallel.specs import Parallel
+from ...parallel.common.dependencies import check_dependencies
+from ...parallel.common.specs import Parallel
 from .. import host
 from ..inputs import CATEGORY, PARALLEL, choice
 

@@ -14,7 +14,7 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..layout import split
+from ..common.layout import split
 from .exchange import Team
 from .kernels import Kernel
 

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..errors import LinkError
-from ..layout import Layout
+from ..common.errors import LinkError
+from ..common.layout import Layout
 
 
 @dataclass

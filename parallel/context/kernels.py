@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..errors import InputError
+from ..common.errors import InputError
 
 # Finite, so that a block whose keys are all masked has a very low log-sum-exp, where -inf gives 0 or NaN.
 MASKED = -30000.0

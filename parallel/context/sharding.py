@@ -18,7 +18,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..layout import split_tokens
+from ..common.layout import split_tokens
 from .attention import Attention
 from .exchange import Team
 from .kernels import MASKED, Kernel, sdpa

@@ -14,13 +14,13 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape, Work
 from ..context.plan import Plan
-from ..cost import Shape, Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from ..weights.naming import Naming
+from ..files.folder import Folder
+from ..files.naming import Naming
+from .parts import Parts
 from .solvers import Latents, Solver
 
 log = logging.getLogger(__name__)
@@ -74,24 +74,24 @@ class Family(ABC):
         """One entry for each stage. Refuses a request that this model cannot take."""
 
     @abstractmethod
-    def encode(self, parts: Components, request: Request) -> Arguments:
+    def encode(self, parts: Parts, request: Request) -> Arguments:
         """Runs on one rank: the starting `latents`, conditioning, and all noise that the run will need."""
 
     @abstractmethod
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]: ...
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]: ...
 
     @abstractmethod
     def predict(self, model: Any, *args: Any, **kwargs: Any) -> Latents:
         """One forward on whole inputs."""
 
     @abstractmethod
-    def finish(self, parts: Components, latents: Latents) -> Latents:
+    def finish(self, parts: Parts, latents: Latents) -> Latents:
         """The last stage's latents as the VAE takes them."""
 
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
         return (latents[0],)
 
-    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
         """Fields of the result, from decoded frames [batch, time, height, width, 3]."""
         return {"images": frames.flatten(0, 1)}
 
@@ -155,7 +155,7 @@ def to_pixels(picture: PIL.Image.Image, width: int, height: int, resample: str =
     return VaeImageProcessor(resample=resample).preprocess(picture, height, width)
 
 
-def encode_pixels(family: Family, parts: Components, pixels: Tensor) -> Any:
+def encode_pixels(family: Family, parts: Parts, pixels: Tensor) -> Any:
     """The VAE's distribution for some pixels, by tiles if the whole would not fit."""
     vae = parts.vae("encoder")
     need = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize
@@ -177,18 +177,18 @@ def per_item(value: float, like: Tensor, dtype: torch.dtype = torch.float32) -> 
     return torch.full((len(like),), value, dtype=dtype, device=like.device)
 
 
-def _statistics(parts: Components, like: Tensor) -> tuple[Tensor, Tensor]:
+def _statistics(parts: Parts, like: Tensor) -> tuple[Tensor, Tensor]:
     """The mean and deviation of each channel, for the VAEs whose config lists them."""
     config = parts.folder.config("vae")
     mean, deviation = (like.new_tensor(config[key]).view(1, -1, 1, 1, 1) for key in ("latents_mean", "latents_std"))
     return mean, deviation
 
 
-def normalise_channels(parts: Components, latents: Tensor) -> Tensor:
+def normalise_channels(parts: Parts, latents: Tensor) -> Tensor:
     mean, deviation = _statistics(parts, latents)
     return (latents - mean) / deviation
 
 
-def denormalise_channels(parts: Components, latents: Tensor) -> Tensor:
+def denormalise_channels(parts: Parts, latents: Tensor) -> Tensor:
     mean, deviation = _statistics(parts, latents)
     return latents * deviation + mean

@@ -9,12 +9,12 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from ..cost import Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Work
+from ..files.folder import Folder
 from .base import Arguments, Stage
+from .parts import Parts
 from .solvers import Latents, edit_history
 from .wan import Wan
 
@@ -47,7 +47,7 @@ class ChronoEdit(Wan):
         edit = replace(work, tokens=work.tokens // frames * 2, steps=request.steps - steps)
         return [replace(work, name="reasoning", steps=steps), edit]
 
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         if not request.reasoning_steps:
             return super().stages(parts, request, inputs)
         reasoning = self.stage(parts, request, inputs)
@@ -65,5 +65,5 @@ class ChronoEdit(Wan):
     def vae_arguments(self, vae: object, latents: Latents) -> tuple[Tensor]:
         return (_ends(latents[0]),)
 
-    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
         return {"images": frames[:, -1]}

@@ -7,14 +7,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape, Work
 from ..context.plan import Attend, Beside, Cut, Gather
-from ..cost import Shape, Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from ..weights.naming import Naming
+from ..files.folder import Folder
+from ..files.naming import Naming
 from .base import Arguments, warn_if_cut
+from .parts import Parts
 from .solvers import Latents
 from .still import Still, grid, pack, unpack
 
@@ -103,7 +103,7 @@ class Flux(Still):
         ratio = max(16, width // 16 * 16) / max(16, height // 16 * 16)
         return min(PREFERRED_KONTEXT_RESOLUTIONS, key=lambda size: abs(ratio - size[0] / size[1]))
 
-    def condition(self, parts: Components, request: Request, prompts: Sequence[str]) -> Arguments:
+    def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         def encode(prompt: str) -> tuple[Tensor, Tensor]:
             pipe = parts.pipeline("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
             limit = self.text_tokens(parts.folder, request)

@@ -16,13 +16,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape, Work
 from ..context.plan import Attend, Cut, Gather
-from ..cost import Shape, Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from ..weights.naming import Naming
+from ..files.folder import Folder
+from ..files.naming import Naming
 from .base import (
     PER_TOKEN_TIME,
     Arguments,
@@ -36,6 +35,7 @@ from .base import (
     to_pixels,
     warn_if_cut,
 )
+from .parts import Parts
 from .solvers import Latents, Solver, even_sigmas, solver_for
 
 log = logging.getLogger(__name__)
@@ -52,19 +52,19 @@ def _guidance(request: Request) -> dict[str, tuple[float, float]]:
     return {name: pair for name, pair in weights.items() if any(pair)}
 
 
-def _statistics(parts: Components, like: Tensor) -> tuple[Tensor, Tensor]:
+def _statistics(parts: Parts, like: Tensor) -> tuple[Tensor, Tensor]:
     """The latents' mean and deviation: for each channel of video, and for each channel and band of audio."""
     vae, shape = ("vae", (1, -1, 1, 1, 1)) if like.ndim == 5 else ("audio_vae", (1, like.shape[1], 1, -1))
     mean, deviation = (parts.tensor(vae, key).to(like).view(shape) for key in ("latents_mean", "latents_std"))
     return mean, deviation / parts.folder.config(vae).get("scaling_factor", 1.0)
 
 
-def _normalise(parts: Components, latents: Tensor) -> Tensor:
+def _normalise(parts: Parts, latents: Tensor) -> Tensor:
     mean, deviation = _statistics(parts, latents)
     return (latents - mean) / deviation
 
 
-def _denormalise(parts: Components, latents: Tensor) -> Tensor:
+def _denormalise(parts: Parts, latents: Tensor) -> Tensor:
     mean, deviation = _statistics(parts, latents)
     return latents * deviation + mean
 
@@ -153,7 +153,7 @@ class Ltx2(Family):
         second = replace(work, name="stage 2", branches=1, steps=3, loras=loras)
         return [replace(work, name="stage 1", tokens=tokens // 4), second]
 
-    def encode(self, parts: Components, request: Request) -> Arguments:
+    def encode(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Arguments:
             pipe = parts.pipeline("text_encoder", "tokenizer")
             warn_if_cut(pipe.tokenizer, prompt, _TEXT)
@@ -170,7 +170,7 @@ class Ltx2(Family):
             return _normalise(parts, encode_pixels(self, parts, pixels[:, :, None]).mode().float())
 
         prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
-        inputs = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
+        inputs: Arguments = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
         generator, factor = torch.Generator().manual_seed(request.seed), _SPACE * (1 + request.two_stage)
         channels, frames = parts.folder.config("transformer")["in_channels"], request.frames // _TIME + 1
         height, width = request.height // factor, request.width // factor
@@ -187,7 +187,7 @@ class Ltx2(Family):
             inputs["noise"] = [again, noise(audio.transpose(1, 2).shape, generator).transpose(1, 2)]
         return inputs | {"latents": [video, audio]}
 
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         from diffusers.pipelines.ltx2.utils import DISTILLED_SIGMA_VALUES, STAGE_2_DISTILLED_SIGMA_VALUES
 
         positive, guidance = inputs["positive"], _guidance(request)
@@ -251,13 +251,13 @@ class Ltx2(Family):
             rearrange(sound, "b t (c m) -> b c t m", m=audio.shape[3]),
         ]
 
-    def finish(self, parts: Components, latents: Latents) -> Latents:
+    def finish(self, parts: Parts, latents: Latents) -> Latents:
         return [_denormalise(parts, stream) for stream in latents]
 
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
         return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
 
-    def outputs(self, parts: Components, frames: Tensor, latents: Latents) -> Arguments:
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
         sound = parts["vocoder"](parts["audio_vae"].decode(latents[1].float()).sample)
         return {"images": frames[0], "audio": sound[0], "sample_rate": parts["vocoder"].config.output_sampling_rate}
 

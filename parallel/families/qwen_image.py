@@ -10,20 +10,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape
 from ..context.plan import Attend, Cut, Gather
-from ..cost import Shape
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from .base import (
-    Arguments,
-    denormalise_channels,
-    guide,
-    normalise_channels,
-    pictures,
-    warn_if_cut,
-)
+from ..files.folder import Folder
+from .base import Arguments, denormalise_channels, guide, normalise_channels, pictures, warn_if_cut
+from .parts import Parts
 from .solvers import Latents
 from .still import Still, grid, pack, unpack
 
@@ -71,16 +64,16 @@ class QwenImage(Still):
         factor = self.vae_factor(vae)
         return request.batch_size, vae["z_dim"], 1, request.height // factor, request.width // factor
 
-    def normalise(self, parts: Components, latents: Tensor) -> Tensor:
+    def normalise(self, parts: Parts, latents: Tensor) -> Tensor:
         return normalise_channels(parts, latents)
 
-    def finish(self, parts: Components, latents: Latents) -> Latents:
+    def finish(self, parts: Parts, latents: Latents) -> Latents:
         return [denormalise_channels(parts, latents[0])]
 
     def reference_size(self, width: int, height: int) -> tuple[int, int]:
         return _scaled(1024**2, width, height)
 
-    def condition(self, parts: Components, request: Request, prompts: Sequence[str]) -> Arguments:
+    def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         editing = parts.folder.pipeline in self.references
 
         def encode(prompt: str) -> Tensor:

@@ -9,12 +9,12 @@ import torch
 from einops import rearrange
 from torch import Tensor
 
-from ..cost import Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Work
+from ..files.folder import Folder
 from .base import Arguments, Family, Stage, branch_prompts, encode_pixels, guide, noise, per_item, pictures, to_pixels
+from .parts import Parts
 from .solvers import Latents, Solver, even_sigmas, solver_for
 
 _REFERENCE_TOKENS = 4096  # editing models scale each reference to about one megapixel
@@ -24,7 +24,7 @@ class Still(Family):
     references: ClassVar[dict[str, tuple[int, int]]] = {}  # the fewest and most images of each editing pipeline
 
     @abstractmethod
-    def condition(self, parts: Components, request: Request, prompts: Sequence[str]) -> Arguments:
+    def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         """One branch's arguments to `predict`."""
 
     def text_tokens(self, folder: Folder, request: Request) -> int:
@@ -42,14 +42,14 @@ class Still(Family):
         factor = self.vae_factor(vae)
         return request.batch_size, vae["latent_channels"], request.height // factor, request.width // factor
 
-    def noise_dtype(self, parts: Components, request: Request) -> torch.dtype:
+    def noise_dtype(self, parts: Parts, request: Request) -> torch.dtype:
         return parts.dtype
 
-    def normalise(self, parts: Components, latents: Tensor) -> Tensor:
+    def normalise(self, parts: Parts, latents: Tensor) -> Tensor:
         vae = parts.folder.config("vae")
         return (latents - vae["shift_factor"]) * vae["scaling_factor"]
 
-    def finish(self, parts: Components, latents: Latents) -> Latents:
+    def finish(self, parts: Parts, latents: Latents) -> Latents:
         vae = parts.folder.config("vae")
         return [latents[0].to(parts.dtype) / vae["scaling_factor"] + vae["shift_factor"]]
 
@@ -80,7 +80,7 @@ class Still(Family):
                 )
         return [Work("sample", tokens, 1 + (request.cfg != 1), len(_steps(request)), request.batch_size)]
 
-    def encode(self, parts: Components, request: Request) -> Arguments:
+    def encode(self, parts: Parts, request: Request) -> Arguments:
         branches = [self.condition(parts, request, prompts) for prompts in branch_prompts(request, request.cfg != 1)]
         generator = torch.Generator().manual_seed(request.seed)
         shape, dtype = self.latent_shape(parts.folder, request), self.noise_dtype(parts, request)
@@ -102,11 +102,11 @@ class Still(Family):
         latents = sigma * noise(shape, generator, dtype) + (1 - sigma) * clean.to(dtype)
         return {"latents": [latents], "branches": branches, "references": []}
 
-    def solver(self, parts: Components, request: Request) -> Solver:
+    def solver(self, parts: Parts, request: Request) -> Solver:
         tokens = math.prod(self.latent_shape(parts.folder, request)[-2:]) // 4
         return solver_for(parts["scheduler"], self.sigmas(request.steps), tokens)
 
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         solver = self.solver(parts, request)
         references = {"references": inputs["references"]} if inputs["references"] else {}
 

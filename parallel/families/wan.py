@@ -11,13 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape, Work
 from ..context.plan import Attend, Cut, Gather
-from ..cost import Shape, Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from ..weights.naming import Naming
+from ..files.folder import Folder
+from ..files.naming import Naming
 from .base import (
     PER_TOKEN_TIME,
     Arguments,
@@ -34,6 +33,7 @@ from .base import (
     to_pixels,
     warn_if_cut,
 )
+from .parts import Parts
 from .solvers import Latents, solver_for
 from .still import grid
 
@@ -116,7 +116,7 @@ class Wan(Family):
         half = replace(work, steps=(request.steps + 1) // 2)
         return [replace(half, name="high noise"), replace(half, name="low noise", transformer="transformer_2")]
 
-    def encode(self, parts: Components, request: Request) -> Arguments:
+    def encode(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Tensor:
             pipe = parts.pipeline("text_encoder", "tokenizer", kind=self.encoder_pipeline)
             warn_if_cut(pipe.tokenizer, prompt, _TEXT)
@@ -151,7 +151,7 @@ class Wan(Family):
                 inputs["condition"] = torch.cat([first, encoded.expand(shape)], 1)
         return inputs | {"latents": [latents], "branches": branches}
 
-    def stage(self, parts: Components, request: Request, inputs: Arguments) -> Stage:
+    def stage(self, parts: Parts, request: Request, inputs: Arguments) -> Stage:
         solver, free = solver_for(parts["scheduler"], request.steps), inputs.get("free")
 
         def arguments(latents: Latents, step: int) -> Arguments:
@@ -168,14 +168,14 @@ class Wan(Family):
 
         return Stage(solver, range(request.steps), inputs["branches"], arguments, combine)
 
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         stage = self.stage(parts, request, inputs)
         if (ratio := parts.folder.index.get("boundary_ratio")) is None:
             return [stage]
         high = sum(time >= ratio * parts["scheduler"].config.num_train_timesteps for time in stage.solver.timesteps)
         return [replace(stage, steps=stage.steps[:high]), replace(stage, steps=stage.steps[high:])]
 
-    def finish(self, parts: Components, latents: Latents) -> Latents:
+    def finish(self, parts: Parts, latents: Latents) -> Latents:
         return [denormalise_channels(parts, latents[0])]
 
     def predict(

@@ -10,14 +10,14 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from ..common.errors import InputError
+from ..common.specs import Request
+from ..common.work import Shape, Work
 from ..context.plan import Attend, Cut, Gather
-from ..cost import Shape, Work
-from ..errors import InputError
-from ..folder import Folder
-from ..specs import Request
-from ..weights.components import Components
-from ..weights.naming import Naming
+from ..files.folder import Folder
+from ..files.naming import Naming
 from .base import Arguments, Stage, guide, per_item, warn_if_cut
+from .parts import Parts
 from .solvers import Latents
 from .still import Still
 
@@ -77,10 +77,10 @@ class ZImage(Still):
     def time(self, timestep: float, latents: Tensor) -> Tensor:
         return (1000 - per_item(timestep, latents)) / 1000
 
-    def noise_dtype(self, parts: Components, request: Request) -> torch.dtype:
+    def noise_dtype(self, parts: Parts, request: Request) -> torch.dtype:
         return parts.dtype if request.images else torch.float32
 
-    def condition(self, parts: Components, request: Request, prompts: Sequence[str]) -> Arguments:
+    def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         def encode(prompt: str) -> Tensor:
             pipe = parts.pipeline("text_encoder", "tokenizer")
             warn_if_cut(pipe.tokenizer, prompt, 504)  # the chat template takes the rest of 512
@@ -96,7 +96,7 @@ class ZImage(Still):
         limit, norm = (torch.linalg.vector_norm(x, dim=(1, 2, 3), keepdim=True) for x in (predictions[0][0], guided))
         return guided * (request.cfg_normalization * limit / norm).clamp(max=1)
 
-    def stages(self, parts: Components, request: Request, inputs: Arguments) -> list[Stage]:
+    def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         (stage,) = super().stages(parts, request, inputs)
         if request.cfg_truncation == 1:
             return [stage]

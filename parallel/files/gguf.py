@@ -6,7 +6,7 @@ on the device that holds the bytes, and is imported at the first call of `dequan
 
 from torch import Tensor
 
-from ..errors import InputError
+from ..common.errors import InputError
 
 KINDS = ("Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q8_0", "IQ4_NL", "IQ4_XS")
 

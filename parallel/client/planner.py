@@ -1,0 +1,98 @@
+"""Chooses where the weights live and how each stage is laid out, from headers and each rank's memory.
+
+Jobs and `lockstep plan` use the same estimate: the weights as placed, the LoRAs, and the larger of a block's
+activations and the VAE's smallest decode.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from ..common.layout import Layout
+from ..common.specs import Model, Parallel
+from ..common.work import Shape, Work
+from ..families.catalog import model_sizes
+from ..files.source import TORCH_DTYPES
+from .cost import Hardware, choose_layouts
+
+GB = 2**30
+_SLACK = 0.5 * GB  # for fragmentation and the libraries' workspaces
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The pool's ranks, real or imagined."""
+
+    devices: Sequence[str]
+    hardware: Hardware
+    budgets: Sequence[float]  # bytes that each rank may use
+
+    @property
+    def can_shard(self) -> bool:
+        """Whether sharding saves memory at a speed worth having."""
+        distinct = len(set(self.devices)) == len(self.devices) > 1
+        return distinct and len(set(self.hardware.hosts)) == 1
+
+
+@dataclass(frozen=True)
+class Job:
+    model: Model  # its placement is still open
+    shape: Shape
+    works: Sequence[Work]
+    lora_bytes: int = 0
+    decode_bytes: float = 0
+
+
+@dataclass(frozen=True)
+class Plan:
+    placement: str
+    reason: str
+    layouts: list[Layout]  # for each stage
+    weights: float  # bytes on each rank between steps
+    working: list[float]  # on top of those, at each rank's peak
+    loras_resident: bool = False
+
+    def __str__(self) -> str:
+        return f"{self.placement} ({self.reason})"
+
+    def peaks(self, job: Job) -> list[float]:
+        return [self.weights + working + job.lora_bytes * self.loras_resident for working in self.working]
+
+
+def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
+    return [min(budget, parallel.memory_gb * GB or budget) for budget in budgets]
+
+
+def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -> Plan:
+    sizes, count = model_sizes(replace(job.model, placement=placement)), len(hardware.flops)
+    itemsize, shape = TORCH_DTYPES[job.model.dtype].itemsize, job.shape
+    # FSDP needs every rank in every forward.
+    layouts = choose_layouts(parallel, job.works, shape, itemsize, hardware, fewer=placement != "shard")
+    held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
+    # The running block and the next. Offloading frees the last one only once the device has finished with it.
+    moving = {"replicate": 0, "shard": 2, "offload": 3}[placement] * sizes.largest_block
+
+    def activations(rank: int, layout: Layout, work: Work) -> float:
+        widths = layout.tokens(work.tokens).get(rank, 0) * (shape.activations + work.activations)
+        return (widths + work.tokens * shape.whole) * work.batch * shape.width * itemsize
+
+    stages = list(zip(layouts, job.works, strict=True))
+    steps = [max(activations(rank, *stage) for stage in stages) for rank in range(count)]
+    working = [max(moving + sizes.largest_unpacked * itemsize + step, job.decode_bytes) for step in steps]
+    return Plan(placement, "as configured", layouts, sizes.outside + held, working)
+
+
+def make_plan(job: Job, parallel: Parallel, machine: Machine) -> Plan:
+    def spare(plan: Plan) -> float:
+        return min(budget - _SLACK - peak for budget, peak in zip(machine.budgets, plan.peaks(job), strict=True))
+
+    choices = ["replicate", *["shard"] * machine.can_shard, "offload"]
+    reasons = []
+    for placement in choices if parallel.weights == "auto" else [parallel.weights]:
+        plan = estimate(job, parallel, machine.hardware, placement)
+        reasons.append(f"{placement} needs {(max(plan.peaks(job)) + _SLACK) / GB:.1f} GB")
+        if spare(plan) >= 0:
+            break
+    reason = f"{', '.join(reasons)}, and a rank has {min(machine.budgets) / GB:.1f} GB"
+    if spare(plan) < 0:
+        reason += ", so it may run out of memory"
+    return replace(plan, reason=reason, loras_resident=spare(plan) >= job.lora_bytes)

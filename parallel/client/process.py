@@ -1,0 +1,182 @@
+"""Starts the local workers, admits those of other machines, and gives each a Peer whose sending never blocks."""
+
+import contextlib
+import logging
+import os
+import queue
+import secrets
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from multiprocessing import AuthenticationError
+from pathlib import Path
+from typing import Any
+
+from ..common.errors import Cancelled, InputError, WorkerError
+from ..common.heap import trim_heap
+from ..common.protocol import Channel, Frames, decode
+from ..common.settings import Cluster, read_cluster
+
+log = logging.getLogger(__name__)
+COMMAND = (sys.executable, str(Path(__file__).parents[1] / "worker" / "entry.py"))
+Inbox = queue.SimpleQueue[tuple[int, dict[str, Any]]]
+
+
+class Process:
+    """A local worker, whose output goes to the log under its rank."""
+
+    def __init__(self, command: Sequence[str], rank: int, environment: dict[str, str]) -> None:
+        self._tail: deque[str] = deque(maxlen=3)
+        self.popen = subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            encoding="utf-8",
+            errors="replace",
+            start_new_session=True,  # Ctrl-C is the supervisor's to handle
+        )
+        threading.Thread(target=self._relay, args=(rank, self.popen.stdout), daemon=True).start()
+
+    def _relay(self, rank: int, output: Any) -> None:
+        with output:
+            for line in filter(None, map(str.rstrip, output)):
+                self._tail.append(line)
+                log.info("[rank %d] %s", rank, line)
+
+    def obituary(self) -> str:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self.popen.wait(1)
+        if self.popen.returncode == -9:
+            return "it was killed, most often by the system when RAM runs out"
+        return f"its process ended with code {self.popen.returncode}. Its last output: {' '.join(self._tail) or 'none'}"
+
+
+class Peer:
+    def __init__(self, rank: int, host: str, channel: Channel, process: Process | None, inbox: Inbox) -> None:
+        self.rank, self.host, self.channel, self.process = rank, host, channel, process
+        self.heard, self.ticks, self.waiting, self.gone = time.monotonic(), 0, False, False
+        self._outbox: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
+        threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
+        threading.Thread(target=self._write, daemon=True).start()
+
+    def send(self, frames: Frames) -> None:
+        self._outbox.put(frames)
+
+    def close(self) -> None:
+        self._outbox.put(None)
+        self.channel.close()
+
+    def _read(self, inbox: Inbox) -> None:
+        with contextlib.suppress(OSError, KeyError):
+            while True:
+                message, self.heard = decode(self.channel.receive()), time.monotonic()
+                if message["type"] == "beat":
+                    self.ticks, self.waiting = message["ticks"], message["waiting"]
+                else:
+                    inbox.put((self.rank, message))
+        self.gone = True
+        inbox.put((self.rank, {"type": "gone"}))
+
+    def _write(self) -> None:
+        with contextlib.suppress(OSError):
+            while frames := self._outbox.get():
+                self.channel.send(frames)
+                del frames
+
+
+def stop(peers: Sequence[Peer], processes: Sequence[Process]) -> None:
+    for peer in peers:
+        peer.close()
+    for process in processes:
+        process.popen.kill()
+    for process in processes:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.popen.wait(5)
+    trim_heap()
+
+
+def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[str, str]:
+    local = sum(device != "remote" for device in devices)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    allocator = "backend:native" + (",expandable_segments:True" if sys.platform == "linux" else "")
+    defaults = {"OMP_NUM_THREADS": str(max(1, cores // local)), "TRANSFORMERS_VERBOSITY": "error"}
+    return (
+        defaults
+        | dict(os.environ)
+        | {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": str(len(devices)),
+            "LOCKSTEP_DEVICE": devices[rank],
+            "LOCKSTEP_ADDRESS": f"{cluster.host}:{cluster.port}",
+            "LOCKSTEP_SECRET": cluster.secret,
+            # ComfyUI asks for cudaMallocAsync, whose memory NCCL cannot share between GPUs.
+            "PYTORCH_CUDA_ALLOC_CONF": allocator,
+            "PYTORCH_ALLOC_CONF": allocator,
+            "PYTHONUNBUFFERED": "1",
+            "PYTHONIOENCODING": "utf-8",
+        }
+    )
+
+
+def assemble(
+    devices: Sequence[str], command: Sequence[str], inbox: Inbox, seconds: float, cancelled: Callable[[], bool]
+) -> list[Peer]:
+    """A peer for each device, in order. The listener is open only until all have joined."""
+    cluster = read_cluster(os.environ) if "remote" in devices else Cluster("127.0.0.1", 0, secrets.token_hex(32))
+    try:
+        listener = socket.create_server((cluster.host, cluster.port))
+    except OSError as error:
+        raise InputError(f"The pool cannot listen at {cluster.host}:{cluster.port}: {error}.") from None
+    cluster = Cluster(cluster.host, listener.getsockname()[1], cluster.secret)
+    local, deadline = [device for device in devices if device != "remote"], time.monotonic() + seconds
+    joined: list[tuple[str, int, Channel]] = []  # host ("" for this one), rank there, channel
+    processes: list[Process] = []
+    try:
+        processes += (Process(command, rank, _environment(devices, rank, cluster)) for rank in range(len(local)))
+        listener.settimeout(0.05)
+        while (here := sum(not host for host, _, _ in joined)) < len(local) or len(joined) < len(devices):
+            with contextlib.suppress(TimeoutError):
+                arguments = (*listener.accept(), cluster.secret, joined)
+                threading.Thread(target=_admit, args=arguments, daemon=True).start()
+            if cancelled():
+                raise Cancelled
+            for rank, process in enumerate(processes):
+                if process.popen.poll() is not None:
+                    raise WorkerError(f"Rank {rank} ({devices[rank]}) did not start: {process.obituary()}.")
+            if time.monotonic() > deadline:
+                raise WorkerError(
+                    f"After {seconds:.0f} s, {here} of {len(local)} local and {len(joined) - here} of "
+                    f"{len(devices) - len(local)} remote workers had joined at {cluster.host}:{cluster.port}."
+                )
+    except BaseException:
+        stop([], processes)
+        for _, _, channel in joined:
+            channel.close()
+        raise
+    finally:
+        listener.close()
+    joined = sorted(joined, key=lambda entry: entry[:2])
+    for _, _, channel in joined[len(devices) :]:
+        channel.close()
+    return [
+        Peer(rank, host, channel, processes[rank] if rank < len(local) else None, inbox)
+        for rank, (host, _, channel) in enumerate(joined[: len(devices)])
+    ]
+
+
+def _admit(connection: socket.socket, address: Any, secret: str, joined: list[tuple[str, int, Channel]]) -> None:
+    channel = Channel(connection)
+    try:
+        channel.authenticate(secret, serving=True)
+        message = decode(channel.receive())
+        joined.append((address[0] if message["remote"] else "", int(message["rank"]), channel))
+    except (AuthenticationError, OSError, KeyError) as error:
+        log.info("Turned away a connection from %s: %s", address[0], error)
+        channel.close()

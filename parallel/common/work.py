@@ -1,0 +1,46 @@
+"""A model and its stages as the planner sees them: plain numbers, known before any worker starts. No torch."""
+
+from dataclasses import dataclass
+
+from .specs import Lora
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A transformer, as far as time and memory depend on it."""
+
+    heads: int
+    head_width: int
+    blocks: int
+    matrices: float  # weights that one token meets in one block, in units of width²
+    activations: float  # values alive for one token at a block's peak, in units of width
+    whole: float = 0.0  # values that every rank holds for every token, in units of width
+    beside: float = 0.0  # those of `matrices` that run during the exchange
+
+    @property
+    def width(self) -> int:
+        return self.heads * self.head_width
+
+
+@dataclass(frozen=True)
+class Work:
+    """A stage, as far as it can be known before any worker starts."""
+
+    name: str
+    tokens: int
+    branches: int
+    steps: int
+    batch: int = 1
+    transformer: str = "transformer"
+    loras: tuple[Lora, ...] = ()  # bound for this stage alone
+    activations: float = 0.0  # on top of the shape's, as when each token has its own timestep
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """Bytes of a model as the workers would hold it."""
+
+    outside: int  # in no block
+    blocks: int
+    largest_block: int
+    largest_unpacked: int  # values of the largest weight that is dequantised for each call

@@ -1,0 +1,47 @@
+"""Tells which family a folder belongs to, and opens its transformer. Headers and JSON only."""
+
+from functools import lru_cache
+from pathlib import Path
+
+from ..common.errors import InputError
+from ..common.specs import Model
+from ..common.work import Sizes
+from ..files.checkpoint import Checkpoint, stamp
+from ..files.folder import Folder
+from ..files.formats import read_weights
+from ..files.source import Source
+from . import FAMILIES
+from .base import Family
+
+
+def folder_family(folder: Folder) -> Family:
+    for family in FAMILIES.values():
+        if folder.pipeline in family.pipelines:
+            folder.check_complete(family.needs)
+            return family
+    known = ", ".join(name for family in FAMILIES.values() for name in family.pipelines)
+    raise InputError(f"{folder.path} is a {folder.pipeline}, which Lockstep does not run. It runs {known}.")
+
+
+def open_source(path: Path, family: Family) -> Source:
+    """`path` is a transformer's folder inside a diffusers folder."""
+    folder = Folder.open(path.parent)
+    checkpoint, config = Checkpoint(folder.files(path.name)), folder.config(path.name) | dict(family.overrides)
+    return Source(checkpoint, config, read_weights(checkpoint), family.blocks)
+
+
+def describe_model(path: Path, family: Family, dtype: str, quantize: str) -> Model:
+    files = [*Folder.open(path.parent).files(path.name), path / "config.json"]
+    return Model(str(path), family.name, dtype, quantize, "replicate", stamp(files))
+
+
+@lru_cache(maxsize=32)
+def model_sizes(model: Model) -> Sizes:
+    source = open_source(Path(model.path), FAMILIES[model.family])
+    blocks, unpacked = {"": 0}, 0
+    for name, stored in source.weights.items():
+        block = source.block_of(name)
+        blocks[block] = blocks.get(block, 0) + source.nbytes(name, model)
+        if source.form(name, model) != "dense":
+            unpacked = max(unpacked, stored.shape[0] * stored.shape[1])
+    return Sizes(blocks.pop(""), sum(blocks.values()), max(blocks.values(), default=0), unpacked)

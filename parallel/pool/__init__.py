@@ -1,1 +1,0 @@
-"""The worker processes, their control channel and their supervisor."""

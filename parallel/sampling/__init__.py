@@ -1,1 +1,0 @@
-"""What a worker does with a loaded model: denoise and decode."""

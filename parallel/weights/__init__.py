@@ -1,1 +1,0 @@
-"""Checkpoints, quantised formats, LoRAs and where weights live."""

@@ -1,0 +1,1 @@
+"""Runs ComfyUI's own models in a worker. Nothing else in parallel/ imports ComfyUI."""

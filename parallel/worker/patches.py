@@ -1,0 +1,129 @@
+"""LoRAs and their kin, applied beside the weights and never merged into them.
+
+So they work on quantised, sharded and offloaded weights alike, and removing them restores the base exactly. A linear
+layer gets a side path. Any other parameter is swapped for a patched copy while its block runs.
+"""
+
+import logging
+import math
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..common.errors import InputError
+from ..files.naming import Naming, row_ranges
+from ..files.patch import Patch
+
+log = logging.getLogger(__name__)
+
+
+def _flat(name: str) -> str:
+    return re.sub(r"^text_model_", "", name.replace(".", "_"))
+
+
+def route(patches: Sequence[Patch], shapes: Mapping[str, Sequence[int]], naming: Naming) -> list[Patch]:
+    """The patches, aimed at the parameters in `shapes`. A file that fits none of them is refused."""
+    names = {_flat(name): name for name in shapes}
+    routed: list[Patch] = []
+    missed = defaultdict(list)
+    for patch in patches:
+        pieces = (Naming() if _flat(patch.target) in names else naming).pieces(patch.target)
+        if not all(_flat(piece) in names for piece in pieces):
+            missed[patch.origin].append(patch.target)
+            continue
+        targets = {names[_flat(piece)]: spans for piece, spans in pieces.items()}
+        rows = sum(shapes[name][0] for name in targets)
+        for name, spans in targets.items():
+            if patch.shape != (rows, math.prod(shapes[name][1:])):
+                raise InputError(
+                    f"{patch.origin} was made for another model: its {patch.target} is {list(patch.shape)}, "
+                    f"where this model has {[rows, *shapes[name][1:]]}."
+                )
+            routed.append(replace(patch, target=name, moves=_moves(row_ranges(spans, rows))))
+    for origin, keys in missed.items():
+        if not any(patch.origin == origin for patch in routed):
+            raise InputError(f"{origin} was made for another model: none of its layers, such as {keys[0]}, is here.")
+        log.warning("%s: %d layers are not in this model and are left out, such as %s.", origin, len(keys), keys[0])
+    return routed
+
+
+def _moves(spans: list[range]) -> list[tuple[int, int, int]]:
+    """Lays those rows of a delta end to end in its target."""
+    moves, row = [], 0
+    for span in spans:
+        moves.append((span.start, row, len(span)))
+        row += len(span)
+    return moves
+
+
+class Patched:
+    """Routed patches, bound to a model until `remove`.
+
+    With a `device` their factors stay on it, and otherwise they are copied in at each use. `scope` gives the name
+    under which `swapped` finds a parameter.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        patches: Sequence[Patch] = (),
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+        scope: Callable[[str], str] = str,
+    ) -> None:
+        self._model = model
+        self._replaced: list[tuple[nn.Module, Any]] = []
+        self._swaps: dict[str, list[Patch]] = defaultdict(list)
+        moved = {id(t): t if device is None else t.to(device, dtype) for patch in patches for t in patch.tensors}
+        self.nbytes = 0 if device is None else sum(tensor.nbytes for tensor in moved.values())
+        for patch in patches:
+            patch = replace(patch, tensors=[moved[id(tensor)] for tensor in patch.tensors])
+            owner, _, leaf = patch.target.rpartition(".")
+            module = model.get_submodule(owner)
+            if leaf == "weight" and (isinstance(module, nn.Linear) or hasattr(module, "packed_data")):
+                # Not a hook: torch.compile notices a new forward, but would replay its graph past a new hook.
+                self._replaced.append((module, vars(module).get("forward")))
+                module.forward = partial(_side_path, patch, module.forward)
+            else:
+                self._swaps[scope(patch.target)].append(patch)
+
+    def remove(self) -> None:
+        while self._replaced:
+            module, forward = self._replaced.pop()
+            del module.forward
+            if forward:
+                module.forward = forward
+
+    @contextmanager
+    def swapped(self, scope: str) -> Iterator[None]:
+        """Patches the scope's parameters that take no side path."""
+        saved = []
+        try:
+            for patch in self._swaps.get(scope, ()):
+                owner, _, leaf = patch.target.rpartition(".")
+                parameters: Any = self._model.get_submodule(owner)._parameters
+                saved.append((parameters, leaf, parameters[leaf]))
+                patched = parameters[leaf].clone()
+                delta = patch.delta(patched).view(-1, *patched.shape[1:])
+                for source, at, count in patch.moves:
+                    patched[at : at + count].add_(delta[source : source + count], alpha=patch.scale)
+                parameters[leaf] = patched
+            yield
+        finally:
+            for parameters, leaf, original in reversed(saved):
+                parameters[leaf] = original
+
+
+def _side_path(patch: Patch, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    out = forward(x)
+    for source, at, count in patch.moves:
+        # Not add_'s alpha, which Inductor loses when it fuses the addition into the product.
+        out[..., at : at + count] += patch.project(x, source, count)
+    return out

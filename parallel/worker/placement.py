@@ -1,0 +1,191 @@
+"""Builds a transformer on the meta device and brings its weights in, block by block, to where they will live.
+
+replicate: on the device. shard: 1/N on each device, gathered by FSDP2 one block ahead. offload: in the file's pages,
+which the ranks share, and copied in by diffusers' group offloading. Weights outside the blocks are always on the
+device. Loading needs no collective, so one rank may fail or be cancelled without the others.
+"""
+
+import ctypes
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from ..common.errors import InputError
+from ..common.specs import Model
+from ..files.checkpoint import Checkpoint
+from ..files.formats import Stored, quantize
+from ..files.source import TORCH_DTYPES, Source
+from .packed import PackedLinear
+
+
+class Blocks(nn.Module):
+    """The root that FSDP and group offloading see: the repeated blocks alone. Calling it runs a whole forward."""
+
+    def __init__(self, blocks: Iterable[nn.Module]) -> None:
+        super().__init__()
+        self.blocks = nn.ModuleList(blocks)
+        self.anchor = nn.Identity()  # diffusers prefetches, and waits for its copies, only if the root has a group
+
+    def forward(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+
+def build_empty(class_name: str, source: Source) -> Any:
+    """The diffusers model without weights, once its parameters are known to be the file's."""
+    import accelerate
+    import diffusers
+
+    with accelerate.init_empty_weights():
+        module = getattr(diffusers, class_name).from_config(source.config).eval().requires_grad_(False)
+    wanted = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
+    ignored = module._keys_to_ignore_on_load_unexpected or ()
+    found = {name: w.shape for name, w in source.weights.items() if not any(part in name for part in ignored)}
+    faults = [f"{name} is missing" for name in wanted if name not in found]
+    faults += [f"{name} is left over" for name in found if name not in wanted]
+    faults += [
+        f"{name} is {list(found[name])} in place of {list(shape)}"
+        for name, shape in wanted.items()
+        if found.get(name, shape) != shape
+    ]
+    if faults:
+        raise InputError(
+            f"{source.checkpoint.name} is incomplete, or a variant that Lockstep does not run: "
+            f"{'; '.join(faults[:3])} ({len(faults)} differences from {class_name})."
+        )
+    return module
+
+
+def write_quantized(source: Source, model: Model, device: torch.device, folder: Path, tick: Callable) -> None:
+    """Quantises the blocks into files, so that offloading ranks can share one quantised copy."""
+    for block, names in _by_block(source, source.weights).items():
+        tensors = {
+            f"{name}/{part}": tensor.cpu()
+            for name in names
+            if source.form(name, model) == "quantized"
+            for part, tensor in _quantized(source.weights[name], model, device).tensors.items()
+        }
+        save_file(tensors, folder / f"{block}_.safetensors")
+        source.checkpoint.release()
+        tick()
+
+
+def load_weights(
+    module: Any, source: Source, model: Model, device: torch.device, shared: Path | None, tick: Callable
+) -> Blocks:
+    """Fills `module`. `shared` holds the files of `write_quantized`, and `tick` hears of each block."""
+    names = _by_block(source, dict(module.named_parameters()))
+    root = Blocks(block for name in source.blocks for block in getattr(module, name))
+    world: Any = dist.group.WORLD
+    mesh = dist.DeviceMesh.from_group(world, device.type) if model.placement == "shard" else None
+    if mesh is not None and device.type == "cpu" and sys.platform == "linux":
+        _return_freed_blocks()
+    quantized = Checkpoint(sorted(shared.iterdir())).tensors if shared else {}
+    for name, buffer in module.named_buffers():
+        _assign(module, name, buffer.to(device))
+    for block, members in names.items():
+        for name in members:
+            _install(module, name, source, model, device, quantized)
+        if not block or model.placement == "replicate":
+            for name, parameter in module.get_submodule(block).named_parameters(prefix=block):
+                if source.block_of(name) == block:
+                    _assign(module, name, nn.Parameter(parameter.to(device), requires_grad=False))
+        elif mesh is not None:
+            _shard(module.get_submodule(block), mesh, device)
+        source.checkpoint.release()
+        tick()
+    if mesh is not None:
+        _prefetch_shards(root, mesh)
+    elif model.placement == "offload":
+        _offload(root, device)
+    return root
+
+
+def _by_block(source: Source, names: Iterable[str]) -> dict[str, list[str]]:
+    blocks = defaultdict(list)
+    for name in names:
+        blocks[source.block_of(name)].append(name)
+    return blocks
+
+
+def _assign(module: nn.Module, name: str, value: Any) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(module.get_submodule(owner), leaf, value)
+
+
+def _quantized(stored: Stored, model: Model, device: torch.device) -> Stored:
+    return quantize(stored.tensors["data"].to(device), model.quantize)
+
+
+def _install(
+    module: Any, name: str, source: Source, model: Model, device: torch.device, quantized: dict[str, Tensor]
+) -> None:
+    stored, form, dtype = source.weights[name], source.form(name, model), TORCH_DTYPES[model.dtype]
+    if set(name.split(".")) & set(module._keep_in_fp32_modules or ()):
+        form, dtype = "dense", torch.float32
+    if form == "dense":
+        dense = stored.dequantize(dtype)
+        return _assign(module, name, nn.Parameter(dense, requires_grad=False))
+    if form == "quantized" and quantized:
+        parts = {part: quantized[f"{name}/{part}"] for part in ("data", "scale")}
+        stored = replace(stored, kind="nf4" if model.quantize == "nf4" else "plain", tensors=parts)
+    elif form == "quantized":
+        stored = _quantized(stored, model, device)
+    layer = name.removesuffix(".weight")
+    _assign(module, layer, PackedLinear(stored, module.get_submodule(layer).bias, dtype))
+
+
+def _shard(block: nn.Module, mesh: Any, device: torch.device) -> None:
+    """Shards the block while it is on the meta device, then reads this rank's rows alone."""
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import DTensor, Shard
+
+    whole = dict(block.named_parameters())
+    for name, tensor in whole.items():
+        _assign(block, name, nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False))
+    fully_shard(block, mesh=mesh, reshard_after_forward=True)
+    shards = {}
+    for name, tensor in whole.items():
+        rows = -(-len(tensor) // mesh.size())
+        local = tensor[mesh.get_local_rank() * rows :][:rows].to(device, copy=True)
+        shards[name] = DTensor.from_local(local, mesh, [Shard(0)], shape=tensor.shape, stride=tensor.stride())
+    block.load_state_dict(shards, assign=True)
+
+
+def _prefetch_shards(root: Blocks, mesh: Any) -> None:
+    """FSDP's own prefetch would keep the buffer that the running block came in: a third block on every rank."""
+    from torch.distributed.fsdp import fully_shard
+
+    def gather(block: Any, *_: Any) -> None:
+        block.unshard(async_op=True)
+
+    fully_shard(root, mesh=mesh)
+    for module, following in pairwise([root, *root.blocks]):
+        module.register_forward_pre_hook(partial(gather, following))
+
+
+def _return_freed_blocks() -> None:
+    """Left to itself, glibc keeps freed tensors of up to 32 MB, and the gathered ones come to more than the model."""
+    trim_threshold, mmap_threshold = -1, -3
+    mallopt: Any = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)  # musl has none
+    mallopt(mmap_threshold, 4 * 2**20)
+    mallopt(trim_threshold, 64 * 2**20)
+
+
+def _offload(root: Blocks, device: torch.device) -> None:
+    from diffusers.hooks import apply_group_offloading
+
+    # Only with a stream does diffusers put the mapped tensors back, in place of a private copy from the device.
+    stream = device.type == "cuda"
+    apply_group_offloading(
+        root, device, num_blocks_per_group=1, use_stream=stream, record_stream=stream, low_cpu_mem_usage=True
+    )

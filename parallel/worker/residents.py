@@ -1,0 +1,144 @@
+"""What one rank holds in memory between jobs: up to two transformers, and one folder's other parts.
+
+When a job needs room, the text encoders go first and then the transformer that the job does not use.
+"""
+
+import gc
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from ..common.heap import trim_heap
+from ..common.specs import Lora, Model, Parallel
+from ..families import FAMILIES
+from ..families.catalog import open_source
+from ..files.checkpoint import stamp
+from ..files.folder import Folder
+from ..files.lora import patches_for
+from ..files.patch import Patch
+from ..files.source import TORCH_DTYPES
+from .components import Components
+from .denoiser import Denoiser
+from .placement import write_quantized
+from .stopwatch import Stopwatch
+
+_MAX_TRANSFORMERS = 2
+
+
+class Residents:
+    def __init__(self, device: torch.device, tick: Callable[[], None]) -> None:
+        self.device, self._tick, self.budget = device, tick, float("inf")
+        self.denoisers: dict[Model, Denoiser] = {}  # the most recently used last
+        self.working = 0.0  # what the job's steps need beside the weights
+        self.parts: Any = None
+        self._opened: Any = None
+        self._base: Sequence[Patch] = ()  # the job's own patches, routed
+        self._resident = False
+
+    @property
+    def nbytes(self) -> int:
+        return sum(denoiser.nbytes for denoiser in self.denoisers.values()) + (self.parts.nbytes if self.parts else 0)
+
+    def open(self, path: str, dtype: str, quantize: str, stamp: str) -> Components:
+        if self._opened != (path, dtype, quantize, stamp):
+            self.parts = Components(
+                Folder.open(path), TORCH_DTYPES[dtype], quantize, self.device, lambda: self.budget - self.nbytes
+            )
+            self._opened = path, dtype, quantize, stamp
+            self._collect()
+        return self.parts
+
+    def make_room(self, need: float, spare: int = 1) -> None:
+        """Frees what it can until `need` more bytes fit. The last `spare` transformers stay."""
+        host = psutil.virtual_memory()  # an encoder that runs layer by layer takes RAM instead
+        if self.parts and (self.nbytes + need > self.budget or host.available < host.total / 8):
+            self.parts.drop(keep=("scheduler",))
+            self._collect()
+        self.evict_for(need, spare)
+
+    def evict_for(self, need: float, spare: int = 0) -> None:
+        while len(self.denoisers) > spare and self.nbytes + need > self.budget:
+            self._evict(next(iter(self.denoisers)))
+
+    def unload(self) -> None:
+        self.denoisers, self._base = {}, ()
+        if self.parts:
+            self.parts.drop()
+        self._collect()
+
+    def trim(self) -> None:
+        """Gives the memory that a job worked in back to the card, for ComfyUI cannot see into our allocator."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def _evict(self, model: Model) -> None:
+        del self.denoisers[model]
+        self._collect()
+
+    def _collect(self) -> None:
+        gc.collect()  # hooks and wrapped forwards make cycles
+        self.trim()
+        trim_heap()
+
+    def write_quantized(self, model: Model, folder: Path, tick: Callable[[], None]) -> None:
+        folder.parent.mkdir(mode=0o700, exist_ok=True)
+        folder.mkdir()
+        write_quantized(open_source(Path(model.path), FAMILIES[model.family]), model, self.device, folder, tick)
+
+    def load(
+        self,
+        model: Model,
+        parallel: Parallel,
+        shared: Path | None,
+        progress: Callable[[int, int], None],
+        budgets: list[float],
+        weights: float,
+        working: list[float],
+        resident: bool,
+        loras: Sequence[Lora] = (),
+        later: Sequence[Lora] = (),
+    ) -> None:
+        """Brings a transformer and its LoRAs to the state named, doing only what is not yet so.
+
+        `later` LoRAs are only checked, so that a wrong one is refused before any work.
+        """
+        rank = torch.distributed.get_rank()
+        self.budget, self.working = budgets[rank], working[rank]
+        denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
+        denoiser.configure(parallel)
+        denoiser.route(patches_for("transformer", later))
+        self._base, self._resident = denoiser.route(patches_for("transformer", loras)), resident
+        if self.denoisers.pop(model, None):
+            self.denoisers[model] = denoiser
+            self.make_room(self.working)
+        else:
+            stale = [other for other in self.denoisers if other.path == model.path]
+            for other in stale or list(self.denoisers)[: 1 - _MAX_TRANSFORMERS]:
+                self._evict(other)
+            self.make_room(weights + self.working, spare=0)
+            done = itertools.count(1)
+            denoiser.load(shared, lambda: progress(next(done), denoiser.block_count + 1))
+            self.denoisers[model] = denoiser
+        key = repr((loras, stamp(lora.path for lora in loras), resident))
+        if denoiser.bound != key:
+            denoiser.bind(key, self._base, resident)
+
+    @contextmanager
+    def also_bound(self, model: Model, loras: Sequence[Lora], watch: Stopwatch) -> Iterator[None]:
+        """Adds LoRAs to the job's own, and takes them off again however the stage ends."""
+        if not loras:
+            yield
+            return
+        denoiser = self.denoisers[model]
+        key = denoiser.bound
+        try:
+            with watch.phase("LoRA bind"):
+                denoiser.bind(None, [*self._base, *denoiser.route(patches_for("transformer", loras))], self._resident)
+            yield
+        finally:
+            denoiser.bind(key, self._base, self._resident)
