@@ -1,0 +1,1 @@
+"""A tensor that follows its tokens, with which any model runs on several ranks without code of its own."""

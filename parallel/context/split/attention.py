@@ -1,0 +1,139 @@
+"""Attention on split tensors: chooses what to exchange, and calls the given kernel on plain tensors.
+
+q, k and v are [batch, heads, tokens, width], and any of them may be whole. Self-attention without a mask uses the
+layout's Ulysses and ring. Anything else keeps its own queries and gathers the keys, which suits any mask, grouped
+keys and short contexts.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ..attention import Attention
+from ..exchange import Group, Team
+from ..kernels import Kernel, sdpa
+from .rows import Rows, orders
+from .tensor import Form, Scope, Split, cut, find_form, gathered, settled, wrap
+
+_TOKENS = 2  # their dimension
+_FEW_QUERIES = 4  # with this many keys for each query, the partial results travel in place of the keys
+
+
+@dataclass(frozen=True)
+class Kernels:
+    plain: Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # takes q, k, v and the mask
+    merging: Kernel | None = None  # gives the log-sum-exp too, which a ring needs
+    scale: float | None = None
+    ordered: bool = False  # whether `plain` may depend on where a token is in its sequence
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
+    q, k, v = settled(q), settled(k), settled(v)
+    mask = None if mask is None else gathered(mask)
+    if mask is None and _by_batch(q, k, v):
+        return _alone(q, k.local, v.local, None, kernels)
+    if not _by_tokens(q):
+        if not _by_tokens(k) or q.shape[_TOKENS] < len(scope.seat.shares):
+            return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
+        q = cut(gathered(q), _TOKENS, _TOKENS + 1, scope)
+    alike = q.shape[:2] == k.shape[:2] and k.shape == v.shape
+    if mask is None and alike and _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows:
+        if q.form.rows == k.form.rows:
+            return _self_attention(q, k, v, kernels)
+        if kernels.merging and _FEW_QUERIES * q.shape[_TOKENS] < k.shape[_TOKENS]:
+            attention = _attention(scope.team, kernels.merging, k, kernels)
+            return attention.whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
+    if mask is not None and mask.ndim > 1 and mask.shape[-2] == q.shape[_TOKENS]:
+        take = q.form.rows.moved(mask.ndim - q.ndim).taker(tuple(mask.shape), mask.ndim)
+        mask = take(mask)
+    return _alone(q, *_whole_keys(k, v), mask, kernels)
+
+
+def _by_tokens(x: Tensor) -> bool:
+    return isinstance(x, Split) and (x.form.rows.start, x.form.rows.stop) == (_TOKENS, _TOKENS + 1)
+
+
+def _by_batch(*tensors: Tensor) -> bool:
+    """Whether each rank has whole sequences, as when a model attends within frames or windows."""
+    rows = [x.form.rows if isinstance(x, Split) else None for x in tensors]
+    return rows[0] is not None and rows[0].stop == 1 and rows[0] == rows[1] == rows[2]
+
+
+def _whole_keys(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    gathers = k.scope.gathers if isinstance(k, Split) else 0
+    if _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows and k.shape == v.shape:
+        both = gathered(torch.stack([k, v]))
+        k.scope.gathers = gathers  # this is attention's own exchange, and no want of a rule
+        return both[0], both[1]
+    return gathered(k), gathered(v)
+
+
+def _alone(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Split:
+    if q.form.rows.mine:
+        out = kernels.plain(q.local, k, v, mask)
+    else:
+        out = q.local.new_empty(*q.local.shape[:-1], v.shape[-1])
+    return _like_queries(out.transpose(1, 2).contiguous(), q)
+
+
+def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
+    team, rows = q.scope.team, q.form.rows
+    if team.ring.size > 1 and kernels.merging is None:
+        team = replace(team, ulysses=team.context, ring=Group(1, 0, team.ring.traffic))
+
+    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+        if lse and kernels.merging:
+            return kernels.merging(q, k, v, bias, scale, lse)
+        if kernels.ordered and not rows.in_order:
+            return _in_order(kernels, rows, q, k, v), None
+        return kernels.plain(q, k, v, None), None
+
+    return _like_queries(_attention(team, kernel, k, kernels).sharded(q.local, k.local, v.local), q)
+
+
+def _in_order(kernels: Kernels, rows: Rows, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    by_member, back = orders(rows, q.device)
+    out = kernels.plain(
+        q.index_select(_TOKENS, back), k.index_select(_TOKENS, back), v.index_select(_TOKENS, back), None
+    )
+    return out.index_select(_TOKENS, by_member)
+
+
+def _attention(team: Team, kernel: Kernel, k: Split, kernels: Kernels) -> Attention:
+    return Attention(team, kernel, k.form.rows.sizes, None, kernels.scale or k.shape[-1] ** -0.5)
+
+
+def _like_queries(out: Tensor, q: Split) -> Split:
+    """From this rank's [batch, tokens, heads, width]. That stays the order in memory, as models transpose it back."""
+    return wrap(out.transpose(1, 2), _output_form(q.form, out.shape[-1], out.dtype), q.scope)
+
+
+@lru_cache(maxsize=256)
+def _output_form(q: Form, width: int, dtype: torch.dtype) -> Form:
+    batch, heads, tokens, _ = q.shape
+    meta = torch.empty(batch, tokens, heads, width, device="meta").transpose(1, 2)
+    return find_form(tuple(meta.shape), meta.stride(), dtype, q.device, q.rows)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """torch's own, where an operand is split."""
+    tensors = query, key, value
+    if dropout_p or is_causal or any(x.ndim != 4 for x in tensors):
+        mask = None if attn_mask is None else gathered(attn_mask)
+        return F.scaled_dot_product_attention(*map(gathered, tensors), mask, dropout_p, is_causal, **options)
+    scope = next(x.scope for x in (*tensors, attn_mask) if isinstance(x, Split))
+    kernels = Kernels(lambda *plain: F.scaled_dot_product_attention(*plain, **options), sdpa, options.get("scale"))
+    return attend(query, key, value, attn_mask, kernels, scope)

@@ -1,0 +1,129 @@
+"""Where a model's tokens are cut: as they enter a block, and at any linear layer inside one that gets them whole.
+
+Linear layers then run their own forward on plain rows, so whatever product they use on one GPU they use here too.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ...common.survey import is_linear
+from .tensor import Scope, Split, cut, on_rows, settled
+
+_SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
+Layer = Callable[[Tensor], Tensor]
+
+
+@dataclass
+class Tally:
+    """Of one forward."""
+
+    tokens: int = 0  # this rank's, of the longest stream
+    longest: int = 0
+    done: int = 0  # multiplications in linear layers, on this rank
+    whole: int = 0  # and on one GPU
+
+
+def _token_axes(x: Tensor) -> tuple[int, int]:
+    """All between the batch and the width. Some models have no batch."""
+    return (1, x.ndim - 1) if x.ndim > 2 else (0, 1)
+
+
+def _token_count(x: Tensor) -> int:
+    start, stop = _token_axes(x)
+    return x.shape[start:stop].numel()
+
+
+class Splitter:
+    def __init__(self, model: nn.Module, prepare: Callable[[nn.Module, Layer, Tensor], Layer]) -> None:
+        """`prepare` gets a linear layer, its forward and its split input, and gives what to run on the rows."""
+        self.scope: Scope | None = None
+        self.tally, self._prepare = Tally(), prepare
+        self._stream_ndim = 0  # inside a block
+        self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
+        for layer in filter(is_linear, model.modules()):
+            layer.forward = partial(self._linear, layer, layer.forward)
+
+    @contextmanager
+    def running(self, scope: Scope | None) -> Iterator[Tally]:
+        """Surrounds one forward. Without a scope nothing is cut."""
+        self.scope, self.tally, self._stream_ndim = scope, Tally(), 0
+        try:
+            yield self.tally
+        finally:
+            self.scope = None
+
+    def block(self, block: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
+        names, widths = self._entry(block)
+        positional, keywords = list(args), dict(kwargs)
+        copies: list[tuple[Tensor, Split]] = []
+        outer_ndim, self._stream_ndim = self._stream_ndim, 0
+
+        def enter(x: Any) -> Any:
+            if type(x) in (tuple, list):
+                return type(x)(map(enter, x))
+            if not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-1] not in widths:
+                return x
+            self._stream_ndim = self._stream_ndim or x.ndim
+            if x.ndim != self._stream_ndim:
+                return x
+            x = settled(x)
+            if self.scope and not isinstance(x, Split) and _token_count(x) >= len(self.scope.seat.shares):
+                copies.append((x, cut(x, *_token_axes(x), self.scope)))
+                x = copies[-1][1]
+            self._count_tokens(x)
+            return x
+
+        for place, name in enumerate(names):
+            if place < len(positional):
+                positional[place] = enter(positional[place])
+            elif name in keywords:
+                keywords[name] = enter(keywords[name])
+        self._stream_ndim = self._stream_ndim or 3
+        result = call(*positional, **keywords)
+        self._stream_ndim = outer_ndim
+        for original, copy in copies:
+            if copy.written:  # the caller may still hold the original, and expect the block's writes in it
+                original.copy_(copy)
+        return result
+
+    def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:
+        if block not in self._entries:
+            names = list(inspect.signature(type(block).forward).parameters)[1:3]
+            self._entries[block] = names, {_widths(layer)[0] for layer in block.modules() if is_linear(layer)}
+        return self._entries[block]
+
+    def _count_tokens(self, x: Tensor) -> None:
+        count = _token_count(x)
+        if count > self.tally.longest:
+            own = x.local.numel() * count // x.numel() if isinstance(x, Split) else count
+            self.tally.longest, self.tally.tokens = count, own
+
+    def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+            return forward(*args, **kwargs)
+        x = settled(args[0])
+        if self.scope and not isinstance(x, Split) and self._worth_cutting(x, self.scope):
+            x = cut(x, *_token_axes(x), self.scope)
+        outputs = _widths(layer)[1]
+        self.tally.whole += x.numel() * outputs
+        if not isinstance(x, Split):
+            self.tally.done += x.numel() * outputs
+            return forward(x)
+        self.tally.done += (x.local if x.form.rows.stop < x.ndim else x).numel() * outputs
+        return on_rows(self._prepare(layer, forward, x), x)
+
+    def _worth_cutting(self, x: Tensor, scope: Scope) -> bool:
+        if not self._stream_ndim or x.ndim < min(3, self._stream_ndim):
+            return False
+        return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    return layer.in_features, layer.out_features

@@ -1,0 +1,369 @@
+"""The split tensor: it reports the whole shape and strides, and holds only this rank's tokens.
+
+Model code therefore sees ordinary sizes. An operation with a rule runs on the tokens at hand. Any other gathers its
+operands and runs whole on every rank, which is slow but right. If that operation is a view or writes to its operand,
+the operand is *joined*: the tensor that it is a view of is made whole, and from then on all views of that tensor
+stand for views of the whole one, so that no write is lost.
+
+All ranks must run the same operations on the same shapes, under `torch.inference_mode`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ..exchange import Team
+from .rows import Rows, Seat, Shape, orders
+from .rules import Call, Join, Operand, Way, find_rule
+
+_MAX_STEPS = 50_000
+_SDPA = torch.ops.aten.scaled_dot_product_attention.default
+Step = Callable[[list[Any]], Any]  # from an operation's arguments, with its keywords' values last, to its result
+
+
+class NeedsMemory(RuntimeError):
+    """Something asked for the address of a split tensor, as a hand-written kernel does."""
+
+
+@dataclass
+class Scope:
+    """What the split tensors of one forward share."""
+
+    team: Team
+    attend: Callable[..., Tensor]  # stands for torch's scaled_dot_product_attention
+    gathers: int = 0
+
+    def __post_init__(self) -> None:
+        self.seat = Seat(self.team.context.index, tuple(self.team.shares))
+
+
+@dataclass(frozen=True, eq=False)
+class Form:
+    """All that decides how an operation on a split tensor runs. Equal forms are one object, which hashes quickly."""
+
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+    rows: Rows
+
+
+find_form = lru_cache(maxsize=_MAX_STEPS)(Form)
+
+
+class Split(Tensor):
+    local: Tensor  # its dimensions lie in memory in the same order as the whole tensor's would
+    form: Form
+    scope: Scope
+    root: "Split | None" = None  # what this is a view of
+    offset = 0  # in bytes, from the start of the root
+    whole: Tensor | None = None  # set on a root once it has been joined
+    written = False  # set on a root once it has been written to
+
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+    @classmethod
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        values, keywords = ([*args, *kwargs.values()], tuple(kwargs)) if kwargs else (list(args), ())
+        try:
+            key = (op, keywords, *map(_describe, values))
+        except _Joined:
+            return _call(op, [_map_splits(settled, value) for value in values], keywords)
+        step = _STEPS.get(key)
+        if step is None:
+            if len(_STEPS) > _MAX_STEPS:
+                _STEPS.clear()
+            step = _STEPS[key] = _decide(op, values, keywords)
+        return step(values)
+
+    def data_ptr(self, *_: Any, **__: Any) -> NoReturn:
+        raise NeedsMemory("a kernel asked for the memory of a tensor that is spread over the GPUs")
+
+    __dlpack__ = untyped_storage = data_ptr
+
+    def tolist(self) -> Any:
+        return gathered(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return join(self).numpy(force=force)
+
+    def __repr__(self, *, tensor_contents: Any = None) -> str:
+        return f"Split({list(self.shape)}, {self.form.rows})"
+
+
+_STEPS: dict[tuple[Any, ...], Step] = {}
+_make, _forbid_address = Tensor._make_wrapper_subclass, torch._C._set_throw_on_mutable_data_ptr
+
+
+def wrap(local: Tensor, form: Form, scope: Scope) -> Split:
+    x = _make(Split, form.shape, form.strides, dtype=form.dtype, device=form.device)
+    _forbid_address(x)
+    x.local, x.form, x.scope = local, form, scope
+    return x
+
+
+@lru_cache(maxsize=1024)
+def contiguous_form(shape: Shape, dtype: torch.dtype, device: torch.device, rows: Rows) -> Form:
+    return find_form(shape, torch.empty(shape, device="meta").stride(), dtype, device, rows)
+
+
+@lru_cache(maxsize=1024)
+def _dealing(shape: Shape, start: int, stop: int, seat: Seat) -> tuple[Rows, Callable[[Tensor], Tensor]]:
+    tokens = shape[start:stop]
+    rows = Rows.simplest(start, tokens, seat.deal(torch.Size(tokens).numel()), seat)
+    take = rows.taker(shape, len(shape))
+    assert take is not None
+    return rows, take
+
+
+def cut(whole: Tensor, start: int, stop: int, scope: Scope) -> Split:
+    """A copy of a tensor that every rank has, with the dimensions from `start` up to `stop` as its token axes."""
+    rows, take = _dealing(tuple(whole.shape), start, stop, scope.seat)
+    local = take(whole).clone(memory_format=torch.contiguous_format)
+    return wrap(local, contiguous_form(tuple(whole.shape), whole.dtype, whole.device, rows), scope)
+
+
+def settled(x: Tensor) -> Tensor:
+    """The whole tensor that a joined one stands for. Any other is returned as it is."""
+    if not isinstance(x, Split):
+        return x
+    whole = (x if x.root is None else x.root).whole
+    if whole is None:
+        return x
+    view = whole.new_empty(0, dtype=x.dtype)
+    return view.set_(whole.untyped_storage(), x.offset // x.dtype.itemsize, x.form.shape, x.form.strides)
+
+
+def gathered(x: Tensor) -> Tensor:
+    """The whole tensor, for reading."""
+    x = settled(x)
+    if not isinstance(x, Split):
+        return x
+    x.scope.gathers += 1
+    rows = x.form.rows
+    mine = x.local.movedim(rows.start, 0)
+    row_shape = mine.shape[1:]
+    as_bytes = mine.reshape(-1).clone(memory_format=torch.contiguous_format).view(torch.uint8)  # gloo sends no fp8
+    as_bytes = as_bytes.view(rows.mine, row_shape.numel() * x.dtype.itemsize)
+    everyone = x.scope.team.context.gather(as_bytes, 0, rows.sizes)
+    if not rows.in_order:
+        everyone = everyone.index_select(0, orders(rows, x.device)[1])
+    whole = everyone.view(-1).view(x.dtype).view(-1, *row_shape).movedim(0, rows.start).reshape(x.shape)
+    # Results take their layout from their operands', so the copy keeps the order of the dimensions in memory.
+    return torch.empty_like(_meta(x), device=x.device).copy_(whole) if not x.is_contiguous() else whole.contiguous()
+
+
+def join(x: Split) -> Tensor:
+    root = x if x.root is None else x.root
+    if root.whole is None:
+        root.whole, root.written = gathered(root), True
+    return settled(x)
+
+
+def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """The result of a function that treats each vector along the last dimension alone, and needs a plain tensor."""
+    x = settled(x)
+    if not isinstance(x, Split) or x.form.rows.stop == x.ndim:
+        return function(gathered(x))
+    rows = x.form.rows
+    if rows.mine:
+        local = function(x.local).contiguous()
+    else:  # few kernels take an empty tensor
+        blank = x.local.new_zeros([size or 1 for size in x.local.shape])
+        local = function(blank).narrow(rows.start, 0, 0).contiguous()
+    shape = (*x.form.shape[:-1], local.shape[-1])
+    return wrap(local, _with_width(x.form, shape[-1], local.dtype), x.scope)
+
+
+@lru_cache(maxsize=4096)
+def _with_width(form: Form, width: int, dtype: torch.dtype) -> Form:
+    return contiguous_form((*form.shape[:-1], width), dtype, form.device, form.rows)
+
+
+class _Joined(Exception):
+    """An operand has been made whole since it was made."""
+
+
+def _describe(value: Any) -> Any:
+    kind = type(value)
+    if kind is Split:
+        if (value if value.root is None else value.root).whole is not None:
+            raise _Joined
+        return value.form
+    if kind is int:
+        return value
+    if kind is list:
+        return tuple(map(_describe, value))
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype
+    return kind if kind is float else (kind, value)
+
+
+def _map_splits(function: Callable[[Split], Tensor], value: Any) -> Any:
+    return tree_map_only(Split, function, value)
+
+
+def _call(op: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str]) -> Any:
+    positional = len(values) - len(keywords)
+    return op(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
+
+
+def _meta(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+
+
+def _aliasing(op: OpOverload, count: int, keywords: Sequence[str]) -> list[Any]:
+    """For each value of a call, the schema's word on whether it is viewed or written to; else None."""
+    by_name = {argument.name: argument.alias_info for argument in op._schema.arguments}
+    return list(by_name.values())[: count - len(keywords)] + [by_name[name] for name in keywords]
+
+
+def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Step:
+    if op is _SDPA:
+        return lambda values: _call(_scope_of(values).attend, values, keywords)
+    if op._schema.name.startswith("aten::new_"):  # these take only the dtype and the device from their operand
+        return lambda values: _call(op, [values[0].local, *values[1:]], keywords)
+    if torch.Tag.inplace_view in op.tags:
+        raise RuntimeError(f"{op} changes the shape of a tensor that is spread over the GPUs")
+    rule = find_rule(op)
+    call = _on_meta(op, values, keywords) if rule else None
+    answer = rule(call) if rule and call else None
+    if call and isinstance(answer, Way):
+        return _by_rule(call, answer, _scope_of(values).team)
+    if call and isinstance(answer, Join):
+        return _joining_first(op, keywords, call.operands.index(answer.operand))
+    if rule is None and _is_composite(op):
+        return lambda values: _call(op.decompose, values, keywords)
+    return _whole(op, keywords, _aliasing(op, len(values), keywords))
+
+
+@cache
+def _is_composite(op: OpOverload) -> bool:
+    return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
+
+
+def _tensors(values: list[Any]) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
+
+
+def _scope_of(values: list[Any]) -> Scope:
+    for value in values:
+        for item in value if type(value) is list else (value,):
+            if type(item) is Split:
+                return item.scope
+    raise AssertionError("torch came here for a split tensor")
+
+
+def _on_meta(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Call | None:
+    """None if the operation cannot run on meta tensors. Run whole, it then gives its result or its own error."""
+
+    def operand(x: Tensor, written: bool) -> Operand:
+        return Operand(_meta(x), x.form.rows if isinstance(x, Split) else None, x.device, written)
+
+    described = []
+    for value, alias in zip(values, _aliasing(op, len(values), keywords), strict=True):
+        written = bool(alias and alias.is_write)
+        described.append(tree_map_only(Tensor, lambda x, written=written: operand(x, written), value))
+    metas = tree_map_only(Operand, lambda operand: operand.meta, described)
+    metas = tree_map_only(torch.device, lambda _: torch.device("meta"), metas)
+    try:
+        results = _tensors([_call(op, metas, keywords)])
+    except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
+        return None
+    operands = [leaf for leaf in tree_leaves(described) if isinstance(leaf, Operand)]
+    return Call(op, described, keywords, operands, results)
+
+
+def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: list[Any]) -> Step:
+    def step(values: list[Any]) -> Any:
+        for value, alias in zip(values, aliasing, strict=True):
+            if alias:
+                _map_splits(join, value)
+        return _call(op, _map_splits(gathered, values), keywords)
+
+    return step
+
+
+def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> Step:
+    def step(values: list[Any]) -> Any:
+        _map_splits(join, _tensors(values)[number])
+        return _call(op, values, keywords)
+
+    return step
+
+
+def _by_rule(call: Call, way: Way, team: Team) -> Step:
+    """Runs a rule's way, and gives each result its form and, if it is a view, its root."""
+    device = next(operand.device for operand in call.operands if operand.rows)
+    written = [place for place, value in enumerate(call.values) if isinstance(value, Operand) and value.written]
+    if written:
+        return _writing(call, way, written)
+    source = call.operands[0].meta
+    finishers = [_finisher(meta, rows, device, source) for meta, rows in zip(call.results, way.rows, strict=True)]
+    run = way.run
+    if not all(rows.mine for rows in way.rows) and not torch._C._is_alias_of(call.results[0], source):
+        shapes = [(rows.local_shape(meta.shape), meta.dtype) for meta, rows in zip(call.results, way.rows, strict=True)]
+        run = lambda values: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+    returns = call.op._schema.returns
+    single = len(returns) == 1 and str(returns[0].type) == "Tensor"
+
+    def step(values: list[Any]) -> Any:
+        first = values[0]
+        scope = first.scope if type(first) is Split else _scope_of(values)
+        parts = run(values)
+        if single:
+            return finishers[0](parts if isinstance(parts, Tensor) else parts[0], first, scope)
+        results = [finish(part, first, scope) for finish, part in zip(finishers, parts, strict=True)]
+        return results if len(returns) == 1 else tuple(results)
+
+    return step
+
+
+def _writing(call: Call, way: Way, written: list[int]) -> Step:
+    has_tokens, returns = call.values[written[0]].rows.mine > 0, len(call.op._schema.returns)
+
+    def step(values: list[Any]) -> Any:
+        targets = [values[place] for place in written]
+        for target in targets:
+            (target if target.root is None else target.root).written = True
+        if has_tokens:
+            way.run(values)
+        if returns > 1:
+            return tuple(targets)
+        return targets[0] if returns else None
+
+    return step
+
+
+def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) -> Callable[..., Tensor]:
+    """What makes one result of a rule a split tensor, from its local part, the first operand and the scope."""
+    shape, strides = tuple(meta.shape), meta.stride()
+    if not meta.numel():
+        return lambda *_: torch.empty(shape, dtype=meta.dtype, device=device)
+    local_shape = rows.local_shape(shape)
+    if torch._C._is_alias_of(meta, source):
+        form, offset = find_form(shape, strides, meta.dtype, device, rows), meta.storage_offset() * meta.dtype.itemsize
+
+        def view(local: Tensor, viewed: Split, scope: Scope) -> Tensor:
+            x = wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)
+            x.root, x.offset = viewed if viewed.root is None else viewed.root, viewed.offset + offset
+            return x
+
+        return view
+    if meta.is_contiguous() or len(rows.tokens) > 1:
+        form = contiguous_form(shape, meta.dtype, device, rows)
+        return lambda local, _, scope: wrap(local.contiguous().view(local_shape), form, scope)
+    form, order = find_form(shape, strides, meta.dtype, device, rows), meta.dim_order()
+
+    def permuted(local: Tensor, _: Tensor, scope: Scope) -> Tensor:
+        if not local.permute(order).is_contiguous():
+            local = torch.empty_permuted(local_shape, order, dtype=local.dtype, device=device).copy_(local)
+        return wrap(local, form, scope)
+
+    return permuted
