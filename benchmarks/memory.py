@@ -23,7 +23,7 @@ RANKS, BLOCKS, GB = 4, 24, 2**30
 
 
 def pss(engine):
-    return torch.tensor([psutil.Process(rank["pid"]).memory_full_info().pss for rank in engine.pool.ranks])
+    return torch.tensor([psutil.Process(rank.pid).memory_full_info().pss for rank in engine.pool.ranks])
 
 
 def samples_during(engine, work):
@@ -62,7 +62,7 @@ def measure(engine, weights, folders, small):
     engine.unload()
     idle = pss(engine)
     used = (samples_during(engine, lambda: run(folders[0], steps=2)) - idle) / size
-    held = max(rank["held"] for rank in engine.memory[1:])
+    held = max(rank.held for rank in engine.memory[1:])
     print(f"{weights}: the file is {size / GB:.2f} GB, and a rank holds {held / size:.3f} of it between steps")
     print(f"  peak above idle, loading included: {used.sum(1).max():.2f}× the file, and {used.max():.3f}× on one rank")
     used = []

@@ -8,9 +8,9 @@ Only the one-card time is fitted. The links are assumed.
 from dataclasses import replace
 
 from comfyui_lockstep import Parallel
-from comfyui_lockstep.parallel.client.cost import Hardware, Link, choose_layouts, step_seconds
+from comfyui_lockstep.parallel.client.cost import Hardware, choose_layouts, step_seconds
 from comfyui_lockstep.parallel.common.layout import Layout
-from comfyui_lockstep.parallel.common.work import Work
+from comfyui_lockstep.parallel.common.work import Link, Work
 from comfyui_lockstep.parallel.families import FAMILIES
 
 ONE_CARD, TWO_CARDS = 23.26, 13.55

@@ -29,9 +29,9 @@ if __name__ == "__main__":
             with Engine() as engine:
                 pipeline, found = Pipeline(str(folder), parallel=Parallel("cpu,cpu", **{scheme: 2})), []
                 for width, height in ((64, 64), (800, 800), (2000, 3200)):
-                    before = megabytes(engine.pool.ranks[1]["pid"], "VmRSS") if engine.pool else 0
+                    before = megabytes(engine.pool.ranks[1].pid, "VmRSS") if engine.pool else 0
                     size = {"width": width, "height": height, "steps": 1, "cfg": 1}
                     seconds = denoise(pipeline, ["a fox", "a longer prompt"], engine, **size).seconds["sample"]
-                    grown = megabytes(engine.pool.ranks[1]["pid"], "VmHWM") - before
+                    grown = megabytes(engine.pool.ranks[1].pid, "VmHWM") - before
                     found.append(f"{width * height // 256:,} tokens {seconds:.2f} s, {grown:.0f} MB")
                 print(f"{scheme}: {'; '.join(found[1:])}", flush=True)

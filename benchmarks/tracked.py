@@ -36,7 +36,7 @@ if __name__ == "__main__":
                 full_size.Peak(),
             )
             job, _, plan = plan_for(pipeline := Pipeline(str(folder)), settings, CARDS[0])
-            full_size.run(name, Outline.of(pipeline, Folder.open(folder), settings), job, plan, peak=peak)
+            full_size.run(name, Outline.of(pipeline, Folder.open(folder), settings), plan, peak=peak)
             estimate = plan.peaks(job)[-1]
             print(
                 f"{name}, fp8, {plan.placement}: tracked {peak.peak / GB:.2f} GB, planned {estimate / GB:.2f} GB",

@@ -50,7 +50,7 @@ def _free(device: str) -> float:
 
 def describe_plan(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -> str:
     job, machine, plan = plan_for(pipeline, settings, cards)
-    lines = [f"{job.model.family} in {job.model.dtype}, weights: {plan}"]
+    lines = [f"{job.name}, weights: {plan}"]
     lines += [f"{w.name}: {w.tokens:,} tokens, {layout}" for w, layout in zip(job.works, plan.layouts, strict=True)]
     for rank, (device, peak) in enumerate(zip(machine.devices, plan.peaks(job), strict=True)):
         lines.append(f"Rank {rank} ({device}): {plan.weights / GB:.1f} GB of weights, {peak / GB:.1f} GB at the peak")

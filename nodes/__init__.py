@@ -2,7 +2,7 @@
 
 from . import host, sidebar
 from .config import LockstepParallelConfig
-from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel
+from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel, LockstepParallelModel
 from .loaders import LockstepLoadLora, LockstepLoadPipeline
 from .samplers import LockstepImageSampler, LockstepVideoSampler
 
@@ -14,6 +14,7 @@ _NODES = {
     LockstepVideoSampler: "Lockstep Video Sampler",
     LockstepLoadDiffusionModel: "Lockstep Load Diffusion Model",
     LockstepLoadCheckpoint: "Lockstep Load Checkpoint",
+    LockstepParallelModel: "Lockstep Parallel Model",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}

@@ -107,8 +107,7 @@ def job(sampling: bool = False) -> Iterator[Watcher]:
         comfy.model_management.throw_exception_if_processing_interrupted()
         raise
     finally:
-        if not sampling:
-            share_memory()
+        share_memory()
 
 
 def share_memory() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 Input = tuple[Any, dict[str, Any]]
+Inputs = dict[str, dict[str, Input | str]]  # what INPUT_TYPES gives
 CATEGORY = "Lockstep"
 
 

@@ -1,7 +1,7 @@
 """Shares the cards with ComfyUI, which cannot see the workers' memory.
 
 One patcher, which lives as long as the process, stands for the pool in ComfyUI's list of loaded models. When ComfyUI
-unloads it (for room, on Unload Models or on /free), the workers let go of their weights.
+needs room, the ranks on its card free what it asks for. On Unload Models or /free, all ranks let go of their weights.
 """
 
 from collections.abc import Mapping
@@ -13,6 +13,8 @@ from comfy.model_patcher import ModelPatcher
 
 from ..parallel.client.engine import ENGINE
 
+_EVERYTHING = 1e29  # bytes. ComfyUI asks for more than this to unload all models
+
 
 class LockstepPool(torch.nn.Module):
     """Only its name shows, in ComfyUI's log."""
@@ -22,7 +24,7 @@ class _PoolPatcher(ModelPatcher):
     def loaded_size(self) -> int:
         devices = ENGINE.pool.supervisor.devices if ENGINE.pool else ()
         ranks = zip(devices, ENGINE.memory, strict=False)
-        return sum(rank["held"] for device, rank in ranks if device == str(self.load_device))
+        return sum(rank.held for device, rank in ranks if device == str(self.load_device))
 
     model_size = loaded_size
 
@@ -35,9 +37,18 @@ class _PoolPatcher(ModelPatcher):
     partially_unload = partially_load
 
     def detach(self, unpatch_all: bool = True) -> Any:
-        if unpatch_all:
-            ENGINE.unload()
         return self.model
+
+
+class _PoolEntry(management.LoadedModel):
+    def model_unload(self, memory_to_free: float | None = None, unpatch_weights: bool = True) -> bool:
+        """Whether the entry is to leave ComfyUI's list."""
+        if memory_to_free is not None and memory_to_free < _EVERYTHING:
+            ENGINE.free(str(self.device), memory_to_free)
+            management.soft_empty_cache()
+            return False
+        ENGINE.unload()
+        return super().model_unload(None, unpatch_weights)
 
 
 _PATCHER = _PoolPatcher(LockstepPool(), management.get_torch_device(), torch.device("cpu"))
@@ -56,7 +67,7 @@ def register_pool() -> None:
     )
     if not _entries():
         # Not by load_models_gpu, which would unload other models to make room for this one.
-        entry = management.LoadedModel(_PATCHER)
+        entry = _PoolEntry(_PATCHER)
         entry.model_load()
         management.current_loaded_models.insert(0, entry)
     _entries()[0].device = device

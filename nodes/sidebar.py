@@ -1,53 +1,47 @@
 """The server's side of the sidebar tab: its routes, and an event whenever the engine's state changes."""
 
 import asyncio
-from pathlib import Path
-from typing import Any
 
 from ..parallel.client.engine import ENGINE
 from ..parallel.common.dependencies import check_dependencies
 from ..parallel.common.errors import LockstepError
-from ..parallel.common.report import StageReport
+from ..parallel.common.protocol import Json
+from ..parallel.common.report import Report, StageReport
 from ..parallel.common.specs import Parallel
-from ..parallel.files.folder import DEMO
 from . import host
 
 CONFIGS: dict[str, Parallel] = {}  # what each config node last gave, by its id
 
 
-def _stage(stage: StageReport) -> dict[str, Any]:
-    branches = [
-        [{"rank": rank, "tokens": stage.tokens[rank]} for rank in group]
-        for group in stage.layout.groups("ring", "ulysses")
-    ]
+def _stage(stage: StageReport) -> Json:
+    branches: list[Json] = []
+    for group in stage.layout.groups("ring", "ulysses"):
+        branches.append([{"rank": rank, "tokens": stage.tokens[rank]} for rank in group])
     return {"name": stage.name, "layout": str(stage.layout), "branches": branches, "bytes": max(stage.bytes_sent)}
 
 
-def model_name(path: Path) -> str:
-    """What the user calls a single file, or the model that a transformer's folder belongs to."""
-    if path.suffix:
-        return path.name
-    folder = path.parent
-    name = "demo" if folder == DEMO else folder.name
-    if folder.parent.name == "snapshots":  # in the Hub's cache, as models--owner--name/snapshots/revision
-        name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
-    return name if path.name == "transformer" else f"{name} ({path.name})"
-
-
-def status() -> dict[str, Any]:
-    pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
-    ranks = [{"device": rank["device"], "name": rank["name"]} for rank in pool.ranks] if pool else []
-    for rank, memory in zip(ranks, ENGINE.memory, strict=False):
-        models = [model_name(Path(model.path)) for model in memory["models"]]
-        rank |= {"held": memory["held"], "total": memory["total"], "models": models}
-    job = report and {
+def _job(report: Report) -> Json:
+    return {
         "model": report.model,
         "placement": report.placement,
         "stages": [_stage(stage) for stage in report.stages],
-        "seconds": list(report.seconds.items()),
+        "seconds": [[phase, seconds] for phase, seconds in list(report.seconds.items())],
         "notes": list(report.notes),
         "configs": [node for node, parallel in list(CONFIGS.items()) if parallel == report.parallel],
     }
+
+
+def status() -> dict[str, Json]:
+    pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
+    ranks: list[Json] = []
+    memories = list(ENGINE.memory)
+    for number, about in enumerate(pool.ranks if pool else ()):
+        rank: dict[str, Json] = {"device": about.device, "name": about.name}
+        if number < len(memories):
+            memory = memories[number]
+            rank |= {"held": memory.held, "total": memory.total, "models": list(memory.models)}
+        ranks.append(rank)
+    job = _job(report) if report else None
     transport = pool.transport.name if pool else ""
     return {"state": ENGINE.state, "transport": transport, "ranks": ranks, "job": job, "error": ENGINE.error}
 
@@ -71,11 +65,11 @@ def install() -> None:
     actions = {"check": _check, "unload": ENGINE.unload, "stop": ENGINE.stop}
 
     @server.routes.get("/lockstep/status")
-    async def get_status(request: Any) -> Any:
+    async def get_status(request: web.Request) -> web.Response:
         return web.json_response(status())
 
     @server.routes.post("/lockstep/{action:check|unload|stop}")
-    async def act(request: Any) -> Any:
+    async def act(request: web.Request) -> web.Response:
         try:
             text = await asyncio.to_thread(actions[request.match_info["action"]])
         except LockstepError as error:

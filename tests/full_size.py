@@ -207,9 +207,9 @@ def _unloaded(model):
     return Denoiser(model, CUDA, lambda: None), FakeTensorMode(allow_non_fake_inputs=True)
 
 
-def run(name, outline, job, plan, peak=None):
+def run(name, outline, plan, peak=None):
     """A step of each stage as the last rank, and with `peak` a tile of the decode. Gives latents and traffic."""
-    family, model = outline.family, replace(job.model, placement=plan.placement)
+    family, model = outline.family, replace(outline.model("transformer", "bf16"), placement=plan.placement)
     parts = Components(outline.folder, torch.bfloat16, "none", CUDA, lambda: 0)
     (denoiser, mode), inputs = _unloaded(model), encoded(name, outline)
     with _one_rank_of(len(plan.working)), torch.no_grad(), ExitStack() as tracking:

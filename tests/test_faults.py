@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -35,7 +36,7 @@ def engine_of(jobs):
 
 
 def pids(jobs):
-    return [rank["pid"] for rank in engine_of(jobs).pool.ranks]
+    return [rank.pid for rank in engine_of(jobs).pool.ranks]
 
 
 @pytest.fixture
@@ -158,7 +159,7 @@ def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monke
     ("cards", "nccl", "first"), [("ab", True, "NCCL"), ("aa", True, "gloo"), ("ab", False, "gloo")]
 )
 def test_nccl_is_for_distinct_cards(cards, nccl, first):
-    assert startup.transports([{"card": card, "nccl": nccl} for card in cards])[0].name == first
+    assert startup.transports([SimpleNamespace(card=card, nccl=nccl) for card in cards])[0].name == first
 
 
 @pytest.mark.parametrize("case", ["flux", "qwen", "z_image-turbo", "chronoedit", "ltx2"])

@@ -52,7 +52,7 @@ def test_a_step_at_full_size(root, case, ranks):
     pipeline = Pipeline(str(folder), parallel=Parallel(**parallel))
     job, _, plan = plan_for(pipeline, settings, [80] * ranks)
     outline = Outline.of(pipeline, Folder.open(folder), settings)
-    latents, traffic = full_size.run(name, outline, job, plan)
+    latents, traffic = full_size.run(name, outline, plan)
     assert [(x.shape, x.device.type) for x in latents] == [
         (x.shape, "cuda") for x in full_size.encoded(name, outline)["latents"]
     ]

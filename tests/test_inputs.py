@@ -4,19 +4,25 @@ import contextlib
 import json
 import pickle
 import socket
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
+from unittest import mock
 
 import pytest
 import torch
-from comfyui_lockstep import InputError, Lora, Parallel
+from comfyui_lockstep import InputError, Lora, Parallel, Pipeline
 from comfyui_lockstep.parallel.common import protocol
+from comfyui_lockstep.parallel.common.messages import Call, Done, Envelope, Notice, Phase, Speeds
 from comfyui_lockstep.parallel.common.protocol import Channel, ProtocolError, decode, encode
+from comfyui_lockstep.parallel.common.settings import Deadlines
 from comfyui_lockstep.parallel.common.specs import Request, parse_devices
+from comfyui_lockstep.parallel.common.work import Link
 from comfyui_lockstep.parallel.files.checkpoint import Checkpoint
 from comfyui_lockstep.parallel.files.folder import hub_id
 from comfyui_lockstep.parallel.files.formats import read_weights
 from comfyui_lockstep.parallel.files.lora import read_lora
+from comfyui_lockstep.parallel.worker.service import Service
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
@@ -63,10 +69,35 @@ def test_a_path_is_no_hub_id(text):
     assert hub_id(text) is None
 
 
+def sent(value):
+    return decode(encode(Envelope(1, Done(value)))).body.reply
+
+
 @seeded
-@given(trees(st.text().filter(lambda key: key != "$")))
+@given(trees(st.text() | st.just("$")))
 def test_json_goes_through_a_message_unchanged(value):
-    assert decode(encode({"type": "x", "value": value}))["value"] == value
+    assert sent(value) == value
+
+
+def test_tuples_bytes_keys_and_nested_dataclasses_keep_their_types():
+    value = {1: (b"\0\xff", [(), []]), (2, "a"): Speeds(1.0, Link(2.0, 0.0), Link(float("inf"), 3.0)), "$": b""}
+    assert sent(value) == value
+
+
+def test_only_declared_dataclasses_travel():
+    with pytest.raises(InputError, match="Pipeline cannot be sent"):
+        sent(Pipeline("demo"))
+    text, tensors = encode(Envelope(1, Done(Lora("/a"))))
+    with pytest.raises(ProtocolError, match="Pipeline"):
+        decode((text.replace(b'"Lora"', b'"Pipeline"'), tensors))
+
+
+def test_every_call_has_a_deadline_and_one_handler():
+    service = Service(mock.MagicMock(remote=False), 0)
+    handled = [handler.kind for owner in (service, *service.rank.routes) for handler in owner.handlers()]
+    assert Counter(handled) == Counter(Call.__subclasses__())
+    assert [kind for kind in handled if "phase" not in vars(kind)] == []
+    assert all(getattr(Deadlines(), phase.name.lower()) > 0 for phase in Phase)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.bool, torch.uint8, torch.int64])
@@ -76,7 +107,7 @@ def test_tensors_views_and_specs_go_through_a_message(dtype):
         [whole, whole, whole[1], whole.mT, whole[:0], whole[0, 0, 0]],
         Request("é", stage2_lora=Lora("/a b")),
     )
-    found = decode(encode({"type": "x", "tensors": tensors, "spec": spec}))
+    found = sent({"tensors": tensors, "spec": spec})
     assert found["spec"] == spec
     assert all(a.dtype == dtype and torch.equal(a, b) for a, b in zip(found["tensors"], tensors, strict=True))
 
@@ -84,12 +115,14 @@ def test_tensors_views_and_specs_go_through_a_message(dtype):
 @seeded
 @given(
     st.binary()
-    | trees(st.sampled_from(["$", "type", "key", "tensor", "path"])).map(lambda tree: json.dumps(tree).encode()),
+    | trees(st.sampled_from(["$", "number", "body", "key", "items", "path"])).map(
+        lambda tree: json.dumps(tree).encode()
+    ),
     st.binary() | st.just(pickle.dumps(torch.ones(1))),
 )
 def test_any_frames_are_a_message_or_a_protocol_error(text, tensors):
     with contextlib.suppress(ProtocolError):
-        assert isinstance(decode((text, tensors))["type"], str)
+        assert isinstance(decode((text, tensors)).body, Call | Notice)
 
 
 @seeded
@@ -118,7 +151,7 @@ def test_the_right_secret_opens_the_channel_and_a_huge_frame_is_refused_unread()
 
 def test_a_message_past_the_limit_is_refused_before_it_is_built():
     with pytest.raises(InputError, match="limit is 16 GB"):
-        encode({"type": "x", "value": torch.zeros(1).expand(2**33)})
+        sent(torch.zeros(1).expand(2**33))
 
 
 _KEYS = ["a.weight", "a.weight_scale", "a.input_scale", "a.bias", "b.weight", "b.weight_scale"]

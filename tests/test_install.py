@@ -49,6 +49,20 @@ def test_importing_is_light_and_starts_no_process(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).strip() == "[] []"
 
 
+def test_a_worker_joins_without_torch_and_serves_without_diffusers(tmp_path):
+    code = """if True:
+        import sys, unittest.mock, comfyui_lockstep.parallel.worker.main
+        print("torch" in sys.modules)
+        from comfyui_lockstep.parallel.common.messages import Introduce, Status, Unload
+        from comfyui_lockstep.parallel.worker.service import Service
+        service = Service(unittest.mock.MagicMock(remote=False), 0)
+        for call in (Introduce(), Status(), Unload()):
+            service.answer(call)
+        print(sorted({"diffusers", "transformers"} & sys.modules.keys()))
+    """
+    assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == ["False", "[]"]
+
+
 @pytest.mark.parametrize("installed", [None, "0.30.2"])
 def test_a_missing_or_old_dependency_gives_one_line_with_the_command(monkeypatch, installed):
     def find(name):

@@ -2,9 +2,9 @@
 
 import pytest
 from comfyui_lockstep import InputError, Parallel
-from comfyui_lockstep.parallel.client.cost import Hardware, Link, choose_layouts
+from comfyui_lockstep.parallel.client.cost import Hardware, choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout, check_degrees, degrees, split, split_tokens
-from comfyui_lockstep.parallel.common.work import Shape, Work
+from comfyui_lockstep.parallel.common.work import Link, Shape, Work
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

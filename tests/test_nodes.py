@@ -12,6 +12,7 @@ import stock
 import torch
 from comfyui_lockstep import NODE_CLASS_MAPPINGS, InputError
 from comfyui_lockstep.nodes import sidebar
+from comfyui_lockstep.parallel.files.folder import model_name
 from graphs import ROOT, START, inputs_of
 
 RECORD = json.loads(Path(__file__).with_name("node_record.json").read_bytes())
@@ -165,4 +166,4 @@ def test_a_model_on_the_wrong_sampler_names_the_right_one(run, models):
     ],
 )
 def test_the_sidebar_names_a_model_as_the_user_does(path, name):
-    assert sidebar.model_name(Path(path)) == name
+    assert model_name(Path(path)) == name

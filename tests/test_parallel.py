@@ -9,7 +9,7 @@ import stock
 from cases import CASES, LAYOUTS, ODD
 from comfyui_lockstep import Watcher
 from comfyui_lockstep.parallel.client import cost
-from comfyui_lockstep.parallel.client.cost import Link
+from comfyui_lockstep.parallel.common.work import Link
 
 FAMILIES = ["flux", "qwen-masked", "z_image-masked", "chronoedit-reasoning", "ltx2-two-stage"]
 ULYSSES, RING = LAYOUTS["2-ulysses"][1], LAYOUTS["2-ring"][1]
@@ -147,6 +147,6 @@ def test_progress_and_previews_reach_the_watcher(jobs):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_a_local_pool_listens_on_loopback_alone(jobs):
     jobs.run("flux", 2)
-    processes = [psutil.Process(rank["pid"]) for rank in jobs.pools.of(2)[1].pool.ranks]
+    processes = [psutil.Process(rank.pid) for rank in jobs.pools.of(2)[1].pool.ranks]
     listening = [c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}

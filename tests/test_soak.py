@@ -67,7 +67,7 @@ def test_soak(frail, faults, make_lora):
             stock.assert_matches(frail.run(case, 3, parallel, loras=loras, **more), expected)
             assert kind in ("plain", "cancel")
             seen["exact"] += 1
-            processes = [psutil.Process(rank["pid"]) for rank in engine.pool.ranks]
+            processes = [psutil.Process(rank.pid) for rank in engine.pool.ranks]
             workers += [(process.num_fds(), process.memory_full_info().uss) for process in processes]
         except (Cancelled, InputError, WorkerError) as error:
             assert type(error) is {"cancel": Cancelled, "bad": InputError, "kill": WorkerError}.get(kind), error

@@ -82,9 +82,9 @@ def test_sharded_weights_stay_in_step_when_branches_do_not_divide(jobs):
 def test_quantize_shrinks_the_weights_and_is_alike_under_every_placement(jobs, make_lora, quantize, size, error):
     engine, loras = jobs.pools.of(2)[1], (make_lora("flux"),)
     engine.unload()
-    full, held = jobs.run("flux", 2, loras=loras).latents, engine.memory[1]["held"]
+    full, held = jobs.run("flux", 2, loras=loras).latents, engine.memory[1].held
     replicated = jobs.run("flux", 2, loras=loras, quantize=quantize).latents
-    assert engine.memory[1]["held"] < size * held
+    assert engine.memory[1].held < size * held
     assert 1e-3 < (replicated - full).norm() / full.norm() < error
     for weights in ("shard", "offload"):
         assert (
@@ -111,13 +111,13 @@ def test_with_little_memory_auto_offloads_streams_the_encoder_and_tiles(pools, m
 def test_a_new_seed_encodes_nothing_and_unloading_frees_everything(pools, models):
     engine, folder = pools.of(2)[1], models["flux"]
     first = pools.run(2, folder, "a prompt to keep", **ODD)
-    on_rank_0, on_rank_1 = (rank["held"] for rank in engine.memory)
+    on_rank_0, on_rank_1 = (rank.held for rank in engine.memory)
     assert on_rank_0 > on_rank_1 > 0, "the text encoders are on one rank"
     engine.unload()
-    assert [rank["held"] for rank in engine.memory] == [0, 0]
+    assert [rank.held for rank in engine.memory] == [0, 0]
     pools.run(2, folder, "a prompt to keep", **ODD | {"seed": 8})
     decoder = sum(tensor.nbytes for tensor in load_file(next(folder.glob("vae/*.safetensors"))).values())
-    assert engine.memory[0]["held"] == engine.memory[1]["held"] + decoder, "no text encoder was loaded again"
+    assert engine.memory[0].held == engine.memory[1].held + decoder, "no text encoder was loaded again"
     assert torch.equal(pools.run(2, folder, "a prompt to keep", **ODD).latents, first.latents)
 
 

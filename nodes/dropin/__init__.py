@@ -1,72 +1,118 @@
-"""The drop-in route's loaders. The modules beside this one lean on ComfyUI's internals, and are imported only when a
-loader runs, so a ComfyUI that has changed them breaks nothing else."""
+"""The drop-in route's nodes. The modules beside this one lean on ComfyUI's internals, and are imported only when a
+node runs, so a ComfyUI that has changed them breaks nothing else."""
 
-from pathlib import Path
 from typing import Any
 
+from ...parallel.client.engine import resolve_devices
 from ...parallel.common.dependencies import check_dependencies
-from ...parallel.common.specs import Parallel
+from ...parallel.common.errors import LockstepError
+from ...parallel.common.layout import check_degrees
+from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from .. import host
-from ..inputs import CATEGORY, PARALLEL, choice
+from ..inputs import CATEGORY, PARALLEL, Inputs, choice, socket
 
 TESTED_WITH = "0.33.0"
-_WEIGHT_DTYPES = {
-    "default": "none",
-    "fp8_e4m3fn": "fp8_e4m3fn",
-    "fp8_e4m3fn_fast": "fp8_e4m3fn",
-    "fp8_e5m2": "fp8_e5m2",
-}
+_WEIGHT_DTYPES = ("default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2")
+Model = Any  # ComfyUI's MODEL
 
 
-def _load(path: Path, quantize: str, parallel: Parallel | None) -> Any:
+def spread(model: Model, parallel: Parallel | None) -> Model:
+    """A clone of the MODEL that samplers run on the pool."""
     check_dependencies()
-    import comfy.sd
+    parallel = parallel or Parallel()
+    check_degrees(parallel, len(resolve_devices(parallel)), MAX_BRANCHES)
+    try:
+        from comfy.patcher_extension import WrappersMP
 
-    return comfy.sd.load_diffusion_model(str(path))
+        from .origin import Origin
+        from .sampling import KEY, Spread
+
+        earlier = model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)
+        origin = earlier[0].origin if earlier else Origin.of(model)
+        model = model.clone()
+        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, Spread(parallel, origin))
+    except (ImportError, AttributeError, TypeError) as error:
+        raise LockstepError(
+            f"This node was tested with ComfyUI {TESTED_WITH}, and yours differs in something that it needs ({error}). "
+            "Update Lockstep, or use Lockstep Load Pipeline, which does not depend on it."
+        ) from error
+    return model
+
+
+def _load_diffusion_model(path: str, weight_dtype: str) -> Model:
+    """As ComfyUI's own Load Diffusion Model does, and GGUF files too."""
+    import comfy.sd
+    import torch
+
+    from .gguf import load_gguf
+
+    options: dict[str, torch.dtype | bool] = {}
+    if weight_dtype != "default":
+        options["dtype"] = torch.float8_e5m2 if weight_dtype == "fp8_e5m2" else torch.float8_e4m3fn
+    if weight_dtype == "fp8_e4m3fn_fast":
+        options["fp8_optimizations"] = True
+    load = load_gguf if path.lower().endswith(".gguf") else comfy.sd.load_diffusion_model
+    return load(path, options)
+
+
+class LockstepParallelModel:
+    CATEGORY = CATEGORY
+    DESCRIPTION = "Runs any MODEL on several GPUs. Put it anywhere between the loader and the sampler."
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "spread"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {"model": socket("MODEL", "From any loader. LoRAs and patches may come before or after.")},
+            "optional": {"parallel": PARALLEL},
+        }
+
+    def spread(self, model: Model, parallel: Parallel | None = None) -> tuple[Model]:
+        return (spread(model, parallel),)
 
 
 class LockstepLoadDiffusionModel:
     CATEGORY = CATEGORY
-    DESCRIPTION = "Load Diffusion Model, on several GPUs. The rest of the graph stays as it is."
+    DESCRIPTION = "Load Diffusion Model and Lockstep Parallel Model in one. It reads GGUF files too."
     RETURN_TYPES = ("MODEL",)
     FUNCTION = "load"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {
                 "unet_name": choice(host.names("diffusion_models"), "A safetensors or GGUF file in diffusion_models."),
                 "weight_dtype": choice(
-                    tuple(_WEIGHT_DTYPES), "fp8 halves the memory of a 16-bit file, at some cost.", advanced=True
+                    _WEIGHT_DTYPES, "fp8 halves the memory of a 16-bit file, at some cost.", advanced=True
                 ),
             },
             "optional": {"parallel": PARALLEL},
         }
 
-    def load(self, unet_name: str, weight_dtype: str, parallel: Parallel | None = None) -> tuple[Any]:
-        return (_load(host.find("diffusion_models", unet_name), _WEIGHT_DTYPES[weight_dtype], parallel),)
+    def load(self, unet_name: str, weight_dtype: str, parallel: Parallel | None = None) -> tuple[Model]:
+        path = str(host.find("diffusion_models", unet_name))
+        return (spread(_load_diffusion_model(path, weight_dtype), parallel),)
 
 
 class LockstepLoadCheckpoint:
     CATEGORY = CATEGORY
-    DESCRIPTION = "Load Checkpoint, with the MODEL on several GPUs. CLIP and VAE are ComfyUI's own."
+    DESCRIPTION = "Load Checkpoint and Lockstep Parallel Model in one. CLIP and VAE are ComfyUI's own."
     RETURN_TYPES = ("MODEL", "CLIP", "VAE")
     FUNCTION = "load"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {"ckpt_name": choice(host.names("checkpoints"), "An all-in-one file in models/checkpoints.")},
             "optional": {"parallel": PARALLEL},
         }
 
-    def load(self, ckpt_name: str, parallel: Parallel | None = None) -> tuple[Any, Any, Any]:
+    def load(self, ckpt_name: str, parallel: Parallel | None = None) -> tuple[Model, Any, Any]:
         import comfy.sd
         import folder_paths
 
-        path = host.find("checkpoints", ckpt_name)
-        model, embeddings = _load(path, "none", parallel), folder_paths.get_folder_paths("embeddings")
-        _, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(
-            str(path), embedding_directory=embeddings, output_model=False
-        )
-        return model, clip, vae
+        path, embeddings = str(host.find("checkpoints", ckpt_name)), folder_paths.get_folder_paths("embeddings")
+        model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(path, embedding_directory=embeddings)
+        return spread(model, parallel), clip, vae

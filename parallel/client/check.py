@@ -31,10 +31,10 @@ def run_check(devices: str, engine: Engine) -> tuple[str, bool]:
     except LockstepError as error:
         return "\n".join([*lines, f"FAILED: {error}"]), False
     if pool := engine.pool:
-        lines.append(", ".join(f"{name} {version}" for name, version in pool.ranks[0]["versions"].items()))
+        lines.append(", ".join(f"{name} {version}" for name, version in pool.ranks[0].versions.items()))
         for number, (rank, memory) in enumerate(zip(pool.ranks, engine.memory, strict=True)):
-            speed, size = pool.hardware.flops[number] / 1e12, memory["total"] / 2**30
-            lines.append(f"Rank {number}: {rank['device']}, {rank['name']}, {size:.0f} GB, {speed:.2f} TFLOP/s")
+            speed, size = pool.hardware.flops[number] / 1e12, memory.total / 2**30
+            lines.append(f"Rank {number}: {rank.device}, {rank.name}, {size:.0f} GB, {speed:.2f} TFLOP/s")
         link = pool.hardware.far
         measured = f", {link.bandwidth / 1e9:.2f} GB/s, {link.latency * 1e6:.0f} µs" if count > 1 else ""
         lines.append(f"Link: {pool.transport.name}{measured}")

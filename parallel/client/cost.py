@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from ..common.layout import Layout, check_degrees, degrees
 from ..common.specs import Parallel
-from ..common.work import Shape, Work
+from ..common.work import Link, Shape, Work
 
 _CHUNKS = (1, 2, 3, 4, 6, 8)
 # With its norms and activations, a block reaches this part of the speed of a bare matrix product.
@@ -22,12 +22,6 @@ _WORTH_SECONDS_A_STEP = 0.05
 _RING_SECONDS_A_STEP, _RING_SHARE = 0.003, 0.01
 # Packing and unpacking for Ulysses, or merging a hop of the ring, costs about this many operations for each element.
 _PASSES = 400
-
-
-@dataclass(frozen=True)
-class Link:
-    bandwidth: float  # bytes a second that one rank sends while all are sending
-    latency: float  # seconds for an exchange of nothing
 
 
 @dataclass(frozen=True)

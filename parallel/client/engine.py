@@ -7,9 +7,9 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from ..common.errors import Cancelled, InputError, LockstepError
+from ..common.messages import Call, End, Free, Memory, Status, Unload
 from ..common.report import Report
 from ..common.settings import Deadlines, read_deadlines
 from ..common.specs import Parallel, parse_devices
@@ -45,12 +45,12 @@ class _Notes(logging.Handler):
 
 
 class Engine:
-    """Runs one job at a time. It starts no process until a job needs one."""
+    """Runs one job at a time. It starts no process until a job needs one. Others only read its attributes."""
 
     def __init__(self, command: Sequence[str] = COMMAND, deadlines: Deadlines | None = None) -> None:
         self.command, self.deadlines = command, deadlines
         self.pool: Pool | None = None
-        self.memory: list[dict[str, Any]] = []  # each rank's last `status`
+        self.memory: list[Memory] = []  # each rank's, at the last survey
         self.report: Report | None = None
         self.error = ""
         self.listeners: list[Callable[[], None]] = []
@@ -102,22 +102,39 @@ class Engine:
         self.changed()
         return self.pool
 
-    def survey(self, pool: Pool, watcher: Watcher) -> list[dict[str, Any]]:
-        self.memory = pool.supervisor.call("status", "load", watcher)
+    def show(self, report: Report) -> None:
+        """Makes this the report that listeners see, and tells them that it has changed."""
+        self.report = report
+        self.changed()
+
+    def warn(self, report: Report, text: str) -> None:
+        """Logs a warning once in a job, and shows that job's report."""
+        if text not in report.notes:
+            log.warning("%s", text)
+            self.show(report)
+
+    def survey(self, pool: Pool, watcher: Watcher) -> list[Memory]:
+        self.memory = pool.supervisor.call(Status(), watcher)
         return self.memory
 
     def unload(self) -> None:
         """Frees the workers' weights once the running job has ended. The next job loads what it needs."""
-        self._free("unload")
+        self._free(Unload())
+
+    def free(self, device: str, size: float) -> None:
+        """Takes about that many bytes of weights off one device. The other devices keep theirs."""
+        devices = self.pool.supervisor.devices if self.pool else []
+        if ranks := [rank for rank, name in enumerate(devices) if name == device]:
+            self._free(Free(size / len(ranks)), ranks)
 
     def tidy(self) -> None:
         """Frees what the last job worked in, and leaves the weights."""
-        self._free("end")
+        self._free(End())
 
-    def _free(self, method: str) -> None:
+    def _free(self, call: Call[None], ranks: Sequence[int] | None = None) -> None:
         with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
             if self.pool and self.pool.supervisor.alive():
-                self.pool.supervisor.call(method, "load", Watcher())
+                self.pool.supervisor.call(call, Watcher(), ranks)
                 self.survey(self.pool, Watcher())
         self.changed()
 

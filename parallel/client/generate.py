@@ -2,8 +2,7 @@
 
 import logging
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -15,25 +14,26 @@ from torch import Tensor
 
 from ..common.errors import Cancelled, InputError
 from ..common.layout import check_degrees
+from ..common.messages import Begin, Decode, Decoded, DecodeTiles, Encode, Finish, ImportDiffusers, PartsSpec, RunStage
 from ..common.report import Report, Result, StageReport
-from ..common.specs import APPLY_TO, MAX_SIDE, Lora, Pipeline, Request
+from ..common.specs import APPLY_TO, MAX_SIDE, Lora, Model, Pipeline, Request
 from ..common.watcher import Watcher
 from ..common.work import Work
 from ..families import Family
-from ..families.catalog import describe_model, folder_family
+from ..families.catalog import describe_model, folder_family, model_sizes
 from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder, find_folder
 from ..files.lora import patches_for, read_lora
 from ..files.source import TORCH_DTYPES
 from .engine import ENGINE, Engine, resolve_devices
 from .loading import compare_files, load_model, plan_job, pool_dtype
-from .planner import Job, Plan
-from .startup import Pool
+from .planner import Job
+from .run import PlannedRun, Run
 
 log = logging.getLogger(__name__)
 
 
-def _picture(image: Any) -> Tensor:
+def _picture(image: PIL.Image.Image | Tensor) -> Tensor:
     """uint8 [height, width, 3] from a PIL image, or from a tensor of that shape in 0..1 or 0..255."""
     if isinstance(image, PIL.Image.Image):
         image = torch.from_numpy(np.array(image.convert("RGB")))
@@ -90,13 +90,21 @@ class Outline:
         sides = min(request.height, most), min(request.width, most)
         return (decoder + self.family.vae_values(self.folder.config("vae"), request.frames, *sides)) * itemsize
 
+    def model(self, transformer: str, dtype: str) -> Model:
+        return describe_model(self.folder.path / transformer, self.family, dtype, self.pipeline.quantize)
+
     def job(self, dtype: str) -> Job:
-        model = describe_model(self.folder.path / "transformer", self.family, dtype, self.pipeline.quantize)
-        patches = patches_for("transformer", self.loras)
-        lora_bytes = sum(t.numel() for patch in patches for t in patch.tensors) * TORCH_DTYPES[dtype].itemsize
-        shape = self.family.shape(self.folder.config("transformer"))
+        itemsize, lora_values = TORCH_DTYPES[dtype].itemsize, 0
+        for patch in patches_for("transformer", self.loras):
+            lora_values += sum(tensor.numel() for tensor in patch.tensors)
         return Job(
-            model, shape, self.works, lora_bytes, self.decode_bytes(dtype, self.pipeline.parallel.decode != "whole")
+            sizes=model_sizes(self.model("transformer", dtype)),
+            itemsize=itemsize,
+            shape=self.family.shape(self.folder.config("transformer")),
+            works=self.works,
+            lora_bytes=lora_values * itemsize,
+            decode_bytes=self.decode_bytes(dtype, tiled=self.pipeline.parallel.decode != "whole"),
+            name=f"{self.family.name} in {dtype}",
         )
 
 
@@ -126,84 +134,100 @@ def generate(
         outline = Outline.of(pipeline, folder, settings | {"prompt": prompt}, video)
         check_degrees(pipeline.parallel, len(devices), max(work.branches for work in outline.works))
         report.model = f"{outline.family.name} ({Path(pipeline.model).name})"
-        result = _Run(engine, engine.pool_for(devices, watcher, report), outline, watcher, report).result()
+        run = Run(engine, engine.pool_for(devices, watcher, report), pipeline.parallel, watcher, report)
+        result = _prepare(run, outline).result()
         log.info("Lockstep: %s", report)
         return result
 
 
-class _Run:
-    def __init__(self, engine: Engine, pool: Pool, outline: Outline, watcher: Watcher, report: Report) -> None:
-        self.engine, self.pool, self.outline, self.watcher, self.report = engine, pool, outline, watcher, report
-        self.parallel, self.dtype = outline.pipeline.parallel, pool_dtype(pool, outline.pipeline.dtype)
+def _prepare(run: Run, outline: Outline) -> "_Phases":
+    """All that comes before the first phase: the workers' imports, the check of their files, and the plan."""
+    start = time.perf_counter()
+    if any(run.call(ImportDiffusers())):
+        run.report.add("start", time.perf_counter() - start)
+    pipeline, folder = outline.pipeline, outline.folder
+    files = sorted(file for file in folder.path.glob("*/*") if file.is_file())
+    shared = [file for file in files if "encoder" not in file.parent.name and file.suffix in (".json", ".safetensors")]
+    compare_files(run, [*shared, *(lora.path for lora in outline.loras)])
+    dtype = pool_dtype(run.pool, pipeline.dtype)
+    parts = PartsSpec(str(folder.path), dtype, pipeline.quantize, stamp(files))
+    return _Phases(plan_job(run, outline.job(dtype)), outline, parts)
 
-    def call(self, method: str, phase: str, ranks: Sequence[int] | None = None, /, **arguments: Any) -> list[Any]:
-        return self.pool.supervisor.call(method, phase, self.watcher, ranks, **arguments)
 
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        yield
-        self.report.add(phase, time.perf_counter() - start)
+@dataclass(frozen=True)
+class _Phases:
+    """Encode, then load and sample for each stage, then decode."""
+
+    run: PlannedRun
+    outline: Outline
+    parts: PartsSpec
 
     def result(self) -> Result:
-        folder, pipeline, request = self.outline.folder, self.outline.pipeline, self.outline.request
-        files = sorted(file for file in folder.path.glob("*/*") if file.is_file())
-        shared = [
-            file for file in files if "encoder" not in file.parent.name and file.suffix in (".json", ".safetensors")
-        ]
-        compare_files(self.pool, [*shared, *(lora.path for lora in self.outline.loras)], self.watcher)
-        plan, budgets = plan_job(self.engine, self.pool, self.outline.job(self.dtype), self.parallel, self.watcher)
-        self.report.placement, self.engine.report = str(plan), self.report
-        parts = {"path": str(folder.path), "dtype": self.dtype, "quantize": pipeline.quantize, "stamp": stamp(files)}
-        with self.timed("encode"):
-            job = {"folder": parts, "request": request}
-            (inputs,) = self.call("encode", "encode", [0], loras=pipeline.loras, budget=budgets[0], **job)
-            steps = self.call("begin", "encode", inputs=inputs, **job)[0]
-        for index in (index for index, count in enumerate(steps) if count):
-            self.stage(index, plan, budgets, [sum(steps[:index]), sum(steps)])
-        with self.timed("decode"):
-            (latents,) = self.call("finish", "decode", plan.layouts[0].ranks[:1])
-            outputs = self.decode(latents, budgets[0] - plan.weights)
-        self.engine.tidy()
-        outputs = {name: value.float() if isinstance(value, Tensor) else value for name, value in outputs.items()}
-        audio, fps = latents[1] if len(latents) > 1 else None, request.fps if self.outline.family.video else 0.0
-        return Result(latents=latents[0].float(), audio_latents=audio, fps=fps, report=self.report, **outputs)
+        run = self.run
+        with run.timed("encode"):
+            steps = self.encode()
+        for index, count in enumerate(steps):
+            if count:
+                self.sample(index, self.load(index), steps)
+        with run.timed("decode"):
+            (latents,) = run.call(Finish(), run.plan.layouts[0].ranks[:1])
+            decoded = self.decode(latents)
+        run.engine.tidy()
+        return Result(
+            images=decoded.images.float(),
+            latents=latents[0].float(),
+            report=run.report,
+            audio=None if decoded.audio is None else decoded.audio.float(),
+            audio_latents=latents[1] if len(latents) > 1 else None,
+            sample_rate=decoded.sample_rate,
+            fps=self.outline.request.fps if self.outline.family.video else 0.0,
+        )
 
-    def stage(self, index: int, plan: Plan, budgets: list[float], steps: list[int]) -> None:
-        outline, layout = self.outline, plan.layouts[index]
-        work, pipeline = outline.works[index], outline.pipeline
-        model = describe_model(outline.folder.path / work.transformer, outline.family, self.dtype, pipeline.quantize)
-        loras = [lora for lora in pipeline.loras if work.transformer in APPLY_TO[lora.apply_to]]
+    def encode(self) -> list[int]:
+        """Gives the number of steps in each stage."""
+        run, request = self.run, self.outline.request
+        (inputs,) = run.call(Encode(self.parts, request, self.outline.pipeline.loras, run.budgets[0]), [0])
+        return run.call(Begin(self.parts, request, inputs))[0]
+
+    def load(self, index: int) -> Model:
+        outline = self.outline
+        transformer = outline.works[index].transformer
+        loras = [lora for lora in outline.pipeline.loras if transformer in APPLY_TO[lora.apply_to]]
         later = [lora for work in outline.works[index + 1 :] for lora in work.loras]
-        with self.timed("load"):
-            where = (self.engine, self.pool, model, plan, self.parallel, self.watcher)
-            model = load_model(*where, budgets=budgets, loras=loras, later=later)
-        results = self.call(
-            "stage",
-            "compile" if self.parallel.compile else "sample",
+        with self.run.timed("load"):
+            return load_model(self.run, outline.model(transformer, self.parts.dtype), loras, later)
+
+    def sample(self, index: int, model: Model, steps: list[int]) -> None:
+        run, work, layout = self.run, self.outline.works[index], self.run.plan.layouts[index]
+        call = RunStage(
             index=index,
             model=model,
             layout=layout,
+            parallel=run.parallel,
             loras=work.loras,
-            threshold=self.parallel.step_cache,
-            steps=steps,
-            previews=self.watcher.wants_previews,
+            steps_before=sum(steps[:index]),
+            total_steps=sum(steps),
+            previews=run.watcher.wants_previews,
         )
-        lead = results[layout.ranks[0]]
-        for phase, seconds in lead["seconds"].items():
-            self.report.add(work.name if phase == "steps" else phase, seconds)
-        stage = StageReport(work.name, layout, skipped=lead["skipped"])
-        stage.count(results)
-        self.report.stages.append(stage)
-        self.engine.changed()
+        replies = run.call(call)
+        lead = replies[layout.ranks[0]]
+        for phase, seconds in lead.seconds.items():
+            run.report.add(work.name if phase == "steps" else phase, seconds)
+        stage = StageReport(work.name, layout, skipped=lead.skipped)
+        stage.count([reply.counts for reply in replies])
+        run.report.stages.append(stage)
+        run.engine.show(run.report)
 
-    def decode(self, latents: list[Tensor], room: float) -> dict[str, Any]:
-        tiled = self.parallel.decode == "tiled"
-        if self.parallel.decode == "auto" and self.outline.decode_bytes(self.dtype, tiled=False) > room:
+    def decode(self, latents: list[Tensor]) -> Decoded:
+        run, dtype = self.run, self.parts.dtype
+        room, tiled = run.budgets[0] - run.plan.weights, run.parallel.decode == "tiled"
+        if run.parallel.decode == "auto" and self.outline.decode_bytes(dtype, tiled=False) > room:
             tiled = True
             log.warning("Decoding by tiles, which differs slightly from decoding whole, because that would not fit.")
-        need, tiles = self.outline.decode_bytes(self.dtype, tiled), None
+        need = self.outline.decode_bytes(dtype, tiled)
+        tiles: dict[str, Tensor] | None = None
         if tiled:
-            shares = self.call("decode_tiles", "decode", latents=latents, need=need)
-            tiles = {number: tile for share in shares for number, tile in share.items()}
-        return self.call("decode", "decode", [0], latents=latents, tiles=tiles, need=need)[0]
+            tiles = {}
+            for share in run.call(DecodeTiles(latents, need)):
+                tiles |= share
+        return run.call(Decode(latents, tiles, need), [0])[0]

@@ -1,17 +1,20 @@
-"""The caller's side of loading, for both routes: measures free memory, plans, and brings the workers to that plan."""
+"""The client's side of loading: measures free memory, plans, and brings the workers to that plan.
+
+`load_model` is the pipeline route's. The rest serves both routes.
+"""
 
 import logging
 import secrets
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from ..common.specs import Model, Parallel
+from ..common.messages import Compare, Discard, Holds, Load, Memory, Quantize
+from ..common.specs import Lora, Model
 from ..common.watcher import Watcher
 from ..files.checkpoint import fingerprint
-from .engine import Engine
-from .planner import GB, Job, Machine, Plan, capped, estimate, make_plan
+from .planner import GB, Job, Machine, capped, estimate, make_plan
+from .run import PlannedRun, Run
 from .startup import Pool
 
 log = logging.getLogger(__name__)
@@ -19,69 +22,91 @@ _HEADROOM = 1.5 * GB  # asked of the host on top of the estimate
 
 
 def pool_dtype(pool: Pool, wanted: str) -> str:
-    found = {rank["dtype"] for rank in pool.ranks}
+    found = {rank.dtype for rank in pool.ranks}
     return wanted if wanted != "auto" else next(dtype for dtype in ("fp32", "fp16", "bf16") if dtype in found)
 
 
-def plan_job(engine: Engine, pool: Pool, job: Job, parallel: Parallel, watcher: Watcher) -> tuple[Plan, list[float]]:
-    """The plan and each rank's budget, after the host has freed what it can for the fastest placement."""
-    cards = [rank["card"] for rank in pool.ranks]
-
-    def total(values: Iterable[float], card: str) -> float:
-        return sum(value for value, other in zip(values, cards, strict=True) if other == card)
-
-    wanted = estimate(job, parallel, pool.hardware, "replicate" if parallel.weights == "auto" else parallel.weights)
-    memory = engine.survey(pool, watcher)
-    short = [peak + job.lora_bytes + _HEADROOM - m["ours"] for peak, m in zip(wanted.peaks(job), memory, strict=True)]
-    local = zip(pool.supervisor.devices, cards, strict=True)
-    if needs := {device: total(short, card) for device, card in local if device.startswith("cuda")}:
-        watcher.make_room(needs)
-        memory = engine.survey(pool, watcher)
-    ours = [m["ours"] for m in memory]
-    # Ranks on one GPU divide its memory. CPU ranks need not, for they share the weights' pages.
-    sharing = [cards.count(rank["card"]) if rank["device"] != "cpu" else 1 for rank in pool.ranks]
-    budgets = [(m["free"] + total(ours, card)) / n for m, card, n in zip(memory, cards, sharing, strict=True)]
-    budgets = capped(budgets, parallel)
-    plan = make_plan(job, parallel, Machine(cards, pool.hardware, budgets))
-    if (used := len(plan.layouts[0].ranks)) < len(cards):
-        log.warning(
-            "Using %d of %d ranks, which is faster on this link. Set ulysses to use them all.", used, len(cards)
-        )
-    return plan, budgets
-
-
-def compare_files(pool: Pool, paths: Iterable[Path | str], watcher: Watcher) -> None:
+def compare_files(run: Run, paths: Iterable[Path | str]) -> None:
     """Refuses a job whose files differ on another machine."""
-    if remote := [peer.rank for peer in pool.supervisor.peers if peer.host]:
-        files = {str(path): fingerprint(path) for path in paths}
-        pool.supervisor.call("compare", "load", watcher, remote, files=files)
+    if remote := [peer.rank for peer in run.pool.supervisor.peers if peer.host]:
+        run.call(Compare({str(path): fingerprint(path) for path in paths}), remote)
 
 
-def load_model(
-    engine: Engine,
-    pool: Pool,
-    model: Model,
-    plan: Plan,
-    parallel: Parallel,
-    watcher: Watcher,
-    **more: Any,
-) -> Model:
-    """`more` is for Residents.load. Gives the model as placed.
+def plan_job(run: Run, job: Job) -> PlannedRun:
+    """Plans once the host has freed what it can for the fastest placement, and shows the run's report."""
+    pool, parallel = run.pool, run.parallel
+    memory = run.survey()
+    if needs := _needs(run, job, memory):
+        run.watcher.make_room(needs)
+        memory = run.survey()
+    budgets = capped(_budgets(pool, memory), parallel)
+    plan = make_plan(job, parallel, Machine([rank.card for rank in pool.ranks], pool.hardware, budgets))
+    used, everyone = len(plan.layouts[0].ranks), len(pool.ranks)
+    if used < everyone:
+        log.warning("Using %d of %d ranks, which is faster on this link. Set ulysses to use them all.", used, everyone)
+    run.report.placement = str(plan)
+    run.engine.show(run.report)
+    return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))
 
-    What the ranks of a machine would otherwise each hold a copy of goes into scratch files, which they all map.
+
+def _needs(run: Run, job: Job, memory: list[Memory]) -> dict[str, float]:
+    """The bytes that the fastest placement wants free on each CUDA device of this machine."""
+    placement = "replicate" if run.parallel.weights == "auto" else run.parallel.weights
+    peaks = estimate(job, run.parallel, run.pool.hardware, placement).peaks(job)
+    short = [peak + job.lora_bytes + _HEADROOM - rank.ours for peak, rank in zip(peaks, memory, strict=True)]
+    devices = zip(run.pool.supervisor.devices, _card_totals(run.pool, short), strict=True)
+    return {device: need for device, need in devices if device.startswith("cuda")}
+
+
+def _budgets(pool: Pool, memory: list[Memory]) -> list[float]:
+    """Ranks on one GPU divide its memory. CPU ranks need not, for they share the weights' pages."""
+    cards = [rank.card for rank in pool.ranks]
+    reusable = _card_totals(pool, [rank.ours for rank in memory])
+    budgets = []
+    for number, rank in enumerate(pool.ranks):
+        sharers = 1 if rank.device == "cpu" else cards.count(rank.card)
+        budgets.append((memory[number].free + reusable[number]) / sharers)
+    return budgets
+
+
+def _card_totals(pool: Pool, values: Iterable[float]) -> list[float]:
+    """For each rank, the sum of the values of all ranks on its card."""
+    totals: dict[str, float] = {}
+    for rank, value in zip(pool.ranks, values, strict=True):
+        totals[rank.card] = totals.get(rank.card, 0) + value
+    return [totals[rank.card] for rank in pool.ranks]
+
+
+def load_model(run: PlannedRun, model: Model, loras: Iterable[Lora], later_loras: Iterable[Lora]) -> Model:
+    """Gives the model as placed.
+
+    Weights that are quantised and then offloaded go into scratch files, which the ranks of a machine all map.
     """
-    model, supervisor, name = replace(model, placement=plan.placement), pool.supervisor, secrets.token_hex(4)
-    leaders = {peer.host: peer.rank for peer in supervisor.peers}.values()
-    loaded = all(model in rank["models"] for rank in engine.survey(pool, watcher))
-    if not loaded:
+    plan, supervisor = run.plan, run.pool.supervisor
+    model = replace(model, placement=plan.placement)
+    quantized = ""
+    if not all(run.call(Holds(model))):
         log.info("Loading %s with weights: %s.", model.path, plan)
-    quantized = name if not loaded and model.quantize != "none" and plan.placement == "offload" else ""
-    more |= {"weights": plan.weights, "working": plan.working, "resident": plan.loras_resident}
+        if model.quantize != "none" and plan.placement == "offload":
+            quantized = secrets.token_hex(4)
+    load = Load(
+        model=model,
+        parallel=run.parallel,
+        quantized=quantized,
+        loras=tuple(loras),
+        later_loras=tuple(later_loras),
+        loras_resident=plan.loras_resident,
+        budgets=run.budgets,
+        weights=plan.weights,
+        working=tuple(plan.working),
+    )
+    one_per_host = {peer.host: peer.rank for peer in supervisor.peers}.values()
     try:
         if quantized:
-            supervisor.call("quantize", "load", watcher, leaders, model=model, folder=quantized)
-        supervisor.call("load", "load", watcher, model=model, parallel=parallel, quantized=quantized, **more)
+            run.call(Quantize(model, quantized), one_per_host)
+        run.call(load)
     finally:
         if quantized and supervisor.alive():
-            supervisor.call("discard", "load", Watcher(), leaders)
+            supervisor.call(Discard(), Watcher(), one_per_host)  # a fresh watcher, for this must outlast a cancel
+    run.survey()
     return model

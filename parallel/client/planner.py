@@ -4,14 +4,12 @@ Jobs and `lockstep plan` use the same estimate: the weights as placed, the LoRAs
 activations and the VAE's smallest decode.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..common.layout import Layout
-from ..common.specs import Model, Parallel
-from ..common.work import Shape, Work
-from ..families.catalog import model_sizes
-from ..files.source import TORCH_DTYPES
+from ..common.specs import Parallel
+from ..common.work import PLACEMENTS, Shape, Sizes, Work
 from .cost import Hardware, choose_layouts
 
 GB = 2**30
@@ -35,11 +33,15 @@ class Machine:
 
 @dataclass(frozen=True)
 class Job:
-    model: Model  # its placement is still open
+    """All that planning needs to know of a model and a request."""
+
+    sizes: Mapping[str, Sizes]  # for each of PLACEMENTS
+    itemsize: int  # of the dtype that it computes in
     shape: Shape
     works: Sequence[Work]
     lora_bytes: int = 0
     decode_bytes: float = 0
+    name: str = ""  # what `lockstep plan` calls it
 
 
 @dataclass(frozen=True)
@@ -55,7 +57,8 @@ class Plan:
         return f"{self.placement} ({self.reason})"
 
     def peaks(self, job: Job) -> list[float]:
-        return [self.weights + working + job.lora_bytes * self.loras_resident for working in self.working]
+        loras = job.lora_bytes if self.loras_resident else 0
+        return [self.weights + working + loras for working in self.working]
 
 
 def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
@@ -63,8 +66,8 @@ def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
 
 
 def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -> Plan:
-    sizes, count = model_sizes(replace(job.model, placement=placement)), len(hardware.flops)
-    itemsize, shape = TORCH_DTYPES[job.model.dtype].itemsize, job.shape
+    sizes, count = job.sizes[placement], len(hardware.flops)
+    itemsize, shape = job.itemsize, job.shape
     # FSDP needs every rank in every forward.
     layouts = choose_layouts(parallel, job.works, shape, itemsize, hardware, fewer=placement != "shard")
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
@@ -85,7 +88,7 @@ def make_plan(job: Job, parallel: Parallel, machine: Machine) -> Plan:
     def spare(plan: Plan) -> float:
         return min(budget - _SLACK - peak for budget, peak in zip(machine.budgets, plan.peaks(job), strict=True))
 
-    choices = ["replicate", *["shard"] * machine.can_shard, "offload"]
+    choices = [placement for placement in PLACEMENTS if placement != "shard" or machine.can_shard]
     reasons = []
     for placement in choices if parallel.weights == "auto" else [parallel.weights]:
         plan = estimate(job, parallel, machine.hardware, placement)

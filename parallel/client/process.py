@@ -14,16 +14,17 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from multiprocessing import AuthenticationError
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, TextIO
 
 from ..common.errors import Cancelled, InputError, WorkerError
 from ..common.heap import trim_heap
-from ..common.protocol import Channel, Frames, decode
+from ..common.messages import Beat, Envelope, Gone, Join
+from ..common.protocol import Channel, Frames, ProtocolError, decode
 from ..common.settings import Cluster, read_cluster
 
 log = logging.getLogger(__name__)
 COMMAND = (sys.executable, str(Path(__file__).parents[1] / "worker" / "entry.py"))
-Inbox = queue.SimpleQueue[tuple[int, dict[str, Any]]]
+Inbox = queue.SimpleQueue[tuple[int, Envelope]]  # with the rank that sent each
 
 
 class Process:
@@ -43,7 +44,7 @@ class Process:
         )
         threading.Thread(target=self._relay, args=(rank, self.popen.stdout), daemon=True).start()
 
-    def _relay(self, rank: int, output: Any) -> None:
+    def _relay(self, rank: int, output: TextIO) -> None:
         with output:
             for line in filter(None, map(str.rstrip, output)):
                 self._tail.append(line)
@@ -73,21 +74,27 @@ class Peer:
         self.channel.close()
 
     def _read(self, inbox: Inbox) -> None:
-        with contextlib.suppress(OSError, KeyError):
+        with contextlib.suppress(OSError):
             while True:
-                message, self.heard = decode(self.channel.receive()), time.monotonic()
-                if message["type"] == "beat":
-                    self.ticks, self.waiting = message["ticks"], message["waiting"]
+                envelope, self.heard = decode(self.channel.receive()), time.monotonic()
+                if isinstance(envelope.body, Beat):
+                    self.ticks, self.waiting = envelope.body.ticks, envelope.body.waiting
                 else:
-                    inbox.put((self.rank, message))
+                    inbox.put((self.rank, envelope))
         self.gone = True
-        inbox.put((self.rank, {"type": "gone"}))
+        inbox.put((self.rank, Envelope(0, Gone())))
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):
             while frames := self._outbox.get():
                 self.channel.send(frames)
                 del frames
+
+
+class _Joined(NamedTuple):
+    host: str  # empty for this one
+    rank: int  # on that host
+    channel: Channel
 
 
 def stop(peers: Sequence[Peer], processes: Sequence[Process]) -> None:
@@ -136,12 +143,12 @@ def assemble(
         raise InputError(f"The pool cannot listen at {cluster.host}:{cluster.port}: {error}.") from None
     cluster = Cluster(cluster.host, listener.getsockname()[1], cluster.secret)
     local, deadline = [device for device in devices if device != "remote"], time.monotonic() + seconds
-    joined: list[tuple[str, int, Channel]] = []  # host ("" for this one), rank there, channel
+    joined: list[_Joined] = []
     processes: list[Process] = []
     try:
         processes += (Process(command, rank, _environment(devices, rank, cluster)) for rank in range(len(local)))
         listener.settimeout(0.05)
-        while (here := sum(not host for host, _, _ in joined)) < len(local) or len(joined) < len(devices):
+        while (here := sum(not worker.host for worker in joined)) < len(local) or len(joined) < len(devices):
             with contextlib.suppress(TimeoutError):
                 arguments = (*listener.accept(), cluster.secret, joined)
                 threading.Thread(target=_admit, args=arguments, daemon=True).start()
@@ -157,26 +164,30 @@ def assemble(
                 )
     except BaseException:
         stop([], processes)
-        for _, _, channel in joined:
-            channel.close()
+        for worker in joined:
+            worker.channel.close()
         raise
     finally:
         listener.close()
-    joined = sorted(joined, key=lambda entry: entry[:2])
-    for _, _, channel in joined[len(devices) :]:
-        channel.close()
+    joined = sorted(joined, key=lambda worker: (worker.host, worker.rank))
+    for worker in joined[len(devices) :]:
+        worker.channel.close()
     return [
-        Peer(rank, host, channel, processes[rank] if rank < len(local) else None, inbox)
-        for rank, (host, _, channel) in enumerate(joined[: len(devices)])
+        Peer(rank, worker.host, worker.channel, processes[rank] if rank < len(local) else None, inbox)
+        for rank, worker in enumerate(joined[: len(devices)])
     ]
 
 
-def _admit(connection: socket.socket, address: Any, secret: str, joined: list[tuple[str, int, Channel]]) -> None:
+def _admit(connection: socket.socket, address: tuple[str, int], secret: str, joined: list[_Joined]) -> None:
     channel = Channel(connection)
     try:
         channel.authenticate(secret, serving=True)
-        message = decode(channel.receive())
-        joined.append((address[0] if message["remote"] else "", int(message["rank"]), channel))
-    except (AuthenticationError, OSError, KeyError) as error:
+        join = decode(channel.receive()).body
+        if not isinstance(join, Join):
+            raise ProtocolError(f"it began with a {type(join).__name__}")
+        if join.remote:
+            channel.sign_messages(secret, serving=True)
+        joined.append(_Joined(address[0] if join.remote else "", int(join.rank), channel))
+    except (AuthenticationError, OSError) as error:
         log.info("Turned away a connection from %s: %s", address[0], error)
         channel.close()

@@ -2,14 +2,16 @@
 
 import logging
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..common.errors import InputError, WorkerError
+from ..common.messages import About, Connect, Introduce, OpenStore
 from ..common.settings import Deadlines
 from ..common.watcher import Watcher
-from .cost import Hardware, Link
+from ..common.work import Link
+from .cost import Hardware
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -37,15 +39,15 @@ GLOO = Transport("gloo", "gloo", {}, "Exchanges go through the CPU, which is sev
 @dataclass(frozen=True)
 class Pool:
     supervisor: Supervisor
-    ranks: list[dict[str, Any]]  # what each worker said of itself
+    ranks: list[About]
     transport: Transport
     hardware: Hardware
 
 
-def transports(ranks: Sequence[dict[str, Any]]) -> list[Transport]:
+def transports(ranks: Sequence[About]) -> list[Transport]:
     """In the order in which to try them. NCCL needs each rank on a GPU of its own."""
-    cards = {rank["card"] for rank in ranks}
-    if len(cards) == len(ranks) > 1 and all(rank["nccl"] for rank in ranks):
+    cards = {rank.card for rank in ranks}
+    if len(cards) == len(ranks) > 1 and all(rank.nccl for rank in ranks):
         return [NCCL, NCCL_NO_P2P, GLOO]
     return [GLOO]
 
@@ -56,7 +58,7 @@ def start_pool(devices: Sequence[str], command: Sequence[str], deadlines: Deadli
         supervisor = Supervisor(devices, command, deadlines, watcher)
         choices: list[Transport] = []
         try:
-            ranks = supervisor.call("introduce", "start", watcher)
+            ranks = supervisor.call(Introduce(), watcher)
             _check_agreement(ranks, supervisor)
             choices = transports(ranks)
             return Pool(supervisor, ranks, choices[attempt], _connect(supervisor, ranks, choices[attempt], watcher))
@@ -69,27 +71,34 @@ def start_pool(devices: Sequence[str], command: Sequence[str], deadlines: Deadli
             log.warning("%s does not work here. %s Trying %s. %s", failed.name, error, following.name, following.cost)
 
 
-def _check_agreement(ranks: list[dict[str, Any]], supervisor: Supervisor) -> None:
+def _check_agreement(ranks: list[About], supervisor: Supervisor) -> None:
     for rank, peer in zip(ranks, supervisor.peers, strict=True):
-        for package, version in ranks[0]["versions"].items():
-            if rank["versions"].get(package) != version:
-                found = rank["versions"].get(package)
+        for package, version in ranks[0].versions.items():
+            if rank.versions.get(package) != version:
+                found = rank.versions.get(package)
                 raise InputError(f"{peer.host} has {package} {found}, and this machine {version}. Install the same.")
 
 
-def _connect(supervisor: Supervisor, ranks: list[dict[str, Any]], transport: Transport, watcher: Watcher) -> Hardware:
+def _connect(supervisor: Supervisor, ranks: list[About], transport: Transport, watcher: Watcher) -> Hardware:
     hosts = tuple(peer.host for peer in supervisor.peers)
-    (store,) = supervisor.call("open_store", "link", watcher, [0], size=len(hosts))
-    settings = {"backend": transport.backend, "environment": transport.environment}
-    measured = supervisor.call("connect", "link", watcher, store=store, hosts=hosts, **settings)
-    # Like cards get like shards, whatever the noise in one measurement, so that a seed's result does not vary.
-    kinds = [(rank["name"], sum(other["card"] == rank["card"] for other in ranks)) for rank in ranks]
-    speeds = [
-        statistics.median(m["flops"] for m, k in zip(measured, kinds, strict=True) if k == kind) for kind in kinds
-    ]
-    flops = tuple(max(speeds) if speed >= _SAME_SPEED * max(speeds) else speed for speed in speeds)
+    (store,) = supervisor.call(OpenStore(len(hosts)), watcher, [0])
+    measured = supervisor.call(Connect(store, hosts, transport.backend, transport.environment), watcher)
+    flops = _even_out(ranks, [speeds.flops for speeds in measured])
+    near, far = _slowest([speeds.near for speeds in measured]), _slowest([speeds.far for speeds in measured])
+    return Hardware(flops, hosts, near, far)
 
-    def link(name: str) -> Link:
-        return Link(min(m[name][0] for m in measured), max(m[name][1] for m in measured))
 
-    return Hardware(flops, hosts, link("near"), link("far"))
+def _even_out(ranks: list[About], flops: list[float]) -> tuple[float, ...]:
+    """Like cards get like shards, whatever the noise in one measurement, so that a seed's result does not vary."""
+    cards = [rank.card for rank in ranks]
+    kinds = [(rank.name, cards.count(rank.card)) for rank in ranks]
+    by_kind = defaultdict(list)
+    for kind, speed in zip(kinds, flops, strict=True):
+        by_kind[kind].append(speed)
+    speeds = [statistics.median(by_kind[kind]) for kind in kinds]
+    fastest = max(speeds)
+    return tuple(fastest if speed >= _SAME_SPEED * fastest else speed for speed in speeds)
+
+
+def _slowest(links: list[Link]) -> Link:
+    return Link(min(link.bandwidth for link in links), max(link.latency for link in links))

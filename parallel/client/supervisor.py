@@ -12,25 +12,34 @@ import shutil
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..common.errors import Cancelled, InputError, WorkerError
+from ..common.messages import (
+    Call,
+    Cancel,
+    Done,
+    Envelope,
+    Failed,
+    Gone,
+    Note,
+    Notice,
+    Phase,
+    Preview,
+    Progress,
+    Refused,
+    Reply,
+    Stopped,
+    Welcome,
+)
 from ..common.protocol import encode
 from ..common.settings import Deadlines, scratch_folder
 from ..common.watcher import Watcher
+from .comfy_start import find_comfy_start
 from .process import Inbox, assemble, stop
 
 log = logging.getLogger(__name__)
 _ECHO_SECONDS = 1.0  # how long the first cause may trail its echoes on other ranks
-_DOING = {
-    "start": "starting",
-    "link": "checking the link",
-    "load": "loading",
-    "encode": "encoding",
-    "sample": "sampling",
-    "compile": "compiling or sampling",
-    "decode": "decoding",
-}
 
 
 class Supervisor:
@@ -42,7 +51,7 @@ class Supervisor:
         self.peers = assemble(devices, command, self._inbox, deadlines.start, watcher.cancelled)
         self.scratch = scratch_folder(name := secrets.token_hex(8))
         for peer in self.peers:
-            peer.send(encode({"type": "welcome", "rank": peer.rank, "scratch": name}))
+            peer.send(encode(Envelope(0, Welcome(peer.rank, name, find_comfy_start()))))
 
     def alive(self) -> bool:
         """Whether the pool can take a call, once the last one has settled."""
@@ -59,91 +68,94 @@ class Supervisor:
         stop(self.peers, [peer.process for peer in self.peers if peer.process])
         shutil.rmtree(self.scratch, ignore_errors=True)
 
-    def call(
-        self, method: str, phase: str, watcher: Watcher, ranks: Iterable[int] | None = None, /, **arguments: Any
-    ) -> list[Any]:
-        """Runs a method of the workers' Service on those ranks, or on all, and gives each one's result."""
+    def call(self, call: Call[Reply], watcher: Watcher, ranks: Iterable[int] | None = None) -> list[Reply]:
+        """Sends the call to those ranks, or to all, and gives their replies in that order."""
         self.alive()
         if watcher.cancelled():
             raise Cancelled
         self._call += 1
-        frames = encode({"type": "call", "call": self._call, "method": method, "arguments": arguments})
-        results: dict[int, Any] = dict.fromkeys(range(len(self.peers)) if ranks is None else ranks)
-        pending = set(results)
-        for rank in pending:
-            self.peers[rank].send(frames)
-        del frames
+        called = list(range(len(self.peers)) if ranks is None else ranks)
+        pending = set(called)
+        self._send(call, pending)
         try:
-            self._collect(pending, results, phase, watcher)
+            replies = self._collect(call, pending, watcher)
         except WorkerError:
             self.close()
             raise
         except BaseException:
-            for rank in pending:
-                self.peers[rank].send(encode({"type": "cancel", "call": self._call}))
+            self._send(Cancel(), pending)
             self._settling = threading.Thread(target=self._settle, args=(pending,), daemon=True)
             self._settling.start()
             raise
-        return list(results.values())
+        return [replies[rank] for rank in called]
 
-    def _next(self, seconds: float) -> tuple[int, dict[str, Any]]:
+    def _send(self, body: Call | Notice, ranks: Iterable[int]) -> None:
+        frames = encode(Envelope(self._call, body))
+        for rank in ranks:
+            self.peers[rank].send(frames)
+
+    def _next(self, seconds: float) -> tuple[int, Call | Notice | None]:
+        """A rank and what it says of the present call, or None if nothing of the kind comes."""
         with contextlib.suppress(queue.Empty):
-            rank, message = self._inbox.get(timeout=max(0, seconds))
-            if message.get("call", self._call) == self._call:
-                return rank, message
-        return -1, {"type": ""}
+            rank, envelope = self._inbox.get(timeout=max(0, seconds))
+            if envelope.number == self._call or isinstance(envelope.body, Gone):
+                return rank, envelope.body
+        return -1, None
 
-    def _collect(self, pending: set[int], results: dict[int, Any], phase: str, watcher: Watcher) -> None:
+    def _collect(self, call: Call[Reply], pending: set[int], watcher: Watcher) -> dict[int, Reply]:
+        """Takes each rank out of `pending` as its call ends."""
+        replies: dict[int, Reply] = {}
         ticks, progressed = -1, time.monotonic()
         while pending:
-            rank, message = self._next(0.05)
-            match message["type"]:
-                case "result":
+            rank, notice = self._next(0.05)
+            match notice:
+                case Done():
                     pending.remove(rank)
-                    results[rank], progressed = message["value"], time.monotonic()
-                case "refused":
+                    replies[rank], progressed = notice.reply, time.monotonic()
+                case Refused():
                     pending.remove(rank)
-                    raise InputError(message["text"])
-                case "failed" | "gone":
-                    self._fail(rank, message, phase)
-                case "progress":
-                    watcher.progress(message["phase"], message["done"], message["total"])
-                case "preview":
-                    watcher.preview(message["latents"], message["format"])
-                case "note":
-                    log.warning("%s", message["text"])
+                    raise InputError(notice.text)
+                case Failed() | Gone():
+                    self._fail(rank, notice, call.phase)
+                case Progress():
+                    watcher.progress(notice.phase, notice.done, notice.total)
+                case Preview():
+                    watcher.preview(notice.latents, notice.latent_format)
+                case Note():
+                    log.warning("%s", notice.text)
             if watcher.cancelled():
                 raise Cancelled
             if self._closed:
                 raise WorkerError("The pool was stopped.")
             if (total := sum(peer.ticks for peer in self.peers)) != ticks:
                 ticks, progressed = total, time.monotonic()
-            self._check_deadlines(pending, phase, progressed)
+            self._check_deadlines(pending, call.phase, progressed)
+        return replies
 
-    def _error(self, rank: int, phase: str, cause: str) -> WorkerError:
+    def _error(self, rank: int, phase: Phase, cause: str) -> WorkerError:
         peer = self.peers[rank]
         where = f"{self.devices[rank]} at {peer.host}" if peer.host else self.devices[rank]
-        return WorkerError(f"Rank {rank} ({where}) failed while {_DOING[phase]}: {cause.rstrip('.')}.")
+        return WorkerError(f"Rank {rank} ({where}) failed while {phase.value}: {cause.rstrip('.')}.")
 
-    def _fail(self, rank: int, message: dict[str, Any], phase: str) -> NoReturn:
+    def _fail(self, rank: int, fault: Failed | Gone, phase: Phase) -> NoReturn:
         """Reports the first real cause. When a rank dies, the others' broken exchanges may be heard of first."""
         deadline = time.monotonic() + _ECHO_SECONDS
-        while message["type"] == "failed" and time.monotonic() < deadline:
+        while isinstance(fault, Failed) and time.monotonic() < deadline:
             other, later = self._next(deadline - time.monotonic())
-            if later["type"] == "gone" or (later["type"] == "failed" and message["echo"] and not later["echo"]):
-                rank, message = other, later
+            if isinstance(later, Gone) or (isinstance(later, Failed) and fault.echo and not later.echo):
+                rank, fault = other, later
         if self._closed:
             raise WorkerError("The pool was stopped.")
-        if message["type"] == "failed":
-            raise self._error(rank, phase, message["text"])
+        if isinstance(fault, Failed):
+            raise self._error(rank, phase, fault.text)
         process = self.peers[rank].process
         raise self._error(rank, phase, process.obituary() if process else "its connection closed")
 
-    def _check_deadlines(self, pending: set[int], phase: str, progressed: float) -> None:
-        now, limit = time.monotonic(), getattr(self.deadlines, phase)
+    def _check_deadlines(self, pending: set[int], phase: Phase, progressed: float) -> None:
+        now, limit = time.monotonic(), getattr(self.deadlines, phase.name.lower())
         quietest = min(self.peers, key=lambda peer: peer.heard)
         silent, stalled = now - quietest.heard, now - progressed > limit
-        if (silent > self.deadlines.silence and phase != "start") or (stalled and silent > limit / 2):
+        if (silent > self.deadlines.silence and phase is not Phase.START) or (stalled and silent > limit / 2):
             raise self._error(quietest.rank, phase, f"it has not answered for {silent:.0f} s")
         if stalled:
             rank = min(pending, key=lambda rank: (self.peers[rank].waiting, self.peers[rank].ticks))
@@ -152,8 +164,8 @@ class Supervisor:
     def _settle(self, pending: set[int]) -> None:
         deadline = time.monotonic() + self.deadlines.grace
         while pending:
-            rank, message = self._next(deadline - time.monotonic())
-            if message["type"] in ("result", "refused", "cancelled"):
+            rank, notice = self._next(deadline - time.monotonic())
+            if isinstance(notice, Done | Refused | Stopped):
                 pending.discard(rank)
-            elif message["type"] in ("failed", "gone") or time.monotonic() >= deadline:
+            elif isinstance(notice, Failed | Gone) or time.monotonic() >= deadline:
                 return self.close()

@@ -1,9 +1,11 @@
 """What a job gives back: its result, and a report of how it ran."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .layout import Layout
+from .messages import Counts
 from .specs import Parallel
 
 if TYPE_CHECKING:
@@ -19,12 +21,20 @@ class StageReport:
     bytes_sent: list[int] = field(default_factory=list)
     forwards: list[int] = field(default_factory=list)
     skipped: int = 0  # forwards that the step cache cut short, on the first rank
+    gathers: int = 0  # on the first rank, for operations that the split tensor has no rule for
+    busiest_share: float = 0.0  # the most that a rank did of its branches' linear layers, in the last call
 
-    def count(self, replies: list[dict[str, Any]]) -> None:
+    def count(self, ranks: Sequence[Counts]) -> None:
         """Adds what each rank says of one call."""
-        self.tokens = [reply["tokens"] for reply in replies]
-        for totals, key in ((self.exchanges, "exchanges"), (self.bytes_sent, "bytes"), (self.forwards, "forwards")):
-            totals[:] = [reply[key] + total for reply, total in zip(replies, totals or [0] * len(replies), strict=True)]
+        if not self.forwards:
+            self.exchanges, self.bytes_sent, self.forwards = [0] * len(ranks), [0] * len(ranks), [0] * len(ranks)
+        self.tokens = [counts.tokens for counts in ranks]
+        self.gathers += ranks[self.layout.ranks[0]].gathers
+        self.busiest_share = max(counts.linear_work / max(1, counts.whole_linear_work) for counts in ranks)
+        for rank, counts in enumerate(ranks):
+            self.exchanges[rank] += counts.exchanges
+            self.bytes_sent[rank] += counts.bytes_sent
+            self.forwards[rank] += counts.forwards
 
 
 @dataclass

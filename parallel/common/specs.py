@@ -9,9 +9,12 @@ import numbers
 import os
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 from .errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 MAX_RANKS = 64
 MAX_BRANCHES = 4
@@ -54,7 +57,7 @@ def parse_devices(text: str) -> tuple[str, ...]:
 
 
 class _Spec:
-    def _set(self, name: str, value: Any) -> None:
+    def _set(self, name: str, value: str | float | tuple) -> None:
         object.__setattr__(self, name, value)
 
     def _choice(self, name: str, choices: tuple[str, ...]) -> None:
@@ -146,7 +149,7 @@ class Request(_Spec):
     steps: int = 28
     cfg: float = 1.0
     guidance: float = 3.5
-    images: tuple[Any, ...] = ()  # uint8 tensors [height, width, 3]
+    images: tuple["Tensor", ...] = ()  # uint8 [height, width, 3]
     denoise: float = 1.0
     reasoning_steps: int = 0
     reasoning_frames: int = 29

@@ -1,7 +1,10 @@
 """How a job talks to whoever started it. Override what you need."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 class Watcher:
@@ -13,7 +16,7 @@ class Watcher:
     def progress(self, phase: str, done: int, total: int) -> None:
         """`phase` is download (bytes), load (blocks) or sample (steps)."""
 
-    def preview(self, latents: Any, latent_format: str) -> None:
+    def preview(self, latents: "Tensor", latent_format: str) -> None:
         """An estimate of the first item's clean latents, [1, channels, height, width]. Some steps may have none.
 
         The format is a family's `latent_format`, or RGB for pixels in -1..1.

@@ -1,8 +1,10 @@
-"""A model and its stages as the planner sees them: plain numbers, known before any worker starts. No torch."""
+"""A model, its stages and the link between ranks, as the planner sees them: plain numbers. No torch."""
 
 from dataclasses import dataclass
 
 from .specs import Lora
+
+PLACEMENTS = ("replicate", "shard", "offload")  # where weights can live, the fastest first
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,15 @@ class Work:
 
 @dataclass(frozen=True)
 class Sizes:
-    """Bytes of a model as the workers would hold it."""
+    """Bytes of a model as the workers would hold it under one placement."""
 
     outside: int  # in no block
     blocks: int
     largest_block: int
     largest_unpacked: int  # values of the largest weight that is dequantised for each call
+
+
+@dataclass(frozen=True)
+class Link:
+    bandwidth: float  # bytes a second that one rank sends while all are sending
+    latency: float  # seconds for an exchange of nothing

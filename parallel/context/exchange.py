@@ -7,6 +7,7 @@ tensors, so under it they go through the host. A failure is a LinkError.
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -73,11 +74,17 @@ class Group:
 
     def any(self, flag: bool) -> bool:
         """Whether any member's flag is set. For groups on the host, where it costs no device sync."""
-        flags = torch.tensor([int(flag)])
-        if self.size > 1:
-            with _waiting(self.traffic):
-                dist.all_reduce(flags, dist.ReduceOp.MAX, self.handle)
-        return bool(flags)
+        return bool(self.largest([flag])[0])
+
+    def largest(self, values: Sequence[int], patience: timedelta | None = None) -> list[int]:
+        """The largest of each value among the members. For groups on the host."""
+        if self.size == 1:
+            return list(values)
+        found = torch.tensor(values, dtype=torch.int64)
+        work = self.handle.allreduce(found, dist.ReduceOp.MAX)
+        with _waiting(self.traffic):
+            work.wait(patience or timedelta(0))  # to torch, 0 means no limit
+        return found.tolist()
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,10 @@ class Team:
     ring: Group
     cfg: Group
     host: Group  # all of the layout's ranks, on gloo
+
+    def my_branches(self, count: int) -> list[int]:
+        """A group that is one short repeats the last, for sharded weights need all ranks in every forward."""
+        return [min(first + self.cfg.index, count - 1) for first in range(0, count, self.cfg.size)]
 
 
 class Groups:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Shape, Work
 from ..context.plan import Plan
@@ -91,9 +92,9 @@ class Family(ABC):
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
         return (latents[0],)
 
-    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
-        """Fields of the result, from decoded frames [batch, time, height, width, 3]."""
-        return {"images": frames.flatten(0, 1)}
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
+        """The result, from decoded frames [batch, time, height, width, 3]."""
+        return Decoded(frames.flatten(0, 1))
 
     def vae_values(self, vae: Arguments, frames: int, height: int, width: int) -> float:
         """The values alive at the VAE's peak."""

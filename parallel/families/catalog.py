@@ -1,11 +1,13 @@
 """Tells which family a folder belongs to, and opens its transformer. Headers and JSON only."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 
 from ..common.errors import InputError
 from ..common.specs import Model
-from ..common.work import Sizes
+from ..common.work import PLACEMENTS, Sizes
 from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder
 from ..files.formats import read_weights
@@ -36,8 +38,13 @@ def describe_model(path: Path, family: Family, dtype: str, quantize: str) -> Mod
 
 
 @lru_cache(maxsize=32)
-def model_sizes(model: Model) -> Sizes:
+def model_sizes(model: Model) -> Mapping[str, Sizes]:
+    """Under each placement, whatever the model's own."""
     source = open_source(Path(model.path), FAMILIES[model.family])
+    return {placement: _sizes(source, replace(model, placement=placement)) for placement in PLACEMENTS}
+
+
+def _sizes(source: Source, model: Model) -> Sizes:
     blocks, unpacked = {"": 0}, 0
     for name, stored in source.weights.items():
         block = source.block_of(name)

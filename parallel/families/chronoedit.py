@@ -10,6 +10,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Work
 from ..files.folder import Folder
@@ -65,5 +66,5 @@ class ChronoEdit(Wan):
     def vae_arguments(self, vae: object, latents: Latents) -> tuple[Tensor]:
         return (_ends(latents[0]),)
 
-    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
-        return {"images": frames[:, -1]}
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
+        return Decoded(frames[:, -1])

@@ -17,6 +17,7 @@ from einops import rearrange
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Shape, Work
 from ..context.plan import Attend, Cut, Gather
@@ -257,9 +258,9 @@ class Ltx2(Family):
     def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
         return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
 
-    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Arguments:
+    def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
         sound = parts["vocoder"](parts["audio_vae"].decode(latents[1].float()).sample)
-        return {"images": frames[0], "audio": sound[0], "sample_rate": parts["vocoder"].config.output_sampling_rate}
+        return Decoded(frames[0], sound[0], parts["vocoder"].config.output_sampling_rate)
 
 
 def _stage(request: Request, solver: Solver, branches: list[Any], weights: list[tuple[float, float]]) -> Stage:

@@ -75,6 +75,17 @@ class Folder:
                     self.files(name)
 
 
+def model_name(path: Path) -> str:
+    """What the user calls a single file, or the model that a transformer's folder belongs to."""
+    if path.suffix:
+        return path.name
+    folder = path.parent
+    name = "demo" if folder == DEMO else folder.name
+    if folder.parent.name == "snapshots":  # in the Hub's cache, as models--owner--name/snapshots/revision
+        name = folder.parents[1].name.removeprefix("models--").replace("--", "/")
+    return name if path.name == "transformer" else f"{name} ({path.name})"
+
+
 def hub_id(text: str) -> str | None:
     """`owner/name`, also from a pasted address of the model's page."""
     match = re.fullmatch(r"(?:https?://(?:huggingface|hf)\.co/)?(\w[\w.-]*/\w[\w.-]*)(?:/|/tree/main/?)?", text.strip())

@@ -11,10 +11,12 @@ import shutil
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import NoReturn
 
-from ..common.protocol import Channel, Frames, decode, encode
+from ..common.messages import Beat, Call, Cancel, Envelope, Note, Notice
+from ..common.protocol import Channel, ProtocolError, decode, encode
 from ..common.settings import scratch_folder
 
 _BEAT_SECONDS = 0.25
@@ -24,23 +26,23 @@ class Connection(logging.Handler):
     def __init__(self, channel: Channel, remote: bool, scratch: str) -> None:
         super().__init__(logging.WARNING)
         self.channel, self.remote = channel, remote
-        self.ticks, self.call = 0, 0
+        self.ticks = 0
         self.scratch = scratch_folder(scratch)
         self.waiting: Callable[[], bool] = lambda: False  # whether this rank is waiting for another
-        self._cancelled = -1
-        self._calls: queue.SimpleQueue[Frames] = queue.SimpleQueue()
+        self._call, self._cancelled = 0, -1  # numbers of calls
+        self._calls: queue.SimpleQueue[tuple[int, Call]] = queue.SimpleQueue()
 
     def start(self) -> None:
         for target in (self._listen, self._beat):
             threading.Thread(target=target, daemon=True).start()
 
-    def next_call(self) -> dict[str, Any]:
-        message = decode(self._calls.get())
-        self.call = message["call"]
-        return message
+    def next_call(self) -> Call:
+        """Waits for it. What is sent from then on is about that call."""
+        self._call, call = self._calls.get()
+        return call
 
-    def send(self, kind: str, **fields: Any) -> None:
-        frames = encode({"type": kind, "call": self.call} | fields)
+    def send(self, notice: Notice) -> None:
+        frames = encode(Envelope(self._call, notice))
         try:
             self.channel.send(frames)
         except OSError:
@@ -48,13 +50,13 @@ class Connection(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         """The engine's warnings are for the user."""
-        self.send("note", text=record.getMessage())
+        self.send(Note(record.getMessage()))
 
     def tick(self) -> None:
         self.ticks += 1
 
     def cancelled(self) -> bool:
-        return self._cancelled == self.call
+        return self._cancelled == self._call
 
     def discard(self) -> None:
         shutil.rmtree(self.scratch, ignore_errors=True)
@@ -68,16 +70,19 @@ class Connection(logging.Handler):
     def _listen(self) -> None:
         try:
             while True:
-                frames = self.channel.receive()
-                if frames[0].startswith(b'{"type": "cancel"'):
-                    self._cancelled = decode(frames)["call"]
-                else:
-                    self._calls.put(frames)
-                del frames
-        except OSError:
+                self._hear(decode(self.channel.receive()))
+        except OSError as error:
+            if isinstance(error, ProtocolError):
+                traceback.print_exc()
             self.leave()
+
+    def _hear(self, envelope: Envelope) -> None:
+        if isinstance(envelope.body, Cancel):
+            self._cancelled = envelope.number
+        elif isinstance(envelope.body, Call):
+            self._calls.put((envelope.number, envelope.body))
 
     def _beat(self) -> None:
         while True:
-            self.send("beat", ticks=self.ticks, waiting=self.waiting())
+            self.send(Beat(self.ticks, self.waiting()))
             time.sleep(_BEAT_SECONDS)

@@ -5,27 +5,35 @@ import socket
 import time
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from ..common.work import Link
 from ..context.exchange import Group
 
 _TIMEOUT = timedelta(days=1)  # deadlines are the supervisor's
 _PROBE_BYTES = 4 * 2**20
 
 
-def open_store(address: str, size: int) -> Any:
+def open_store(address: str, size: int) -> dist.TCPStore:
     """The rendezvous store, listening on that address alone."""
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
-    options: dict[str, Any] = {"master_listen_fd": listener.detach(), "use_libuv": False}
-    return dist.TCPStore(address, port, size, is_master=True, wait_for_workers=False, timeout=_TIMEOUT, **options)
+    return dist.TCPStore(
+        address,
+        port,
+        size,
+        is_master=True,
+        wait_for_workers=False,
+        timeout=_TIMEOUT,
+        master_listen_fd=listener.detach(),
+        use_libuv=False,
+    )
 
 
-def join(store: Any, rank: int, size: int, backend: str, address: str) -> None:
+def join(store: dist.TCPStore, rank: int, size: int, backend: str, address: str) -> None:
     """torch's own sockets use the interface that the control channel does: loopback, for a local pool."""
     interfaces = psutil.net_if_addrs().items()
     name = next(name for name, entries in interfaces if any(entry.address == address for entry in entries))
@@ -35,7 +43,7 @@ def join(store: Any, rank: int, size: int, backend: str, address: str) -> None:
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
-def _best_seconds(run: Callable[[], Any], device: torch.device, repeats: int) -> float:
+def _best_seconds(run: Callable[[], torch.Tensor], device: torch.device, repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -52,10 +60,10 @@ def measure_flops(device: torch.device) -> float:
     return 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device, 9)
 
 
-def check_link(group: Group, device: torch.device) -> tuple[float, float]:
-    """Bytes a second, and latency. Raises if any value arrives changed."""
+def check_link(group: Group, device: torch.device) -> Link:
+    """Raises if any value arrives changed."""
     if group.size == 1:
-        return 1e15, 0.0
+        return Link(1e15, 0.0)
     count = _PROBE_BYTES * (8 if device.type == "cuda" else 1) // 4 // group.size
 
     def pattern(source: int, target: int) -> torch.Tensor:
@@ -67,4 +75,4 @@ def check_link(group: Group, device: torch.device) -> tuple[float, float]:
         raise RuntimeError("values changed on their way between ranks")
     latency = _best_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
     seconds = _best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, 5)
-    return 4 * count * (group.size - 1) / max(seconds - latency, seconds / 2), latency
+    return Link(4 * count * (group.size - 1) / max(seconds - latency, seconds / 2), latency)

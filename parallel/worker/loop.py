@@ -17,11 +17,6 @@ from .denoiser import Denoiser
 from .step_cache import StepCache
 
 
-def my_branches(team: Team, count: int) -> list[int]:
-    """This rank's branches. A group that is one short repeats the last, for FSDP needs all ranks in every forward."""
-    return [min(first + team.cfg.index, count - 1) for first in range(0, count, team.cfg.size)]
-
-
 def run_stage(
     denoiser: Denoiser,
     stage: Stage,
@@ -33,7 +28,7 @@ def run_stage(
 ) -> Latents:
     for step in stage.steps:
         arguments, mine = stage.arguments(latents, step), []
-        for turn, branch in enumerate(my_branches(team, len(stage.branches))):
+        for turn, branch in enumerate(team.my_branches(len(stage.branches))):
             if team.host.any(cancelled()):
                 raise Cancelled
             mine.append(denoiser.predict(team, arguments | stage.branches[branch], caches.get(turn)))

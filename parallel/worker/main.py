@@ -12,11 +12,13 @@ import sys
 import time
 import traceback
 from multiprocessing import AuthenticationError
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from ..common.errors import Cancelled, InputError, LinkError
-from ..common.protocol import Channel, decode, encode
+from ..common.messages import Done, Envelope, Failed, Join, Refused, Stopped, Welcome
+from ..common.protocol import Channel, ProtocolError, decode, encode
 from ..common.settings import read_cluster
+from .comfyui.start import before_torch
 from .connection import Connection
 
 
@@ -25,7 +27,7 @@ def _serve(connection: Connection, rank: int) -> NoReturn:
     # Through `kernels`, transformers and bitsandbytes would fetch code from the Hub unasked, and run it.
     os.environ["USE_HUB_KERNELS"] = "0"
     sys.modules["kernels"] = None  # type: ignore[assignment]
-    gc.disable()  # until the libraries are imported, which it slows by a fifth
+    gc.disable()  # until torch is imported, which it slows by a fifth
     connection.start()
     if rank == 0:
         logger = logging.getLogger(__name__.rsplit(".", 2)[0])
@@ -33,21 +35,21 @@ def _serve(connection: Connection, rank: int) -> NoReturn:
         logger.propagate = False
     service = None
     while True:
-        message = connection.next_call()
+        call = connection.next_call()
         try:
             if service is None:
                 from .service import Service
 
                 service = Service(connection, rank)
-            connection.send("result", value=service.run(message["method"], message["arguments"]))
+            connection.send(Done(service.answer(call)))
         except Cancelled:
-            connection.send("cancelled")
+            connection.send(Stopped())
         except InputError as error:
-            connection.send("refused", text=str(error))
+            connection.send(Refused(str(error)))
         except Exception as error:
             traceback.print_exc()
-            connection.send("failed", text=_describe(error), echo=isinstance(error, LinkError))
-        del message
+            connection.send(Failed(_describe(error), echo=isinstance(error, LinkError)))
+        del call  # or its tensors would stay while the worker idles
 
 
 def _describe(error: Exception) -> str:
@@ -62,14 +64,19 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:1000]}"
 
 
-def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Channel, dict[str, Any]]:
-    joining = {"type": "join", "remote": patient, "rank": int(os.environ.get("RANK", "0"))}
+def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Channel, Welcome]:
+    joining = Envelope(0, Join(remote=patient, rank=int(os.environ.get("RANK", "0"))))
     while True:
         try:
             channel = Channel(socket.create_connection(address, timeout=10))
             channel.authenticate(secret, serving=False)
             channel.send(encode(joining))
-            return channel, decode(channel.receive())
+            if patient:
+                channel.sign_messages(secret, serving=False)
+            welcome = decode(channel.receive()).body
+            if not isinstance(welcome, Welcome):
+                raise ProtocolError(f"the pool began with a {type(welcome).__name__}")
+            return channel, welcome
         except AuthenticationError:
             sys.exit(f"The pool at {address[0]}:{address[1]} has another LOCKSTEP_SECRET.")
         except OSError:
@@ -86,4 +93,6 @@ def main() -> NoReturn:
     if remote:
         print(f"Waiting for a pool at {cluster.host}:{cluster.port}.", flush=True)
     channel, welcome = _connect((cluster.host, cluster.port), cluster.secret, remote)
-    _serve(Connection(channel, remote, welcome["scratch"]), welcome["rank"])
+    if welcome.comfyui:
+        before_torch(welcome.comfyui, remote)
+    _serve(Connection(channel, remote, welcome.scratch), welcome.rank)

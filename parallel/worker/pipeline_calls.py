@@ -1,7 +1,13 @@
-"""A worker's calls for one job of the pipeline route, in the order in which they come."""
+"""The pipeline route in a worker: the handlers of its calls, in the order in which they come, and a job's state.
 
+messages.py says what each call is for. diffusers and transformers are imported by the first.
+"""
+
+import importlib
+import math
 import threading
-from typing import Any
+from dataclasses import dataclass, field
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -9,122 +15,203 @@ from torch import Tensor
 
 from ..common.errors import InputError
 from ..common.finite import all_finite
-from ..common.layout import Layout
-from ..common.specs import Lora, Model, Request
-from ..families.base import Stage
+from ..common.messages import (
+    Begin,
+    Decode,
+    Decoded,
+    DecodeTiles,
+    Encode,
+    Finish,
+    Handler,
+    Holds,
+    ImportDiffusers,
+    Inputs,
+    Load,
+    Preview,
+    Progress,
+    Quantize,
+    RunStage,
+    StageDone,
+)
+from ..families.base import Family, Stage
 from ..families.catalog import folder_family
 from ..families.solvers import Latents
+from ..files.folder import model_name
+from .components import Components
 from .decode import Tiles, decode_frames, decode_share
-from .loop import my_branches, run_stage
+from .loop import run_stage
 from .rank import Rank
+from .residents import Residents
 from .step_cache import StepCache
 from .stopwatch import Stopwatch
 
 
+@dataclass
+class _Job:
+    """Lives from `Begin` until the job ends."""
+
+    family: Family
+    parts: Components
+    stages: list[Stage]
+    latents: Latents
+    tiles: Tiles = field(default_factory=dict)  # this rank's own
+
+
 class PipelineCalls:
     def __init__(self, rank: Rank) -> None:
-        self.rank, self.residents = rank, rank.residents
-        self._stages: list[Stage] = []
-        self._inputs: dict[str, Any] = {}
-        self._tiles: Tiles = {}
+        self.rank, self.residents = rank, Residents(rank.device, rank.connection.tick)
+        self._imported = False
+        self._job: _Job | None = None
         self._previewing = threading.Lock()
 
-    def encode(self, folder: dict[str, Any], request: Request, loras: list[Lora], budget: float) -> dict[str, Any]:
-        self.residents.budget = budget
-        parts = self.residents.open(**folder)
-        parts.loras, parts.reclaim = loras, self.residents.evict_for
+    def handlers(self) -> list[Handler]:
+        return [
+            ImportDiffusers.answered_by(self.import_diffusers),
+            Encode.answered_by(self.encode),
+            Begin.answered_by(self.begin),
+            Holds.answered_by(self.holds),
+            Quantize.answered_by(self.quantize),
+            Load.answered_by(self.load),
+            RunStage.answered_by(self.stage),
+            Finish.answered_by(self.finish),
+            DecodeTiles.answered_by(self.decode_tiles),
+            Decode.answered_by(self.decode),
+        ]
+
+    @property
+    def nbytes(self) -> int:
+        return self.residents.nbytes
+
+    @property
+    def models(self) -> list[str]:
+        return [model_name(Path(model.path)) for model in self.residents.denoisers]
+
+    @property
+    def job(self) -> _Job:
+        if self._job is None:
+            raise RuntimeError("no job has begun")
+        return self._job
+
+    def end(self) -> None:
+        self._job = None
+        self.residents.trim()
+
+    def free(self, size: float) -> None:
+        self.residents.free(size)
+
+    def unload(self) -> None:
+        self.residents.unload()
+
+    def import_diffusers(self, call: ImportDiffusers) -> bool:
+        if self._imported:
+            return False
+        with self.rank.importing():
+            for library in ("diffusers", "transformers"):
+                importlib.import_module(f"{library}.utils.logging").disable_progress_bar()
+            importlib.import_module("diffusers.pipelines.pipeline_utils")  # slow, so not left to a later phase
+        self._imported = True
+        return True
+
+    def encode(self, call: Encode) -> Inputs:
+        self._job = None  # a job that was given up between two calls may still hold another folder's parts
+        self.rank.free(math.inf, spare=self)  # the budget counts the other route's memory as free
+        self.residents.budget = call.budget
+        parts = self.residents.open(call.parts)
+        parts.loras, parts.reclaim = call.loras, self.residents.evict_for
         try:
-            return folder_family(parts.folder).encode(parts, request)
+            return folder_family(parts.folder).encode(parts, call.request)
         finally:
             parts.reclaim = None
 
-    def begin(self, folder: dict[str, Any], request: Request, inputs: dict[str, Any]) -> list[int]:
-        """Works the stages out, and gives the number of steps in each."""
-        parts = self.residents.open(**folder)
-        self._family, self._inputs = folder_family(parts.folder), self.rank.here(inputs)
-        self._stages = self._family.stages(parts, request, self._inputs)
-        return [len(stage.steps) for stage in self._stages]
+    def begin(self, call: Begin) -> list[int]:
+        self._job = None
+        parts = self.residents.open(call.parts)
+        family, inputs = folder_family(parts.folder), self.rank.here(call.inputs)
+        self._job = _Job(family, parts, family.stages(parts, call.request, inputs), inputs.pop("latents"))
+        return [len(stage.steps) for stage in self._job.stages]
 
-    def stage(
-        self,
-        index: int,
-        model: Model,
-        layout: Layout,
-        loras: list[Lora],
-        threshold: float,
-        steps: list[int],
-        previews: bool,
-    ) -> dict[str, Any]:
-        """`loras` are on for this stage alone. `steps` are those before it and those of the whole job."""
-        if (team := self.rank.groups.team(layout)) is None:
-            return self.rank.counts(0, 0)
-        stage, denoiser, watch = self._stages[index], self.residents.denoisers[model], Stopwatch(self.rank.device)
-        lead, latents = self.rank.number == layout.ranks[0], self._inputs["latents"]
-        turns = len(my_branches(team, len(stage.branches)))
-        caches = {turn: StepCache(threshold, self._family.main) for turn in range(turns) if threshold}
+    def holds(self, call: Holds) -> bool:
+        return call.model in self.residents.denoisers
+
+    def quantize(self, call: Quantize) -> None:
+        self.residents.write_quantized(call.model, self.rank.connection.scratch / call.folder, self.rank.check)
+
+    def load(self, call: Load) -> None:
+        def progress(done: int, total: int) -> None:
+            self.rank.check()
+            if self.rank.number == 0:
+                self.rank.connection.send(Progress("load", done, total))
+
+        shared = self.rank.connection.scratch / call.quantized if call.quantized else None
+        self.rank.free(math.inf, spare=self)
+        self.residents.load(call, shared, progress)
+
+    def stage(self, call: RunStage) -> StageDone:
+        rank, job = self.rank, self.job
+        if (team := rank.groups.team(call.layout)) is None:
+            return StageDone(rank.counts(forwards=0, tokens=0), seconds={}, skipped=0)
+        stage, denoiser, watch = job.stages[call.index], self.residents.denoisers[call.model], Stopwatch(rank.device)
+        turns, threshold = len(team.my_branches(len(stage.branches))), call.parallel.step_cache
+        caches = {turn: StepCache(threshold, job.family.main) for turn in range(turns)} if threshold else {}
 
         def on_step(step: int, latents: Latents, velocity: Latents) -> None:
-            if lead:
-                self.rank.connection.send(
-                    "progress", phase="sample", done=steps[0] + step - stage.steps[0] + 1, total=steps[1]
-                )
-                if previews:
-                    self._preview(latents[0][:1] - stage.solver.sigmas[step] * velocity[0][:1])
+            if rank.number != call.layout.ranks[0]:
+                return
+            done = call.steps_before + step - stage.steps[0] + 1
+            rank.connection.send(Progress("sample", done, call.total_steps))
+            if call.previews:
+                self._preview(latents[0][:1] - stage.solver.sigmas[step] * velocity[0][:1])
 
         if stage.enter:
             with watch.phase(stage.entering):
-                latents = stage.enter(latents)
+                job.latents = stage.enter(job.latents)
             self.residents.make_room(self.residents.working)
-        with self.residents.also_bound(model, loras, watch), watch.phase("steps"):
-            latents = run_stage(denoiser, stage, latents, team, caches, self.rank.connection.cancelled, on_step)
-        self._inputs["latents"] = latents
-        _check_finite(latents, f"sampling in {model.dtype}")
-        skipped = sum(cache.skipped for cache in caches.values())
-        return self.rank.counts(turns * len(stage.steps), denoiser.tokens) | {
-            "seconds": watch.seconds(),
-            "skipped": skipped,
-        }
+        with self.residents.also_bound(call.model, call.loras, watch), watch.phase("steps"):
+            job.latents = run_stage(denoiser, stage, job.latents, team, caches, rank.connection.cancelled, on_step)
+        _check_finite(job.latents, f"sampling in {call.model.dtype}")
+        counts = rank.counts(forwards=turns * len(stage.steps), tokens=denoiser.tokens)
+        return StageDone(counts, watch.seconds(), skipped=sum(cache.skipped for cache in caches.values()))
 
     def _preview(self, clean: Tensor) -> None:
         """A thread waits for the copy and sends it. While one is under way, later ones are dropped."""
         if not self._previewing.acquire(blocking=False):
             return
-        parts, kind = self.residents.parts, self._family.latent_format
+        parts, kind = self.job.parts, self.job.family.latent_format
         if parts.folder.index.get("_lockstep_preview_by_vae"):
             vae = parts.vae("decoder")
-            clean, kind = vae.decode(self._family.finish(parts, [clean])[0].to(vae.dtype)).sample, "RGB"
+            clean, kind = vae.decode(self.job.family.finish(parts, [clean])[0].to(vae.dtype)).sample, "RGB"
         frame = (clean[:, :, clean.shape[2] // 2] if clean.ndim == 5 else clean).float().to("cpu", non_blocking=True)
         copied = torch.cuda.current_stream().record_event() if clean.is_cuda else None
 
         def send() -> None:
             if copied:
                 copied.synchronize()
-            self.rank.connection.send("preview", latents=frame, format=kind)
+            self.rank.connection.send(Preview(frame, kind))
             self._previewing.release()
 
         threading.Thread(target=send, daemon=True).start()
 
-    def finish(self) -> Latents:
-        return self._family.finish(self.residents.parts, self._inputs["latents"])
+    def finish(self, call: Finish) -> Latents:
+        return self.job.family.finish(self.job.parts, self.job.latents)
 
-    def decode_tiles(self, latents: Latents, need: float) -> Tiles:
-        """Rank 0 keeps its own tiles."""
-        self.residents.make_room(need)
-        vae = self.residents.parts.vae("decoder")
-        arguments = self._family.vae_arguments(vae, self.rank.here(latents))
-        self._tiles = decode_share(vae, arguments, self.rank.number, dist.get_world_size(), self.rank.check)
-        return self._tiles if self.rank.number else {}
+    def decode_tiles(self, call: DecodeTiles) -> Tiles:
+        rank, job = self.rank, self.job
+        self.residents.make_room(call.need)
+        vae = job.parts.vae("decoder")
+        arguments = job.family.vae_arguments(vae, rank.here(call.latents))
+        job.tiles = decode_share(vae, arguments, rank.number, dist.get_world_size(), rank.check)
+        return job.tiles if rank.number else {}
 
-    def decode(self, latents: Latents, tiles: Tiles | None, need: float) -> dict[str, Any]:
-        self.residents.make_room(need)
-        parts, latents = self.residents.parts, self.rank.here(latents)
+    def decode(self, call: Decode) -> Decoded:
+        self.residents.make_room(call.need)
+        job, latents, tiles = self.job, self.rank.here(call.latents), call.tiles
         if tiles is not None:
-            tiles, self._tiles = tiles | self._tiles, {}
-        vae = parts.vae("decoder")
-        frames = decode_frames(vae, self._family.vae_arguments(vae, latents), tiles)
-        outputs = self._family.outputs(parts, frames, latents)
-        _check_finite([value for value in outputs.values() if isinstance(value, Tensor)], "the VAE")
-        return outputs
+            tiles, job.tiles = tiles | job.tiles, {}
+        vae = job.parts.vae("decoder")
+        frames = decode_frames(vae, job.family.vae_arguments(vae, latents), tiles)
+        decoded = job.family.outputs(job.parts, frames, latents)
+        _check_finite([decoded.images] if decoded.audio is None else [decoded.images, decoded.audio], "the VAE")
+        return decoded
 
 
 def _check_finite(tensors: list[Tensor], source: str) -> None:

@@ -1,29 +1,39 @@
-"""What all of a worker's calls share: its number, device, groups and resident models."""
+"""What all of a worker's calls share: its number, device, groups and routes."""
 
+import gc
 import os
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from ..common.errors import Cancelled
+from ..common.messages import Counts
 from ..context.exchange import Groups
 from .connection import Connection
-from .residents import Residents
+from .route import Route
+
+Tree = TypeVar("Tree")
 
 
 class Rank:
     def __init__(self, connection: Connection, number: int) -> None:
         self.connection, self.number, self.groups = connection, number, Groups()
-        found = (
-            f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if connection.remote and torch.cuda.is_available() else "cpu"
-        )
+        self.routes: list[Route] = []
+        on_card = connection.remote and torch.cuda.is_available()
+        found = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if on_card else "cpu"
         self.device = torch.device(os.environ.get("LOCKSTEP_DEVICE", found))
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         connection.waiting = lambda: self.groups.traffic.waiting
-        self.residents = Residents(self.device, connection.tick)
+
+    @property
+    def nbytes(self) -> int:
+        """Held on the device by all routes."""
+        return sum(route.nbytes for route in self.routes)
 
     def check(self) -> None:
         """Marks progress, and stops on a cancel. Only for calls without collectives."""
@@ -31,10 +41,29 @@ class Rank:
         if self.connection.cancelled():
             raise Cancelled
 
-    def here(self, tree: Any) -> Any:
+    def free(self, size: float, spare: Route | None = None) -> None:
+        """Takes that many bytes of weights off the device, from any route but `spare`."""
+        for route in self.routes:
+            if size > 0 and route is not spare and (before := route.nbytes):
+                route.free(size)
+                size -= before - route.nbytes
+
+    def here(self, tree: Tree) -> Tree:
+        """The same lists, tuples and dicts, with their tensors on this rank's device."""
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tree)
 
-    def counts(self, forwards: int, tokens: int) -> dict[str, Any]:
+    def counts(self, forwards: int, tokens: int) -> Counts:
         """For the report, of the present call."""
         traffic = self.groups.traffic
-        return {"exchanges": traffic.exchanges, "bytes": traffic.bytes, "forwards": forwards, "tokens": tokens}
+        return Counts(tokens=tokens, forwards=forwards, exchanges=traffic.exchanges, bytes_sent=traffic.bytes)
+
+    @contextmanager
+    def importing(self) -> Iterator[None]:
+        """Surrounds large imports, which the collector would slow by a fifth. Later collections pass over them."""
+        gc.disable()
+        try:
+            yield
+            if not any(route.models for route in self.routes):  # a frozen model could never be freed
+                gc.freeze()
+        finally:
+            gc.enable()

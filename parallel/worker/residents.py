@@ -8,13 +8,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
 
 from ..common.heap import trim_heap
-from ..common.specs import Lora, Model, Parallel
+from ..common.messages import Load, PartsSpec
+from ..common.specs import Lora, Model
 from ..families import FAMILIES
 from ..families.catalog import open_source
 from ..files.checkpoint import stamp
@@ -35,8 +35,8 @@ class Residents:
         self.device, self._tick, self.budget = device, tick, float("inf")
         self.denoisers: dict[Model, Denoiser] = {}  # the most recently used last
         self.working = 0.0  # what the job's steps need beside the weights
-        self.parts: Any = None
-        self._opened: Any = None
+        self.parts: Components | None = None
+        self._opened: PartsSpec | None = None
         self._base: Sequence[Patch] = ()  # the job's own patches, routed
         self._resident = False
 
@@ -44,12 +44,11 @@ class Residents:
     def nbytes(self) -> int:
         return sum(denoiser.nbytes for denoiser in self.denoisers.values()) + (self.parts.nbytes if self.parts else 0)
 
-    def open(self, path: str, dtype: str, quantize: str, stamp: str) -> Components:
-        if self._opened != (path, dtype, quantize, stamp):
-            self.parts = Components(
-                Folder.open(path), TORCH_DTYPES[dtype], quantize, self.device, lambda: self.budget - self.nbytes
-            )
-            self._opened = path, dtype, quantize, stamp
+    def open(self, spec: PartsSpec) -> Components:
+        if self.parts is None or self._opened != spec:
+            folder, dtype = Folder.open(spec.path), TORCH_DTYPES[spec.dtype]
+            self.parts = Components(folder, dtype, spec.quantize, self.device, lambda: self.budget - self.nbytes)
+            self._opened = spec
             self._collect()
         return self.parts
 
@@ -64,6 +63,9 @@ class Residents:
     def evict_for(self, need: float, spare: int = 0) -> None:
         while len(self.denoisers) > spare and self.nbytes + need > self.budget:
             self._evict(next(iter(self.denoisers)))
+
+    def free(self, size: float) -> None:
+        self.make_room(self.budget - self.nbytes + size, spare=0)
 
     def unload(self) -> None:
         self.denoisers, self._base = {}, ()
@@ -90,28 +92,13 @@ class Residents:
         folder.mkdir()
         write_quantized(open_source(Path(model.path), FAMILIES[model.family]), model, self.device, folder, tick)
 
-    def load(
-        self,
-        model: Model,
-        parallel: Parallel,
-        shared: Path | None,
-        progress: Callable[[int, int], None],
-        budgets: list[float],
-        weights: float,
-        working: list[float],
-        resident: bool,
-        loras: Sequence[Lora] = (),
-        later: Sequence[Lora] = (),
-    ) -> None:
-        """Brings a transformer and its LoRAs to the state named, doing only what is not yet so.
-
-        `later` LoRAs are only checked, so that a wrong one is refused before any work.
-        """
-        rank = torch.distributed.get_rank()
-        self.budget, self.working = budgets[rank], working[rank]
+    def load(self, call: Load, shared: Path | None, progress: Callable[[int, int], None]) -> None:
+        """Does only what is not yet so. `shared` holds the files of `write_quantized`."""
+        rank, model, loras, resident = torch.distributed.get_rank(), call.model, call.loras, call.loras_resident
+        self.budget, self.working = call.budgets[rank], call.working[rank]
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
-        denoiser.configure(parallel)
-        denoiser.route(patches_for("transformer", later))
+        denoiser.configure(call.parallel)
+        denoiser.route(patches_for("transformer", call.later_loras))
         self._base, self._resident = denoiser.route(patches_for("transformer", loras)), resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
@@ -120,7 +107,7 @@ class Residents:
             stale = [other for other in self.denoisers if other.path == model.path]
             for other in stale or list(self.denoisers)[: 1 - _MAX_TRANSFORMERS]:
                 self._evict(other)
-            self.make_room(weights + self.working, spare=0)
+            self.make_room(call.weights + self.working, spare=0)
             done = itertools.count(1)
             denoiser.load(shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ...common.survey import is_linear
@@ -106,7 +107,7 @@ class Splitter:
             self.tally.longest, self.tally.tokens = count, own
 
     def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+        if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return forward(*args, **kwargs)
         x = settled(args[0])
         if self.scope and not isinstance(x, Split) and self._worth_cutting(x, self.scope):

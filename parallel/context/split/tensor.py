@@ -38,6 +38,7 @@ class Scope:
     team: Team
     attend: Callable[..., Tensor]  # stands for torch's scaled_dot_product_attention
     gathers: int = 0
+    refuses_kernels: bool = False  # whether another library's operator raises NeedsMemory in place of gathering
 
     def __post_init__(self) -> None:
         self.seat = Seat(self.team.context.index, tuple(self.team.shares))
@@ -235,7 +236,7 @@ def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ste
     call = _on_meta(op, values, keywords) if rule else None
     answer = rule(call) if rule and call else None
     if call and isinstance(answer, Way):
-        return _by_rule(call, answer, _scope_of(values).team)
+        return _by_rule(call, answer)
     if call and isinstance(answer, Join):
         return _joining_first(op, keywords, call.operands.index(answer.operand))
     if rule is None and _is_composite(op):
@@ -282,6 +283,8 @@ def _on_meta(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ca
 
 def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: list[Any]) -> Step:
     def step(values: list[Any]) -> Any:
+        if op.namespace != "aten" and _scope_of(values).refuses_kernels:
+            raise NeedsMemory(f"{op} is a kernel of its own")
         for value, alias in zip(values, aliasing, strict=True):
             if alias:
                 _map_splits(join, value)
@@ -298,7 +301,7 @@ def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> St
     return step
 
 
-def _by_rule(call: Call, way: Way, team: Team) -> Step:
+def _by_rule(call: Call, way: Way) -> Step:
     """Runs a rule's way, and gives each result its form and, if it is a view, its root."""
     device = next(operand.device for operand in call.operands if operand.rows)
     written = [place for place, value in enumerate(call.values) if isinstance(value, Operand) and value.written]

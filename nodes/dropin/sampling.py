@@ -1,0 +1,242 @@
+"""Takes one run of ComfyUI's sampler through the workers, or leaves it to ComfyUI if it cannot go there.
+
+The MODEL carries only `Spread`, a wrapper around the whole run. All else is put on for that run, and taken off after:
+
+    prepare_sampling   the workers load and place the model, and ComfyUI's own copy rests
+    calc_cond_batch    the guidance branches are gathered, if no patch could tell
+    the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
+"""
+
+import logging
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import comfy.model_management as management
+import comfy.sampler_helpers
+from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_all_wrappers
+
+from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.client.engine import ENGINE, resolve_devices
+from ...parallel.client.run import Run
+from ...parallel.common.report import Report
+from ...parallel.common.specs import MAX_BRANCHES, Parallel
+from ...parallel.common.watcher import Watcher
+from ...parallel.common.work import Work
+from .. import host
+from .foreign import SEAM
+from .origin import Origin, planner_job
+from .resting import hooks_applied, resting
+from .sending import ModelCall, Output, Sender, StateChanged
+from .together import Gatherer
+
+log = logging.getLogger(__name__)
+KEY = "lockstep"
+_COMPILE_KEY = "torch.compile"
+_MOSTLY_WHOLE = 0.9  # of the linear layers' work, on one rank
+Executor = Any  # ComfyUI's WrapperExecutor: calling it runs the next wrapper, or at last the wrapped function
+
+
+@dataclass(frozen=True)
+class Spread:
+    parallel: Parallel
+    origin: Origin
+
+    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
+        guider, (noise, _, _, sigmas, *_) = executor.class_obj, args
+        patcher = guider.model_patcher
+        report = Report(f"{type(patcher.model).__name__} ({self.origin.name(patcher)})", self.parallel)
+        guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
+        branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
+        work = Work("sample", 1, branches, len(sigmas) - 1, len(noise))
+        with host.job(sampling=True) as watcher, ENGINE.job(report), ExitStack() as ending:
+            ending.callback(ENGINE.tidy)
+            sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
+            sampling.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
+            result = executor(*args, **kwargs)
+        if report.stages:
+            log.info("Lockstep: %s", report)
+        return result
+
+
+class _Apart(Exception):
+    """Branches that were gathered must be run again, as ComfyUI would batch them."""
+
+
+class _Sampling(ExitStack):
+    """Whatever makes the model rest or go to the workers is on this stack, so closing it gives the model back."""
+
+    def __init__(self, spread: Spread, guider: Any, work: Work, watcher: Watcher, report: Report) -> None:
+        super().__init__()
+        self._spread, self._patcher, self._work = spread, guider.model_patcher, work
+        self._watcher, self._report = watcher, report
+        self.latent_shapes: list[Any] = []
+        self._sender: Sender | None = None  # None while ComfyUI runs the model itself
+        self._gatherer: Gatherer | None = None  # set while branches are being gathered
+        self._may_gather, self._state_changes, self._checked_split = True, 0, False
+        self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
+        self._models: list[Any] = []  # ControlNets and the like
+        self._model_options = guider.model_options  # a copy, for this run
+        add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
+
+    def _prepare(self, executor: Executor, patcher: Any, noise_shape: Any, conds: Any, **keywords: Any) -> Any:
+        wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
+        self._memory = {"memory_required": wanted, "minimum_memory_required": least}
+        try:
+            sender = self._load_on_workers(noise_shape, least)
+        except Trouble as trouble:
+            self._warn(trouble)
+            return executor(patcher, noise_shape, conds, **keywords)
+        run = sender.remote.run
+        self.enter_context(resting(patcher, min(run.budgets) * len(run.budgets)))
+        with mock.patch.object(patcher.model, "memory_required", lambda *_, **__: 0):
+            prepared = executor(patcher, noise_shape, conds, **keywords)
+        self._sender, self._models = sender, prepared[2]
+        sender.look_for_edits()
+        model = patcher.model.diffusion_model
+        self.enter_context(mock.patch.object(model, SEAM, partial(self._model_called, model)))
+        add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, self._conditions, self._model_options, True)
+        applying = self._model_options["transformer_options"]["wrappers"].get(WrappersMP.APPLY_MODEL, {})
+        if _COMPILE_KEY in applying:
+            applying[_COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[_COMPILE_KEY]]
+        return prepared
+
+    def _load_on_workers(self, noise_shape: Any, working: float) -> Sender:
+        patcher, parallel, origin = self._patcher, self._spread.parallel, self._spread.origin
+        if management.in_training:
+            raise Trouble("it is being trained")
+        if patcher.get_additional_models_with_key("multigpu"):
+            raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
+        for loaded in [patcher, *management.loaded_models()]:
+            if loaded.is_clone(patcher):
+                loaded.unpatch_model(unpatch_weights=False)  # loading puts the object patches back
+        layers, opening = dict(patcher.model.named_modules()), origin.opening(patcher, parallel)
+        # With context windows, ComfyUI has cut the noise's shape down to one window by now.
+        shape = self.latent_shapes[0] if len(self.latent_shapes) > 1 else noise_shape
+        job = planner_job(patcher, shape, self._work, working)
+        pool = ENGINE.pool_for(resolve_devices(parallel), self._watcher, self._report)
+        run = Run(ENGINE, pool, parallel, self._watcher, self._report)
+        with run.timed("load"):
+            sender = Sender(RemoteModel.open(run, opening, origin.files, job), patcher, layers)
+            sender.place()
+        return sender
+
+    def _warn(self, trouble: Trouble) -> None:
+        name = self._spread.origin.name(self._patcher)
+        text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+        ENGINE.warn(self._report, text)
+
+    def _go_home(self, trouble: Trouble) -> None:
+        """From here on, ComfyUI runs the model as it would without us."""
+        self._warn(trouble)
+        self._sender, hooks = None, self._patcher.current_hooks
+        self.close()
+        management.load_models_gpu([self._patcher, *self._models], **self._memory)
+        self._patcher.patch_hooks(hooks)
+
+    def _only_at_home(self, wrapper: Callable[..., Any], executor: Executor, *args: Any, **kwargs: Any) -> Any:
+        """TorchCompileModel's wrapper. The workers compile for themselves."""
+        return executor(*args, **kwargs) if self._sender else wrapper(executor, *args, **kwargs)
+
+    def _conditions(self, executor: Executor, model: Any, conds: list[Any], x: Any, time: Any, options: Any) -> Any:
+        present = [index for index, cond in enumerate(conds) if cond]
+        if not (self._sender and self._worth_gathering(self._sender, len(present), options)):
+            return executor(model, conds, x, time, options)
+        outputs: list[Any] = [None] * len(conds)
+
+        def run(index: int) -> None:
+            alone = [cond if place == index else None for place, cond in enumerate(conds)]
+            for place, output in enumerate(executor(model, alone, x, time, options)):
+                if place == index or place not in present:
+                    outputs[place] = output
+
+        self._gatherer = Gatherer(self._sender.send)
+        try:
+            self._gatherer.run(partial(run, index) for index in present)
+            return outputs
+        except (_Apart, Trouble, StateChanged):
+            self._may_gather = False
+        finally:
+            self._gatherer = None
+        return executor(model, conds, x, time, options)
+
+    def _worth_gathering(self, sender: Sender, branches: int, model_options: dict[str, Any]) -> bool:
+        if branches < 2 or not self._may_gather or sender.remote.layout(branches).cfg == 1:
+            return False
+        options = model_options["transformer_options"]
+        watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or _is_patched(options)
+        if not (watched or sender.edits or self._is_wrapped(options)):
+            return True
+        if self._spread.parallel.cfg_parallel == "on":
+            ENGINE.warn(self._report, "A patch may need the prompts in one batch, so cfg_parallel is off for it.")
+        return False
+
+    def _is_wrapped(self, options: dict[str, Any]) -> bool:
+        """Whether a node's code runs around the model's call, where it could change the model for that call."""
+        applying = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
+        others = [wrappers for key, wrappers in applying.items() if wrappers and key != _COMPILE_KEY]
+        inner = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+        return bool(others or inner or "model_function_wrapper" in self._model_options)
+
+    def _model_called(self, model: Any, *args: Any, **kwargs: Any) -> Output:
+        options = kwargs.get("transformer_options", {})
+        if get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options) and _runs_wrappers(model):
+            # Those wrappers stay here with their state, as EasyCache's must, and ours goes innermost.
+            wrappers = options["wrappers"]
+            inner = wrappers[WrappersMP.DIFFUSION_MODEL] | {KEY: [self._innermost]}
+            kwargs["transformer_options"] = options | {"wrappers": wrappers | {WrappersMP.DIFFUSION_MODEL: inner}}
+            return model._call_impl(*args, **kwargs)
+        return self._forward(ModelCall(None, args, kwargs), model._call_impl)
+
+    def _innermost(self, executor: Executor, *args: Any, **kwargs: Any) -> Output:
+        return self._forward(ModelCall(executor.original, args, kwargs), executor)
+
+    def _forward(self, call: ModelCall, at_home: Callable[..., Output]) -> Output:
+        sender = self._sender
+        if sender and self._gatherer:
+            if _is_patched(call.options) or self._is_wrapped(call.options):  # by a hook on one of the conditions
+                raise _Apart
+            return self._gatherer.call(sender.pack(call))
+        try:
+            if sender:
+                return self._on_workers(sender, call)
+        except Trouble as trouble:
+            self._go_home(trouble)
+        except StateChanged:
+            self._state_changes += 1
+            if self._state_changes == 1:  # many patches only fill a cache in their first call
+                management.load_models_gpu([self._patcher, *self._models], **self._memory)
+                with hooks_applied(self._patcher):
+                    return at_home(*call.args, **call.kwargs)
+            self._go_home(Trouble("one of its patches keeps results from step to step, which ComfyUI must see"))
+        return at_home(*call.args, **call.kwargs)
+
+    def _on_workers(self, sender: Sender, call: ModelCall) -> Output:
+        if "ar_state" in call.options:  # it would be noticed as changed state, but only after sending gigabytes
+            raise Trouble("its sampler keeps the keys of earlier frames, as Causal Forcing's does")
+        if sender.edits or self._is_wrapped(call.options):
+            sender.look_for_edits()
+        (output,) = sender.send([sender.pack(call)])
+        if not self._checked_split:
+            self._checked_split, stage = True, self._report.stages[-1]
+            if len(stage.layout.ranks) > 1 and stage.busiest_share > _MOSTLY_WHOLE:
+                text = "The tokens of this model or size cannot be split, so it runs no faster than on one GPU."
+                ENGINE.warn(self._report, text)
+        return output
+
+
+def _is_patched(options: dict[str, Any]) -> bool:
+    return bool(options.get("patches") or options.get("patches_replace"))
+
+
+def _runs_wrappers(model: Any) -> bool:
+    """Whether the model's forward, or one that it inherits, hands its work to the diffusion-model wrappers."""
+    forwards = (
+        [vars(model).get("forward")]
+        if "forward" in vars(model)
+        else [vars(kind).get("forward") for kind in type(model).__mro__]
+    )
+    return any("DIFFUSION_MODEL" in getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards)

@@ -1,0 +1,138 @@
+"""Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
+
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from comfy.patcher_extension import WrappersMP
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.common.messages import Branch, Forward, Parcel
+from ...parallel.common.patcher import Patcher
+from ...parallel.common.switches import read_switches
+from .foreign import Edit, edits_to_code, edits_to_layers
+from .packing import Kept, Packer
+
+_SAMPLERS_OWN = ("callbacks", "easycache")  # options that only wrappers in ComfyUI's process read
+_SAMPLERS_WRAPPERS = frozenset(value for name, value in vars(WrappersMP).items() if name.isupper())
+_WEIGHT_PATCHES = ("patches", "weight_wrapper_patches", "force_cast_weights")  # attributes of the patcher
+Output = Tensor | list[Tensor]
+
+
+class StateChanged(Exception):
+    """The forward has left something behind on the workers, where ComfyUI's side cannot read it."""
+
+
+@dataclass(frozen=True)
+class ModelCall:
+    function: Callable[..., Any] | None  # None stands for the whole diffusion model
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Its transformer_options, which some models pass on by position."""
+        arguments = [self.kwargs.get("transformer_options"), *self.args]
+        return next((value for value in arguments if isinstance(value, dict) and "wrappers" in value), {})
+
+
+@contextmanager
+def _packing(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError, RecursionError) as error:
+        raise Trouble(f"{what} cannot be sent to the workers ({error})") from error
+
+
+def _pack_alone(what: str, value: Any) -> Parcel:
+    with _packing(what):
+        packer = Packer()
+        parcel = packer.pack(value)
+        if packer.helpers:
+            raise pickle.PicklingError("it holds on to another model")
+    return parcel
+
+
+class Sender:
+    """For one run of a sampler."""
+
+    def __init__(self, remote: RemoteModel, patcher: Patcher, layers: dict[str, nn.Module]) -> None:
+        """`layers` are the model's modules by name, as they are without object patches."""
+        self.remote, self._patcher, self._layers = remote, patcher, layers
+        self.compile_options = patcher.model_options.get("torch_compile_kwargs")
+        if self.compile_options is None and remote.run.parallel.compile:
+            self.compile_options = {}
+        self.edits: list[Edit] = []
+        self._kept = Kept()
+
+    def place(self) -> None:
+        patches = {name: getattr(self._patcher, name) for name in _WEIGHT_PATCHES}
+        key = f"patches {self._patcher.patches_uuid if any(patches.values()) else None}"
+        self.remote.deliver(key, lambda: _pack_alone("a LoRA or another change to its weights", patches))
+        self.remote.place(key, _pack_alone("a node pack's change to ComfyUI's code", edits_to_code(self._layers)))
+
+    def look_for_edits(self) -> None:
+        """Object patches, and whatever else nodes have set on the model or on the code that it runs."""
+        self.edits = [*edits_to_code(self._layers), *edits_to_layers(self._layers, self.remote.settings)]
+        patched = self._patcher.object_patches
+        if self.edits or any(path.startswith("diffusion_model") for path in patched):
+            for path, value in patched.items():
+                owner, _, name = path.rpartition(".")
+                self.edits.append((self._patcher.get_model_object(owner) if owner else self._layers[""], name, value))
+
+    def pack(self, call: ModelCall) -> Branch:
+        """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
+        options = {name: value for name, value in call.options.items() if name not in _SAMPLERS_OWN}
+        wrappers = options.get("wrappers", {}).items()
+        options["wrappers"] = {kind: found for kind, found in wrappers if kind not in _SAMPLERS_WRAPPERS}
+        device, original = self._patcher.load_device, call.options
+        invocation = {
+            "function": call.function,
+            "args": [options if value is original else value for value in call.args],
+            "kwargs": {name: options if value is original else value for name, value in call.kwargs.items()},
+            "options": options,
+            "edits": self.edits,
+            "compile_options": self.compile_options,
+            "autocast": torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
+        }
+        latents = tree_leaves(call.args[0])
+        packer = Packer(self._layers, device, self._kept)
+        packer.changing = set(map(id, tree_leaves([latents, call.kwargs.get("control")])))
+        with _packing("one of its patches"):
+            parcel = packer.pack(invocation)
+        for key, helper in packer.helpers.items():
+            self.remote.deliver(key, lambda helper=helper: _pack_alone("a model that one of its patches runs", helper))
+        window = getattr(options.get("context_window"), "index_list", None)
+        name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
+        return Branch(parcel, name, self._hooks(), tuple(packer.helpers), packer.has_foreign_code)
+
+    def _hooks(self) -> tuple[tuple[str, float], ...]:
+        patcher, found = self._patcher, []
+        for hook in patcher.current_hooks.hooks if patcher.current_hooks else ():
+            if patches := patcher.hook_patches.get(hook.hook_ref):
+                key = f"hook {patcher.patches_uuid} {id(hook.hook_ref)}"
+                self.remote.deliver(key, lambda patches=patches: _pack_alone("a hook LoRA", patches))
+                found.append((key, float(hook.strength)))
+        if found and self.remote.run.plan.placement == "shard":
+            raise Trouble("hook LoRAs cannot change sharded weights. Set weights to replicate or offload")
+        return tuple(found)
+
+    def send(self, branches: Sequence[Branch]) -> list[Output]:
+        keep, drop = self._kept.changes()
+        layout, compiling = self.remote.layout(len(branches)), self.compile_options is not None
+        replies = self.remote.forward(Forward(layout, list(branches), keep, drop, read_switches(), compiling))
+        if any(reply.changed_state for reply in replies):
+            raise StateChanged
+        outputs = {number: output for reply in replies for number, output in reply.outputs.items()}
+        ordered = [outputs[number] for number in range(len(branches))]
+        return tree_map_only(Tensor, lambda output: output.to(self._patcher.load_device), ordered)
+
+
+def _skipped_blocks(options: dict[str, Any]) -> list[Any]:
+    """Guidance that skips layers calls the model again with the same conditioning."""
+    return [list(blocks) for blocks in options.get("patches_replace", {}).values()]

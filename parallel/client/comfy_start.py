@@ -1,0 +1,19 @@
+"""Reads how the ComfyUI around this process was started. Nothing of ComfyUI is imported."""
+
+import sys
+from pathlib import Path
+
+from ..common.messages import ComfyStart
+
+
+def find_comfy_start() -> ComfyStart | None:
+    module = sys.modules.get("comfy.cli_args")
+    if module is None or module.__file__ is None:
+        return None
+    given = vars(module.args).items()
+    return ComfyStart(
+        root=str(Path(module.__file__).parents[1]),
+        arguments={name: value for name, value in given if type(value) in (bool, int, float, str, type(None))},
+        fast=tuple(feature.value for feature in module.args.fast),
+        dynamic=getattr(sys.modules.get("comfy.memory_management"), "aimdo_enabled", False),
+    )

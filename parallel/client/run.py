@@ -1,0 +1,46 @@
+"""The facts of one job, which travel together through the client's steps on either route."""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from ..common.messages import Call, Memory, Reply
+from ..common.report import Report
+from ..common.specs import Parallel
+from ..common.watcher import Watcher
+from .engine import Engine
+from .planner import Plan
+from .startup import Pool
+
+
+@dataclass(frozen=True)
+class Run:
+    """A job that has its pool. Use it only inside `Engine.job`."""
+
+    engine: Engine
+    pool: Pool
+    parallel: Parallel
+    watcher: Watcher
+    report: Report
+
+    def call(self, call: Call[Reply], ranks: Iterable[int] | None = None) -> list[Reply]:
+        """The replies of those ranks, or of all."""
+        return self.pool.supervisor.call(call, self.watcher, ranks)
+
+    def survey(self) -> list[Memory]:
+        return self.engine.survey(self.pool, self.watcher)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self.report.add(phase, time.perf_counter() - start)
+
+
+@dataclass(frozen=True)
+class PlannedRun(Run):
+    """The same job, once `plan_job` has measured the memory and chosen placement and layouts."""
+
+    plan: Plan
+    budgets: tuple[float, ...]  # bytes that each rank may use

@@ -1,0 +1,118 @@
+"""Sharded weights: each rank keeps 1/N of every block's bytes on its device, and a block is gathered as it runs.
+
+LoRAs are merged first, as ComfyUI merges them, so quantised layers keep their fast products. Making the shards needs no
+collective. Running needs all ranks to enter the same blocks in the same order.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ...common.patcher import Patcher
+from ...context.exchange import Group
+
+_ALIGNMENT = 256  # bytes, which suits every kernel
+Rebuild = Callable[[Tensor], Tensor]  # from a block's bytes to one of its weights
+
+
+@dataclass(frozen=True)
+class _Block:
+    mine: Tensor
+    weights: list[tuple[nn.Module, str, Rebuild]]
+
+
+class _Packer:
+    """Lays tensors out one after another as bytes."""
+
+    def __init__(self) -> None:
+        self.pieces: list[tuple[int, Tensor]] = []
+        self.size = 0
+
+    def add(self, tensor: Tensor) -> Rebuild:
+        shape, dtype = tensor.shape, tensor.dtype
+        if is_traceable_wrapper_subclass(tensor):  # a quantised weight: its values and their scales
+            names, context = tensor.__tensor_flatten__()
+            parts = {name: self.add(getattr(tensor, name)) for name in names}
+            unflatten, strides = type(tensor).__tensor_unflatten__, tensor.stride()
+            return lambda flat: unflatten({name: part(flat) for name, part in parts.items()}, context, shape, strides)
+        start, stop = self.size, self.size + tensor.nbytes
+        self.pieces.append((start, tensor.detach().reshape(-1).view(torch.uint8)))
+        self.size = stop + -stop % _ALIGNMENT
+        return lambda flat: flat[start:stop].view(dtype).view(shape)
+
+    def share(self, index: int, count: int, device: torch.device) -> Tensor:
+        length = -(-self.size // count)
+        mine = torch.zeros(length, dtype=torch.uint8, device=device)
+        for start, piece in self.pieces:
+            start -= index * length
+            first, last = max(start, 0), min(start + len(piece), length)
+            if first < last:
+                mine[first:last] = piece[first - start : last - start]
+        return mine
+
+
+class Shards:
+    def __init__(
+        self, patcher: Patcher, blocks: Sequence[str], index: int, count: int, tick: Callable[[], None]
+    ) -> None:
+        """The model must hold its unpatched weights. The patches that are merged are taken out of `patcher`."""
+        self._blocks: list[_Block] = []
+        self._coming: tuple[int, Callable[[], Tensor]] | None = None
+        for name in blocks:
+            packer, weights = _Packer(), []
+            prefix = f"diffusion_model.{name}"
+            for layer_name, layer in patcher.model.get_submodule(prefix).named_modules(prefix=prefix):
+                for parameter, weight in layer.named_parameters() if not layer._modules else ():
+                    key = f"{layer_name}.{parameter}"
+                    merged = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
+                    if merged is not weight:
+                        patcher.patches.pop(key, None)
+                    weights.append((layer, parameter, packer.add(merged)))
+            self._blocks.append(_Block(packer.share(index, count, patcher.load_device), weights))
+            tick()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(block.mine.nbytes for block in self._blocks)
+
+    @contextmanager
+    def present(self, number: int, everyone: Group) -> Iterator[None]:
+        """The block has its weights within this, and the next block's are on their way."""
+        flat = self._arrived(number)
+        if flat is None:
+            flat = self._fetch(number, everyone)()
+        if number + 1 < len(self._blocks):
+            self._coming = number + 1, self._fetch(number + 1, everyone)
+        weights = self._blocks[number].weights
+        resting = [layer._parameters[name] for layer, name, _ in weights]
+        for layer, name, rebuild in weights:
+            layer._parameters[name] = rebuild(flat)  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            for (layer, name, _), weight in zip(weights, resting, strict=True):
+                layer._parameters[name] = weight
+
+    @contextmanager
+    def settling(self) -> Iterator[None]:
+        """Surrounds a forward, and then lets go of a block that was fetched and never ran."""
+        try:
+            yield
+        finally:
+            self._coming = None  # all ranks have started its exchange, which ends by itself
+
+    def _arrived(self, number: int) -> Tensor | None:
+        if self._coming is None:
+            return None
+        (coming, wait), self._coming = self._coming, None
+        flat = wait()
+        return flat if coming == number else None
+
+    def _fetch(self, number: int, everyone: Group) -> Callable[[], Tensor]:
+        mine = self._blocks[number].mine
+        sizes = [len(mine)] * everyone.size
+        return everyone.exchange(mine.repeat(everyone.size), sizes, sizes)

@@ -1,0 +1,58 @@
+"""Starts ComfyUI's engine in a worker as its main.py does: the arguments, then dynamic VRAM before torch, then the rest.
+
+This module imports neither ComfyUI nor torch until it is asked to.
+"""
+
+import logging
+import os
+import sys
+from typing import TYPE_CHECKING
+
+from ...common.messages import ComfyStart
+
+if TYPE_CHECKING:
+    import torch
+
+log = logging.getLogger(__name__)
+_GB = 2**30
+
+
+def before_torch(start: ComfyStart, remote: bool) -> None:
+    """A failure here must not stop the pool, which the other route can still use."""
+    sys.path.insert(0, os.environ.get("COMFYUI_DIR", start.root) if remote else start.root)
+    try:
+        from comfy.cli_args import PerformanceFeature, args
+
+        vars(args).update(start.arguments)
+        args.fast = set(map(PerformanceFeature, start.fast))
+        args.cuda_malloc = False  # the workers use torch's own allocator
+        args.enable_dynamic_vram = start.dynamic
+        if start.dynamic:
+            import comfy_aimdo.control
+
+            headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GB)
+            comfy_aimdo.control.init(simple_vram_headroom=headroom, nvml_pressure=not args.disable_nvml_pressure)
+    except Exception as error:
+        log.info("ComfyUI does not start in full here: %s", error)
+
+
+def import_comfyui(device: "torch.device") -> None:
+    from comfy.cli_args import args
+
+    from ...common.switches import switched
+
+    args.cpu = device.type == "cpu"
+    with switched({}):  # what importing sets is not for the other route
+        from . import kernels
+
+        kernels.install()  # before the models' modules take their own references to what it replaces
+        import comfy.memory_management
+        import comfy.model_patcher
+        import comfy.sd
+
+    if args.enable_dynamic_vram and device.type == "cuda":
+        import comfy_aimdo.control
+
+        if comfy_aimdo.control.init_devices([(device.index, int(args.vram_headroom * _GB))]):
+            comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+            comfy.memory_management.aimdo_enabled = True

@@ -1,0 +1,63 @@
+"""Starts ComfyUI as a library, with this pack loaded as ComfyUI would load it. Import this before anything of ComfyUI.
+
+The scripts of this folder are run by ComfyUI's Python. COMFYUI_DIR says where ComfyUI is. LOCKSTEP_TEST_DEVICE is
+the device of ComfyUI and of every rank, and COMFYUI_ARGUMENTS holds further arguments such as `--fast`.
+"""
+
+import importlib.util
+import os
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parents[2]
+DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
+sys.path.insert(0, os.environ.get("COMFYUI_DIR") or str(Path.home() / "comfy" / "ComfyUI"))
+sys.path.append(str(ROOT / "tests"))
+
+
+def _start():
+    import comfy.options
+
+    comfy.options.enable_args_parsing()
+    own = sys.argv[1:]
+    sys.argv[1:] = os.environ.get("COMFYUI_ARGUMENTS", "").split() + (["--cpu"] if DEVICE == "cpu" else [])
+    import comfy.cli_args
+    import comfy.utils
+    import folder_paths  # noqa: F401  the pack looks for it
+
+    sys.argv[1:] = own
+    comfy.utils.set_progress_bar_enabled(False)
+
+
+def load_pack(name, folder):
+    """Under a name that no worker could import, as ComfyUI does."""
+    spec = importlib.util.spec_from_file_location(name, Path(folder) / "__init__.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+_start()
+pack = load_pack("a pack", ROOT)
+ENGINE = sys.modules["a pack.parallel.client.engine"].ENGINE
+
+
+def config(ranks, **settings):
+    devices = ",".join([DEVICE] * ranks) if isinstance(ranks, int) else ranks
+    return pack.NODE_CLASS_MAPPINGS["LockstepParallelConfig"]().configure(devices=devices, **settings)[0]
+
+
+def spread(model, ranks, **settings):
+    """The MODEL after Lockstep Parallel Model."""
+    return pack.NODE_CLASS_MAPPINGS["LockstepParallelModel"]().spread(model, config(ranks, **settings))[0]
+
+
+def streams(latent):
+    return list(latent["samples"].unbind()) if latent["samples"].is_nested else [latent["samples"]]
+
+
+def difference(found, expected):
+    """Between two LATENTs: relative, for the stream that differs most."""
+    pairs = zip(streams(found), streams(expected), strict=True)
+    differences = [(a - b).abs().max() / b.abs().max() for a, b in pairs]
+    return max(value.nan_to_num(nan=1e9).item() for value in differences)
