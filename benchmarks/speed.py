@@ -22,6 +22,7 @@ os.environ["USE_HUB_KERNELS"] = "0"
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 import diffusers
+import figures
 import stock
 import tiny
 import torch
@@ -132,10 +133,7 @@ def compare(contenders, folder, settings, rounds):
 
 
 def ratio(above, below, key="steps", factor=1):
-    """The median of each round's own ratio, with half the distance between the quartiles."""
-    ratios = [factor * a[key] / b[key] for a, b in zip(above, below, strict=True)]
-    low, median, high = torch.tensor(ratios).quantile(torch.tensor([0.25, 0.5, 0.75]))
-    return f"{median:.2f} ±{(high - low) / 2:.2f}"
+    return figures.ratio([factor * a[key] / b[key] for a, b in zip(above, below, strict=True)])
 
 
 def row(found, ranks):

@@ -1,6 +1,7 @@
 """`lockstep plan`: the planner's choice for real or imagined cards, with no worker started."""
 
 import re
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -13,6 +14,7 @@ from ..parallel.client.planner import GB, Job, Machine, Plan, capped, make_plan
 from ..parallel.common.errors import InputError
 from ..parallel.common.specs import MAX_RANKS, Pipeline
 from ..parallel.files.folder import find_folder
+from .single_file import file_job
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
 # No pool has measured them, so the layout is chosen as for a mid-range card on PCIe 4.
@@ -38,7 +40,11 @@ def plan_for(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -
     budgets = capped(budgets, pipeline.parallel)
     machine = Machine(devices, Hardware((_FLOPS,) * len(devices), ("",) * len(devices), _LINK, _LINK), budgets)
     dtype = pipeline.dtype if pipeline.dtype != "auto" else "fp32" if "cpu" in devices else "bf16"
-    job = Outline.of(pipeline, find_folder(pipeline.model, None), settings).job(dtype)
+    path = Path(pipeline.model).expanduser()
+    if path.is_file() and path.suffix != ".json":
+        job = file_job(pipeline, path, dtype, settings)
+    else:
+        job = Outline.of(pipeline, find_folder(pipeline.model, None), settings).job(dtype)
     return job, machine, make_plan(job, pipeline.parallel, machine)
 
 

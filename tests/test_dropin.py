@@ -1,6 +1,7 @@
-"""The drop-in route against ComfyUI's own models on the same files. host/scenarios.py does the running."""
+"""The drop-in route against stock ComfyUI on the same models. host/run.py does the running, in ComfyUI's Python."""
 
 import json
+import os
 import subprocess
 from pathlib import Path
 
@@ -9,9 +10,20 @@ from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON, needs_comfy
 
 pytestmark = [pytest.mark.host, needs_comfy]
 JOBS = (
-    *("flux", "schnell", "kontext", "img2img", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
-    *("wan", "wan_i2v", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v"),
+    *("flux", "schnell", "kontext", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
+    *("wan", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v", "ltx2_guides"),
+    *("minimax_h3", "krea2", "flux2", "wan_vace", "wan_animate", "wan_first_last", "wan_causal"),
+    *("hunyuan_video15", "chroma", "anima", "sdxl"),
 )
+PRODUCTS = {
+    "int8_tensorwise": "int8_linear",
+    "int8 with a LoRA": "int8_linear",
+    "int8 sharded": "int8_linear",
+    "float8_e4m3fn": "_scaled_mm",
+    "fp8_e4m3fn_fast": "_scaled_mm",
+    "fp8_e4m3fn": "addmm",
+}
+WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
 class Results(dict):
@@ -25,62 +37,149 @@ class Results(dict):
         return found
 
 
+def run(folder, *names, device="cpu", arguments=""):
+    output, script = folder / "results.json", Path(__file__).parent / "host" / "run.py"
+    environment = {"COMFYUI_DIR": str(COMFYUI_DIR), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
+    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=1800)
+    return Results(json.loads(output.read_text()))
+
+
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    folder, script = tmp_path_factory.mktemp("single fíles"), Path(__file__).parent / "host" / "scenarios.py"
-    subprocess.run([COMFYUI_PYTHON, script, folder], cwd=COMFYUI_DIR, check=True, timeout=1200)
-    return Results(json.loads((folder / "results.json").read_text()))
+    return run(tmp_path_factory.mktemp("results"), arguments="--supports-fp8-compute")
+
+
+def check_family(found, job, ranks, tolerance=1e-4):
+    assert found["plain"] < tolerance
+    assert found["lora"] < tolerance < 0.05 < found["lora_effect"]
+    if job == "wan_causal":
+        (note,) = found["notes"]
+        assert "Causal Forcing" in note
+    else:
+        assert found["notes"] == []
+        assert found["share"] <= WHOLE + (1 - WHOLE) / ranks
+
+
+def check_products(found, product, tolerance=1e-4):
+    assert found["ranks"] == [found["stock"]] * 2
+    assert found["difference"] < tolerance
+    assert product is None or sum(count for name, count in found["stock"].items() if product in name) >= 18
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("job", JOBS)
-def test_ksampler_matches_core_with_and_without_a_lora(results, job, ranks):
-    found = results(f"match {job} {ranks}")
-    assert found["plain"] < 1e-4
-    assert found["lora"] < 1e-4 < 0.05 < found["lora_effect"]
-    assert found["restored"] == 0
+def test_a_family_matches_stock_with_and_without_a_lora(results, job, ranks):
+    check_family(results(f"family {job} {ranks}"), job, ranks)
 
 
-def test_stock_nodes_work_unchanged(results):
-    assert not {name: found for name, found in results.all("stock", 15).items() if not found < 1e-4}
+def test_patches_run_split_on_three_ranks(results):
+    for name, found in results.all("patch", 18).items():
+        assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
+        assert found["notes"] == [], name
+        assert found["share"] < 0.5, name
+    assert results("patch patches before the node")["afterwards"] < 1e-4
 
 
-def test_what_cannot_reach_the_workers_is_refused_by_name(results):
-    assert not {name: message for name, message in results.all("refusal", 14).items() if name not in (message or "")}
+def test_what_cannot_be_sent_runs_as_stock_with_one_warning(results):
+    for name, found in results.all("left", 6).items():
+        assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
+        (note,) = found["notes"]
+        assert "on one GPU, because" in note, name
+
+
+def test_stock_nodes_and_config_inputs_work_unchanged(results):
+    for name, found in results.all("stock", 20).items():
+        assert found["difference"] < 1e-4, name
+        assert found["notes"] == [] != found["layouts"], name
 
 
 def test_the_layout_follows_the_number_of_conditions(results):
     assert results("layouts") == [["cfg 2 × ring 1 × ulysses 1", [3, 3]], ["cfg 1 × ring 1 × ulysses 2", [3, 3]]]
 
 
-def test_conditioning_is_sent_once_and_a_new_lora_loads_no_model(results):
+def test_the_step_cache_skips_only_below_its_threshold(results):
+    (exact, none), (lossy, most) = results("step cache").values()
+    assert exact < 1e-4 < lossy < 0.5
+    assert (none, most) == (0, 7)
+
+
+@pytest.mark.parametrize("form", PRODUCTS)
+def test_each_rank_calls_the_products_that_stock_does(results, form):
+    check_products(results(f"products {form}"), PRODUCTS[form])
+
+
+def test_a_gguf_file_stays_packed_and_takes_loras(results):
+    for found in results.all("gguf", 2).values():
+        assert max(found["plain"], found["lora"]) < 5e-3, "its values pass through fp16"
+        assert found["size"] < 0.4
+        assert found["notes"] == []
+
+
+def test_an_all_in_one_file(results):
+    assert results("checkpoint")["difference"] < 1e-4
+    assert results("checkpoint")["layouts"]
+
+
+def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
+    for name, found in results.all("odd", 3).items():
+        stock, ours = found["outcomes"]
+        assert ours == stock, name
+        assert found["warm"], name
+
+
+def test_a_file_replaced_on_disk_never_gives_other_weights(results):
+    found = results("replaced on disk")
+    assert max(case["difference"] for case in found.values()) < 1e-4
+    assert [when for when, case in found.items() if case["notes"]] == ["before"]
+
+
+def test_a_run_places_once_and_sends_each_prompt_once(results):
     found = results("traffic")
-    assert found["sent"][0] > 0
-    assert found["sent"][1:] == [0, 0]
-    assert found["bars"] == [3], "the sampler's steps alone, and no bar for loading blocks"
+    assert [found["calls"][name] for name in ("OpenModel", "Deliver", "PlaceModel")] == [1, 1, 1]
+    later_steps = found["kept"][len(found["kept"]) // 3 :]
+    assert sum(found["kept"]) > 0 == sum(later_steps)
 
 
-def test_models_and_loras_in_turn_with_cancels_between(results):
-    found = results("in_turn")
-    assert len(found["differences"]) == 8
-    assert max(found["differences"]) < 1e-4
-    assert found["same_workers"]
+def test_a_cancel_ends_within_one_block(results):
+    found = results("cancel")
+    assert found["blocks"] == [1, 1]
+    assert found["after"] < 1e-4
+    assert found["warm"]
+
+
+def test_an_error_on_every_rank_is_stocks_own_and_keeps_the_pool(results):
+    found = results("alike_error")
+    assert found["errors"][0] == "ValueError: this patch is broken"
+    assert found["errors"][1].startswith("RuntimeError")
+    assert found["after"] < 1e-4
+    assert found["warm"]
+
+
+def test_models_and_loras_in_turn(results):
+    assert len(results("in_turn")) == 10
+    assert max(results("in_turn")) < 1e-4
+
+
+def test_comfyui_gets_the_room_that_it_asks_for_on_its_own_card(results):
+    found = results("room_for_the_vae")
+    own_card, other_card = found["freed"]
+    assert 1 <= own_card < 2
+    assert other_card == found["again"] == 0
+    assert found["back"]
 
 
 def test_unload_models_frees_the_workers_and_the_next_job_loads_again(results):
-    found = results("freed")
+    found = results("unloaded")
     assert all(found["before"])
     assert found["after"] == [0, 0]
     assert found["again"] == 0
 
 
-def test_weight_dtype_stores_fp8(results):
-    found = results("fp8")
-    assert found["held"] < found["full"] / 3
-    assert 1e-4 < found["difference"] < 0.1
+def test_a_run_keeps_no_model_alive(results):
+    assert results("no_cycle") == [True] * 4
 
 
-def test_comfyui_never_imports_diffusers(results):
+def test_comfyui_never_imports_diffusers_for_safetensors(results):
     assert results("diffusers imported") is False
 
 
@@ -90,7 +189,24 @@ def test_a_changed_internal_breaks_this_route_alone(results):
     assert pipelines == 1
 
 
-def test_full_size_keys_convert_with_none_missing_or_left_over(results):
-    for name, found in results.all("full", 11).items():
-        assert found["keys"] == [], name
-        assert found["file"] == found["model"] > 6e9, name
+@pytest.mark.gpu
+def test_on_a_card(tmp_path):
+    found = run(tmp_path, "family", "products", device="cuda:0", arguments="--fp32-unet")
+    for ranks in (1, 2, 3):
+        for job in JOBS:
+            check_family(found(f"family {job} {ranks}"), job, ranks)
+    for form, product in PRODUCTS.items():
+        # Older cards have no fp8 product. A last bit's difference can also round an activation the other way.
+        check_products(found(f"products {form}"), product if "int8" in form else None, 2e-2)
+
+
+@pytest.mark.gpu
+def test_on_a_card_with_sage(tmp_path):
+    if subprocess.run([COMFYUI_PYTHON, "-c", "import sageattention"], capture_output=True).returncode:
+        pytest.skip("needs sageattention in ComfyUI's Python")
+    jobs = ("flux", "wan", "qwen_edit_2511")  # those whose heads are as wide as Sage needs
+    names = [f"family {job} {ranks}" for job in jobs for ranks in (1, 2)]
+    found = run(tmp_path, *names, device="cuda:0", arguments="--use-sage-attention --bf16-unet")
+    for name in names:
+        _, job, ranks = name.split()
+        check_family(found(name), job, int(ranks), 0.04)

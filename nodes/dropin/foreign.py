@@ -1,4 +1,4 @@
-"""Tells node packs' code, which the workers never import, from code that they can; and finds what packs have changed."""
+"""Tells node packs' code, which the workers never import, from other code, and finds what packs have changed."""
 
 import sys
 import sysconfig

@@ -18,6 +18,7 @@ from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
 from ...parallel.common.errors import InputError
+from ...parallel.common.survey import find_blocks
 from ...parallel.files.checkpoint import Checkpoint
 from ...parallel.files.gguf import check_kind, dequantize
 
@@ -68,7 +69,7 @@ class Patcher(ModelPatcher):
     def _packed_layer(self, key: str) -> Any:
         name, _, leaf = key.rpartition(".")
         layer = self.model.get_submodule(name)
-        return layer if leaf == "weight" and getattr(layer, "ggml", "") else None
+        return layer if leaf == "weight" and isinstance(layer, Operations.Linear) and layer.ggml else None
 
     def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
         layer = self._packed_layer(key)
@@ -117,14 +118,21 @@ def load_gguf(path: str, model_options: dict[str, Any], disable_dynamic: bool = 
 
 
 def _fitted(weights: dict[str, Tensor], empty: nn.Module) -> dict[str, Tensor]:
-    """Unpacks what no linear layer will hold, and restores the dimensions of size 1 that GGUF drops."""
-    linear = {f"{name}.weight" for name, layer in empty.named_modules() if isinstance(layer, Operations.Linear)}
+    """Unpacks all but the blocks' linear layers, for ComfyUI reads the others' shapes.
+
+    It also restores the dimensions of size 1 that GGUF drops.
+    """
+    linear: set[str] = set()
+    for prefix, block in find_blocks(empty):
+        layers = block.named_modules(prefix=prefix)
+        linear.update(f"{name}.weight" for name, layer in layers if isinstance(layer, Operations.Linear))
     shapes = {name: parameter.shape for name, parameter in empty.named_parameters()}
     fitted = {}
     for key, weight in weights.items():
         if key not in linear:
             if packed := getattr(weight, "packed", None):
-                weight = dequantize(*packed, tuple(weight.shape))
+                data, kind = packed
+                weight = dequantize(data, kind, tuple(weight.shape))
             if key in shapes and shapes[key].numel() == weight.numel():
                 weight = weight.reshape(shapes[key])
         fitted[key] = weight

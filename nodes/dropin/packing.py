@@ -7,6 +7,7 @@
 ("ours", module, name)                             Lockstep's own, which a worker imports under another name
 """
 
+import importlib
 import io
 import itertools
 import pickle
@@ -125,6 +126,8 @@ class Packer(cloudpickle.Pickler):
             if isinstance(value, types.ModuleType):
                 content = {name: item for name, item in vars(value).items() if not name.startswith("__")}
                 return internals.dynamic_subimport, (value.__name__, content)
+        if isinstance(value, types.ModuleType) and type(value) is not types.ModuleType:  # such as torch.ops
+            return importlib.import_module, (value.__name__,)
         if isinstance(value, types.MethodType) and id(value.__self__) in self._names:
             own_method = getattr(type(value.__self__), value.__name__, None) is value.__func__
             if own_method and not is_foreign(value.__func__):

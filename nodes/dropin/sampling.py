@@ -36,7 +36,7 @@ from .together import Gatherer
 log = logging.getLogger(__name__)
 KEY = "lockstep"
 _COMPILE_KEY = "torch.compile"
-_MOSTLY_WHOLE = 0.9  # of the linear layers' work, on one rank
+_MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
 Executor = Any  # ComfyUI's WrapperExecutor: calling it runs the next wrapper, or at last the wrapped function
 
 
@@ -55,6 +55,7 @@ class Spread:
         with host.job(sampling=True) as watcher, ENGINE.job(report), ExitStack() as ending:
             ending.callback(ENGINE.tidy)
             sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
+            ending.callback(sampling.leave_options)
             sampling.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
             result = executor(*args, **kwargs)
         if report.stages:
@@ -81,6 +82,12 @@ class _Sampling(ExitStack):
         self._models: list[Any] = []  # ControlNets and the like
         self._model_options = guider.model_options  # a copy, for this run
         add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
+
+    def leave_options(self) -> None:
+        """They and this refer to each other, and ComfyUI takes a MODEL that a cycle keeps alive for a leak."""
+        for wrappers in self._model_options["transformer_options"]["wrappers"].values():
+            wrappers.pop(KEY, None)
+            wrappers.pop(_COMPILE_KEY, None)
 
     def _prepare(self, executor: Executor, patcher: Any, noise_shape: Any, conds: Any, **keywords: Any) -> Any:
         wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
@@ -111,7 +118,7 @@ class _Sampling(ExitStack):
         if patcher.get_additional_models_with_key("multigpu"):
             raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
         for loaded in [patcher, *management.loaded_models()]:
-            if loaded.is_clone(patcher):
+            if patcher.is_clone(loaded):
                 loaded.unpatch_model(unpatch_weights=False)  # loading puts the object patches back
         layers, opening = dict(patcher.model.named_modules()), origin.opening(patcher, parallel)
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
@@ -234,9 +241,9 @@ def _is_patched(options: dict[str, Any]) -> bool:
 
 def _runs_wrappers(model: Any) -> bool:
     """Whether the model's forward, or one that it inherits, hands its work to the diffusion-model wrappers."""
-    forwards = (
-        [vars(model).get("forward")]
-        if "forward" in vars(model)
-        else [vars(kind).get("forward") for kind in type(model).__mro__]
-    )
-    return any("DIFFUSION_MODEL" in getattr(getattr(forward, "__code__", None), "co_names", ()) for forward in forwards)
+    owners = [model] if "forward" in vars(model) else type(model).__mro__
+    for owner in owners:
+        code = getattr(vars(owner).get("forward"), "__code__", None)
+        if code and "DIFFUSION_MODEL" in code.co_names:
+            return True
+    return False

@@ -4,6 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -106,7 +107,7 @@ class Sender:
         with _packing("one of its patches"):
             parcel = packer.pack(invocation)
         for key, helper in packer.helpers.items():
-            self.remote.deliver(key, lambda helper=helper: _pack_alone("a model that one of its patches runs", helper))
+            self.remote.deliver(key, partial(_pack_alone, "a model that one of its patches runs", helper))
         window = getattr(options.get("context_window"), "index_list", None)
         name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
         return Branch(parcel, name, self._hooks(), tuple(packer.helpers), packer.has_foreign_code)
@@ -116,7 +117,7 @@ class Sender:
         for hook in patcher.current_hooks.hooks if patcher.current_hooks else ():
             if patches := patcher.hook_patches.get(hook.hook_ref):
                 key = f"hook {patcher.patches_uuid} {id(hook.hook_ref)}"
-                self.remote.deliver(key, lambda patches=patches: _pack_alone("a hook LoRA", patches))
+                self.remote.deliver(key, partial(_pack_alone, "a hook LoRA", patches))
                 found.append((key, float(hook.strength)))
         if found and self.remote.run.plan.placement == "shard":
             raise Trouble("hook LoRAs cannot change sharded weights. Set weights to replicate or offload")

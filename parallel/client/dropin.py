@@ -47,10 +47,13 @@ class RemoteModel:
             compare_files(run, files if call.files_unchanged else ())
         except InputError as error:
             raise Trouble(str(error)) from None
+        planned = plan_job(run, job)
+        if planned.plan.placement == "shard":  # dynamic VRAM would go on streaming the whole weights
+            call = replace(call, dynamic=False)
         replies = run.call(call)
         _raise_any([reply.trouble for reply in replies])
         delivered = set.intersection(*(set(reply.delivered) for reply in replies))
-        return cls(plan_job(run, job), job, replies[0].settings, delivered)
+        return cls(planned, job, replies[0].settings, delivered)
 
     def deliver(self, key: str, pack: Callable[[], Parcel]) -> None:
         """Sends a large parcel, unless the workers hold it. Ranks in one machine map one file of its tensors."""

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from ..common.errors import Cancelled, InputError, WorkerError
-from ..common.heap import trim_heap
+from ..common.heap import KEEP_FREED_MEMORY, trim_heap
 from ..common.messages import Beat, Envelope, Gone, Join
 from ..common.protocol import Channel, Frames, ProtocolError, decode
 from ..common.settings import Cluster, read_cluster
@@ -113,6 +113,8 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     allocator = "backend:native" + (",expandable_segments:True" if sys.platform == "linux" else "")
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // local)), "TRANSFORMERS_VERBOSITY": "error"}
+    if devices[rank] == "cpu":
+        defaults |= KEEP_FREED_MEMORY
     return (
         defaults
         | dict(os.environ)

@@ -1,7 +1,11 @@
-"""Returns freed RAM to the system."""
+"""When freed RAM goes back to the system."""
 
 import ctypes
 import sys
+
+# For a CPU rank's environment. Left to itself, glibc gives activations back after each block, and fetching those pages
+# again takes a sixth of a step.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
 
 
 def trim_heap() -> None:

@@ -1,35 +1,42 @@
-"""The bench on which the drop-in scenarios run: this pack and ComfyUI's nodes in one process, on tiny files."""
+"""What the drop-in scenarios share: tiny files, LoRAs, jobs, and the comparison with stock ComfyUI."""
 
-import importlib.util
-import sys
+import atexit
+import importlib
+import shutil
+import tempfile
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
-import core_files  # first, for it sets ComfyUI's arguments
+from comfyui import ENGINE, ROOT, difference, load_pack, spread
 
 # isort: split
-import comfy.model_patcher
 import comfy.nested_tensor
-import comfy.sd
-import comfy.utils
+import core_files
 import folder_paths
 import torch
-from comfy_extras import nodes_model_advanced, nodes_rope
 from safetensors.torch import save_file
+from zoo import CASES
+from zoo.case import Case, random
+from zoo.videos import vision
 
 import nodes
 
-ROOT, FOLDER = Path(__file__).parents[2], Path(core_files.ARGUMENTS[0])
+FOLDER = Path(tempfile.mkdtemp(prefix="single fíles "))
+atexit.register(shutil.rmtree, FOLDER, ignore_errors=True)
 for kind in ("diffusion_models", "checkpoints", "loras"):
     folder_paths.add_model_folder_path(kind, str(FOLDER))
-_spec = importlib.util.spec_from_file_location("a pack", ROOT / "__init__.py")
-pack = sys.modules["a pack"] = importlib.util.module_from_spec(_spec)
-_spec.loader.exec_module(pack)
-ENGINE = sys.modules["a pack.parallel.engine"].ENGINE
+load_pack("stand ins", ROOT / "tests" / "stand_ins")
+third_party = importlib.import_module("stand ins.patches")
 
 
-def random(*shape, seed=0):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+def new_folder():
+    return Path(tempfile.mkdtemp(dir=FOLDER))
+
+
+def save(name, tensors, metadata=None):
+    save_file(tensors, FOLDER / f"{name}.safetensors", metadata)
+    return f"{name}.safetensors"
 
 
 @cache
@@ -38,143 +45,139 @@ def path(name):
     return FOLDER / f"{name}.safetensors"
 
 
+def load_file(file, weight_dtype="default"):
+    return nodes.UNETLoader().load_unet(file, weight_dtype)[0]
+
+
 @cache
 def core(name):
-    """The oracle. ComfyUI's loader takes Qwen-Image and Z-Image to be full size, so those are built by hand."""
-    if not name.startswith(("qwen", "z_image")):
-        return comfy.sd.load_diffusion_model(str(path(name)))
-    model = core_files.build(*core_files.CONFIGS[name])
-    model.load_model_weights(comfy.utils.load_torch_file(str(path(name))))
-    return comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
+    """One of core_files, from ComfyUI's own loader."""
+    return load_file(path(name).name)
 
 
-def ours(name, ranks, weight_dtype="default", **settings):
-    config = pack.NODE_CLASS_MAPPINGS["LockstepParallelConfig"]()
-    (parallel,) = config.configure(devices=",".join(["cpu"] * ranks), **settings)
-    return pack.NODE_CLASS_MAPPINGS["LockstepLoadDiffusionModel"]().load(path(name).name, weight_dtype, parallel)[0]
+def lora_tensors(model, seed=0):
+    """Every kind of patch at once: LoRA with alpha, DoRA, LoKr, LoHa, diff on linear layers and norms, and diff_b."""
+    tensors, weights = {}, dict(model.model.diffusion_model.named_parameters())
 
+    def draw(*shape):
+        return random(*shape, seed=seed + len(tensors))
 
-def linear_layers(name):
-    weights = core(name).model.diffusion_model.state_dict().items()
-    return {key.removesuffix(".weight"): w.shape for key, w in weights if key.endswith(".weight") and w.ndim == 2}
-
-
-@cache
-def lora_file(name, seed=0):
-    """Every kind of patch at once: LoRA with alpha, LoKr, LoHa, diff on linear layers and norms, and diff_b."""
-    tensors, weights = {}, core(name).model.diffusion_model.state_dict()
-    for number, (layer, (rows, columns)) in enumerate(linear_layers(name).items()):
-        key, draw = f"diffusion_model.{layer}", lambda *shape: random(*shape, seed=seed + len(tensors))
-        if number % 5 == 0 and rows % 4 == 0:
+    layers = {key.removesuffix(".weight"): weight for key, weight in weights.items() if key.endswith(".weight")}
+    for number, (layer, weight) in enumerate(layers.items()):
+        key = f"diffusion_model.{layer}"
+        if weight.ndim != 2 or number % 7 == 1:
+            tensors[f"{key}.diff"] = 0.1 * draw(*weight.shape) / weight[0].numel() ** 0.5
+            continue
+        rows, columns = weight.shape
+        if number % 5 == 0 and rows % 4 == columns % 2 == 0:
             tensors[f"{key}.lokr_w1"] = draw(4, 2)
             tensors[f"{key}.lokr_w2"] = 0.1 * draw(rows // 4, columns // 2) / columns**0.5
-        elif number % 7 == 1:
-            tensors[f"{key}.diff"] = 0.1 * draw(rows, columns) / columns**0.5
         elif number % 11 == 2:
             for half in "12":
                 tensors[f"{key}.hada_w{half}_a"] = draw(rows, 2)
                 tensors[f"{key}.hada_w{half}_b"] = 0.2 * draw(2, columns) / columns**0.25
         else:
-            key = f"lora_unet_{layer.replace('.', '_')}" if number % 2 else key
             tensors[f"{key}.lora_down.weight"] = draw(4, columns) / columns**0.5
             tensors[f"{key}.lora_up.weight"], tensors[f"{key}.alpha"] = 0.2 * draw(rows, 4), torch.tensor(2.0)
+            if number % 3 == 0:
+                tensors[f"{key}.dora_scale"] = 1 + 0.1 * draw(rows, 1)
         if f"{layer}.bias" in weights:
-            tensors[f"diffusion_model.{layer}.diff_b"] = 0.05 * draw(rows)
-    for key, weight in weights.items():
-        if key.endswith(".weight") and weight.ndim != 2:
-            spread = 0.1 / weight[0].numel() ** 0.5
-            tensors[f"diffusion_model.{key.removesuffix('.weight')}.diff"] = spread * random(*weight.shape, seed=seed)
-    return save_lora(f"{name} lora {seed}", tensors)
+            tensors[f"{key}.diff_b"] = 0.05 * draw(rows)
+    return tensors
 
 
-def save_lora(name, tensors):
-    save_file(tensors, FOLDER / f"{name}.safetensors")
-    return f"{name}.safetensors"
-
-
-def with_lora(model, file, strength=1.0):
+def with_lora(model, strength=0.7, seed=0, like=None):
+    """`like` gives the shapes, for a model whose own weights are packed."""
+    file = save(f"lora {len(list(FOLDER.iterdir()))}", lora_tensors(like or model, seed))
     return nodes.LoraLoaderModelOnly().load_lora_model_only(model, file, strength)[0]
 
 
-def text(tokens, seed, width=32, **extra):
-    return [[random(1, tokens, width, seed=seed), extra]]
+def how_it_ran():
+    """Of the last run of a sampler that had a Lockstep node before it."""
+    report = ENGINE.report
+    return {
+        "notes": report.notes,
+        "layouts": [str(stage.layout) for stage in report.stages],
+        "share": max((stage.busiest_share for stage in report.stages), default=1),
+    }
 
 
-def _av(frames=2, **more):
-    video, audio = random(1, 128, frames, 3, 5), random(1, 8, 7, 16, seed=1)
-    return {"samples": comfy.nested_tensor.NestedTensor((video, audio))} | more
+def compare(model, run, ranks=3, **settings):
+    """`run` takes a MODEL and gives a LATENT. The tokens are split, unless `settings` say otherwise."""
+    torch.manual_seed(0)
+    found = run(spread(model, ranks, **{"ulysses": ranks, "cfg_parallel": "off"} | settings))
+    facts = how_it_ran()
+    torch.manual_seed(0)
+    return facts | {"difference": difference(found, run(model))}
 
 
-def _first_frame_kept(shape, value=0.0):
+@dataclass(frozen=True)
+class FromFile(Case):
+    """A job on one of core_files."""
+
+    def load(self):
+        return core(self.kind)
+
+
+def _on(file, latent, text=(7, 32), **extra):
+    return FromFile(file, {}, latent, text, extra)
+
+
+def _first_frame_kept(*shape, value=0.0):
     mask = torch.ones(shape)
     mask[:, :, 0] = value
     return mask
 
 
-class _Vision:
-    penultimate_hidden_states = random(1, 257, 1280)
-
-
-def _shifted(model):
-    return nodes_model_advanced.ModelSamplingAuraFlow().patch_aura(model, 3.1)[0]
-
-
-def _scale_rope(model):
-    return nodes_rope.ScaleROPE.execute(model, 1.0, 0.0, 1.0, 0.0, 7.0, 0.0)[0]
-
-
-def job(file, latent, tokens=(7, 4), width=32, patch=lambda model: model, **extra):
-    latent = latent if isinstance(latent, dict) else {"samples": random(*latent)}
-    positive, negative = (text(length, seed, width, **extra) for seed, length in enumerate(tokens))
-    return {"file": file, "latent": latent, "positive": positive, "negative": negative, "patch": patch}
+def _with_sound(**more):
+    video, audio = random(1, 128, 3, 5, 7), random(1, 8, 7, 16, seed=1)
+    return {"samples": comfy.nested_tensor.NestedTensor((video, audio))} | more
 
 
 _POOLED = {"pooled_output": random(1, 16), "guidance": 2.5}
 _REFERENCES = [random(1, 16, 1, 18, 8), random(1, 16, 1, 5, 7, seed=2)]
-_START = {"concat_latent_image": random(1, 16, 2, 6, 10), "concat_mask": _first_frame_kept((1, 4, 2, 6, 10))}
-_I2V = {
-    "noise_mask": comfy.nested_tensor.NestedTensor((_first_frame_kept((1, 1, 2, 3, 5), 0.3), torch.ones(1, 8, 7, 16)))
-}
+_VIDEO = (1, 16, 2, 10, 14)
+_START = {"concat_latent_image": random(*_VIDEO), "concat_mask": _first_frame_kept(1, 4, 2, 10, 14)}
+_FROM_IMAGE = comfy.nested_tensor.NestedTensor((_first_frame_kept(1, 1, 3, 5, 7, value=0.3), torch.ones(1, 8, 7, 16)))
 _LTX = {"frame_rate": 24.0, "unprocessed_ltxav_embeds": True}
+_QWEN = CASES["QwenImage"]
 JOBS = {
-    "flux": job("flux", (1, 16, 10, 14), **_POOLED),
-    "schnell": job("schnell", (2, 16, 5, 7), (6, 6), pooled_output=random(1, 16)),
-    "kontext": job("flux", (1, 16, 10, 14), reference_latents=[x[:, :, 0] for x in _REFERENCES], **_POOLED),
-    "img2img": job("flux", (1, 16, 10, 14), **_POOLED) | {"denoise": 0.6},
-    "qwen": job("qwen", (1, 16, 1, 10, 14), patch=_shifted),
-    "qwen_edit": job("qwen", (1, 16, 1, 10, 14), reference_latents=_REFERENCES),
-    "qwen_edit_2511": job("qwen_2511", (1, 16, 1, 10, 14), reference_latents=_REFERENCES),
-    "z_image": job("z_image", (1, 16, 9, 14), patch=_shifted),
-    "chronoedit": job(
-        "chronoedit", (1, 16, 2, 6, 10), (512, 512), patch=_scale_rope, clip_vision_output=_Vision, **_START
-    ),
-    "wan": job("wan", (1, 16, 3, 6, 10)),
-    "wan_i2v": job("chronoedit", (1, 16, 2, 6, 10), (512, 512), clip_vision_output=_Vision, **_START),
-    "wan22_i2v": job("wan22_i2v", (1, 16, 2, 6, 10), **_START),
-    "wan22_5b": job(
-        "wan22_5b", {"samples": random(1, 48, 3, 6, 10), "noise_mask": _first_frame_kept((1, 1, 3, 6, 10))}
-    ),
-    "ltx2": job("ltx2", _av(), **_LTX),
-    "ltx2_i2v": job("ltx2", _av(**_I2V), **_LTX),
-    "ltx23": job("ltx23", _av(), width=72, **_LTX),
-    "ltx23_i2v": job("ltx23", _av(**_I2V), width=72, **_LTX),
+    "flux": _on("flux", (1, 16, 10, 14), **_POOLED),
+    "schnell": _on("schnell", (2, 16, 9, 13), pooled_output=random(1, 16)),
+    "kontext": _on("flux", (1, 16, 10, 14), reference_latents=[x[:, :, 0] for x in _REFERENCES], **_POOLED),
+    "qwen": _QWEN,
+    "qwen_edit": replace(_QWEN, extra={"reference_latents": _REFERENCES}),
+    "qwen_edit_2511": _on("qwen_2511", (1, 16, 1, 10, 14), reference_latents=_REFERENCES),
+    "z_image": CASES["ZImage"],
+    "chronoedit": _on("chronoedit", _VIDEO, clip_vision_output=vision(), **_START),
+    "wan": _on("wan", (1, 16, 3, 6, 10)),
+    "wan22_i2v": _on("wan22_i2v", _VIDEO, **_START),
+    "wan22_5b": _on("wan22_5b", {"samples": random(1, 48, 3, 6, 10), "noise_mask": _first_frame_kept(1, 1, 3, 6, 10)}),
+    "ltx2": _on("ltx2", _with_sound(), **_LTX),
+    "ltx2_i2v": _on("ltx2", _with_sound(noise_mask=_FROM_IMAGE), **_LTX),
+    "ltx23": _on("ltx23", _with_sound(), (7, 72), **_LTX),
+    "ltx23_i2v": _on("ltx23", _with_sound(noise_mask=_FROM_IMAGE), (7, 72), **_LTX),
+    "ltx2_guides": CASES["LTXAV guides"],
+    "minimax_h3": CASES["MiniMaxH3"],
+    "krea2": CASES["Krea2"],
+    "flux2": CASES["Flux2"],
+    "wan_vace": CASES["WAN21_Vace"],
+    "wan_animate": CASES["WAN22_Animate"],
+    "wan_first_last": CASES["WAN21_I2V first-last-frame"],
+    "wan_causal": CASES["WAN21_CausalAR_T2V"],
+    "hunyuan_video15": CASES["HunyuanVideo15"],
+    "chroma": CASES["Chroma"],
+    "anima": CASES["Anima"],
+    "sdxl": CASES["SDXL"],
 }
 
 
-def sample(model, name, cfg=3.0, sampler="euler", **changes):
-    """The stock KSampler's latents, as a list of streams."""
-    j = JOBS[name] | changes
-    model = j["patch"](model)
-    out = nodes.KSampler().sample(
-        model, 1, 3, cfg, sampler, "simple", j["positive"], j["negative"], j["latent"], j.get("denoise", 1.0)
-    )[0]
-    return streams(out)
+def sample(model, name, cfg=3.0, steps=2, positive=None, negative=None, latent=None):
+    """The stock KSampler on that job, or on that job with another part."""
+    job = JOBS[name]
+    prompts = positive or job.conditioning(1), negative or job.conditioning(2)
+    return nodes.KSampler().sample(model, 1, steps, cfg, "euler", "simple", *prompts, latent or job.start())[0]
 
 
-def streams(latent):
-    return list(latent["samples"].unbind()) if latent["samples"].is_nested else [latent["samples"]]
-
-
-def difference(found, expected):
-    """Relative, for the stream that differs most."""
-    return max(((a - b).abs().max() / b.abs().max()).item() for a, b in zip(found, expected, strict=True))
+def text(tokens, seed, **extra):
+    return [[random(1, tokens, 32, seed=seed), extra]]

@@ -1,4 +1,4 @@
-"""Tiny single files made from ComfyUI's own model classes. Run by ComfyUI's Python, from its folder:
+"""Tiny single files made from ComfyUI's own model classes. Run by ComfyUI's Python:
 
     python core_files.py OUTPUT_FOLDER
 
@@ -7,20 +7,15 @@ its connectors, and LTX-2.3's 72), and CLIP vision is [257, 1280]. The LTX-2 fil
 """
 
 import json
-import os
 import sys
 from pathlib import Path
 
-sys.path.insert(0, os.getcwd())
+import comfyui  # noqa: F401
 
-import comfy.options
-
-comfy.options.enable_args_parsing()
-ARGUMENTS, sys.argv[1:] = sys.argv[1:], ["--cpu"]
-
-import comfy.supported_models  # noqa: E402
-import torch  # noqa: E402
-from safetensors.torch import save_file  # noqa: E402
+# isort: split
+import torch
+from safetensors.torch import save_file
+from zoo.case import build
 
 FLUX = {
     **{"image_model": "flux", "in_channels": 16, "out_channels": 16, "patch_size": 2, "axes_dim": [16, 56, 56]},
@@ -57,7 +52,7 @@ FULL = {
     "ltx23": ("LTXAV", LTX23),
 }
 _SMALL_LTX = {
-    **{"num_layers": 2, "num_attention_heads": 3, "attention_head_dim": 16, "cross_attention_dim": 48},
+    **{"num_layers": 5, "num_attention_heads": 3, "attention_head_dim": 16, "cross_attention_dim": 48},
     **{"audio_num_attention_heads": 3, "audio_attention_head_dim": 8, "audio_cross_attention_dim": 24},
     **{"caption_channels": 32, "connector_num_attention_heads": 2, "connector_attention_head_dim": 16},
     "connector_num_layers": 1,
@@ -75,11 +70,20 @@ CONFIGS = {name: (kind, config | _SMALL[config["image_model"]]) for name, (kind,
 CONFIGS["ltx23"][1].update(connector_attention_head_dim=24, audio_connector_attention_head_dim=12)
 
 
-def build(kind, config, device=None):
-    """ComfyUI's own model."""
-    supported = getattr(comfy.supported_models, kind)(config)
-    supported.set_inference_dtype(torch.float32, None)
-    return supported.get_model({}, device=device)
+def quantized(weights, form):
+    """With the blocks' matrices in one of ComfyUI's formats: int8_tensorwise or float8_e4m3fn."""
+    result = dict(weights)
+    for key, weight in weights.items():
+        if "blocks." in key and key.endswith(".weight") and weight.ndim == 2:
+            scale = weight.abs().max().float() / (127 if form == "int8_tensorwise" else 448)
+            scaled = weight / scale
+            result[key] = (
+                scaled.round().to(torch.int8) if form == "int8_tensorwise" else scaled.to(getattr(torch, form))
+            )
+            result[f"{key}_scale"] = scale
+            marker = list(json.dumps({"format": form}).encode())
+            result[key.removesuffix("weight") + "comfy_quant"] = torch.tensor(marker, dtype=torch.uint8)
+    return result
 
 
 def write(name, folder):
@@ -94,12 +98,13 @@ def write(name, folder):
         tensors = {key.replace("_norm.weight", "_norm.scale"): tensor for key, tensor in tensors.items()}
     if name.startswith(("ltx", "schnell")):
         tensors = {f"model.diffusion_model.{key}": tensor for key, tensor in tensors.items()}
-    metadata = {"config": json.dumps({"transformer": CONFIGS[name][1]})}
-    save_file(
-        tensors, Path(folder) / f"{name}.safetensors", metadata if name.startswith(("ltx", "wan", "chr")) else None
-    )
+    kind, config = CONFIGS[name]
+    metadata = {"config": json.dumps({"transformer": config})} if name.startswith(("ltx", "wan", "chr")) else None
+    if name.startswith(("qwen", "z_image")):  # ComfyUI takes these to be full size, so stand_ins/loader.py reads them
+        metadata = {"tiny": json.dumps([kind, config])}
+    save_file(tensors, Path(folder) / f"{name}.safetensors", metadata)
 
 
 if __name__ == "__main__":
     for name in CONFIGS:
-        write(name, ARGUMENTS[0])
+        write(name, sys.argv[1])

@@ -9,6 +9,10 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch.nn.functional import interpolate
 
+from . import loader
+
+loader.install()
+
 
 def _noise(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))

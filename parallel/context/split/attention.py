@@ -8,7 +8,7 @@ keys and short contexts.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -35,33 +35,37 @@ class Kernels:
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
     q, k, v = settled(q), settled(k), settled(v)
     mask = None if mask is None else gathered(mask)
-    if mask is None and _by_batch(q, k, v):
+    if mask is None and _by_batch(q) and _by_batch(k) and _by_batch(v) and q.form.rows == k.form.rows == v.form.rows:
         return _alone(q, k.local, v.local, None, kernels)
-    if not _by_tokens(q):
-        if not _by_tokens(k) or q.shape[_TOKENS] < len(scope.seat.shares):
-            return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
-        q = cut(gathered(q), _TOKENS, _TOKENS + 1, scope)
+    if _by_tokens(q):
+        return _own_queries(q, k, v, mask, kernels)
+    if _by_tokens(k) and q.shape[_TOKENS] >= len(scope.seat.shares):
+        return _own_queries(cut(gathered(q), _TOKENS, _TOKENS + 1, scope), k, v, mask, kernels)
+    return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
+
+
+def _own_queries(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
     alike = q.shape[:2] == k.shape[:2] and k.shape == v.shape
     if mask is None and alike and _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows:
         if q.form.rows == k.form.rows:
             return _self_attention(q, k, v, kernels)
         if kernels.merging and _FEW_QUERIES * q.shape[_TOKENS] < k.shape[_TOKENS]:
-            attention = _attention(scope.team, kernels.merging, k, kernels)
+            attention = _attention(q.scope.team, kernels.merging, k, kernels)
             return attention.whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
     if mask is not None and mask.ndim > 1 and mask.shape[-2] == q.shape[_TOKENS]:
         take = q.form.rows.moved(mask.ndim - q.ndim).taker(tuple(mask.shape), mask.ndim)
+        assert take is not None  # the mask has a row for each query
         mask = take(mask)
     return _alone(q, *_whole_keys(k, v), mask, kernels)
 
 
-def _by_tokens(x: Tensor) -> bool:
+def _by_tokens(x: Tensor) -> TypeGuard[Split]:
     return isinstance(x, Split) and (x.form.rows.start, x.form.rows.stop) == (_TOKENS, _TOKENS + 1)
 
 
-def _by_batch(*tensors: Tensor) -> bool:
+def _by_batch(x: Tensor) -> TypeGuard[Split]:
     """Whether each rank has whole sequences, as when a model attends within frames or windows."""
-    rows = [x.form.rows if isinstance(x, Split) else None for x in tensors]
-    return rows[0] is not None and rows[0].stop == 1 and rows[0] == rows[1] == rows[2]
+    return isinstance(x, Split) and x.form.rows.stop == 1
 
 
 def _whole_keys(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -132,8 +136,9 @@ def scaled_dot_product_attention(
     """torch's own, where an operand is split."""
     tensors = query, key, value
     if dropout_p or is_causal or any(x.ndim != 4 for x in tensors):
+        q, k, v = map(gathered, tensors)
         mask = None if attn_mask is None else gathered(attn_mask)
-        return F.scaled_dot_product_attention(*map(gathered, tensors), mask, dropout_p, is_causal, **options)
+        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
     scope = next(x.scope for x in (*tensors, attn_mask) if isinstance(x, Split))
     kernels = Kernels(lambda *plain: F.scaled_dot_product_attention(*plain, **options), sdpa, options.get("scale"))
     return attend(query, key, value, attn_mask, kernels, scope)

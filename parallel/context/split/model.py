@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...common.survey import is_linear
+from ...common.survey import find_blocks, is_linear
 from .tensor import Scope, Split, cut, on_rows, settled
 
 _SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
@@ -41,12 +41,13 @@ def _token_count(x: Tensor) -> int:
 
 
 class Splitter:
-    def __init__(self, model: nn.Module, prepare: Callable[[nn.Module, Layer, Tensor], Layer]) -> None:
+    def __init__(self, model: nn.Module, prepare: Callable[[nn.Module, Layer, Split], Layer]) -> None:
         """`prepare` gets a linear layer, its forward and its split input, and gives what to run on the rows."""
         self.scope: Scope | None = None
         self.tally, self._prepare = Tally(), prepare
         self._stream_ndim = 0  # inside a block
         self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
+        self._in_blocks = {layer for _, block in find_blocks(model) for layer in block.modules()}
         for layer in filter(is_linear, model.modules()):
             layer.forward = partial(self._linear, layer, layer.forward)
 
@@ -110,7 +111,7 @@ class Splitter:
         if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return forward(*args, **kwargs)
         x = settled(args[0])
-        if self.scope and not isinstance(x, Split) and self._worth_cutting(x, self.scope):
+        if self.scope and not isinstance(x, Split) and self._worth_cutting(layer, x, self.scope):
             x = cut(x, *_token_axes(x), self.scope)
         outputs = _widths(layer)[1]
         self.tally.whole += x.numel() * outputs
@@ -120,8 +121,10 @@ class Splitter:
         self.tally.done += (x.local if x.form.rows.stop < x.ndim else x).numel() * outputs
         return on_rows(self._prepare(layer, forward, x), x)
 
-    def _worth_cutting(self, x: Tensor, scope: Scope) -> bool:
-        if not self._stream_ndim or x.ndim < min(3, self._stream_ndim):
+    def _worth_cutting(self, layer: nn.Module, x: Tensor, scope: Scope) -> bool:
+        """Some models enter their blocks by other methods than `forward`, so a block's layers always count."""
+        inside = self._stream_ndim or layer in self._in_blocks
+        if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
         return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
 

@@ -19,6 +19,10 @@ from .rows import Rows, between, joined, unchanged
 _local = attrgetter("local")
 
 
+def is_view_of(result: Tensor, operand: Tensor) -> bool:
+    return result.untyped_storage() is operand.untyped_storage()
+
+
 @dataclass(frozen=True, eq=False)
 class Operand:
     meta: Tensor  # of the whole shape
@@ -220,7 +224,7 @@ def reshape(call: Call) -> Answer:
     if rows is None:
         return None
     shape = rows.local_shape(result.shape)
-    if torch._C._is_alias_of(result, x.meta):
+    if is_view_of(result, x.meta):
         return Way(lambda values: values[0].local.view(shape), [rows])
     return Way(lambda values: values[0].local.clone(memory_format=torch.contiguous_format).view(shape), [rows])
 

@@ -10,7 +10,7 @@ All ranks must run the same operations on the same shapes, under `torch.inferenc
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NoReturn
 
 import torch
@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..exchange import Team
 from .rows import Rows, Seat, Shape, orders
-from .rules import Call, Join, Operand, Way, find_rule
+from .rules import Call, Join, Operand, Way, find_rule, is_view_of
 
 _MAX_STEPS = 50_000
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -67,10 +67,8 @@ class Split(Tensor):
     whole: Tensor | None = None  # set on a root once it has been joined
     written = False  # set on a root once it has been written to
 
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         values, keywords = ([*args, *kwargs.values()], tuple(kwargs)) if kwargs else (list(args), ())
         try:
             key = (op, keywords, *map(_describe, values))
@@ -94,7 +92,7 @@ class Split(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return join(self).numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, **_: str) -> str:  # type: ignore[override]
         return f"Split({list(self.shape)}, {self.form.rows})"
 
 
@@ -270,7 +268,7 @@ def _on_meta(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ca
     described = []
     for value, alias in zip(values, _aliasing(op, len(values), keywords), strict=True):
         written = bool(alias and alias.is_write)
-        described.append(tree_map_only(Tensor, lambda x, written=written: operand(x, written), value))
+        described.append(tree_map_only(Tensor, partial(operand, written=written), value))
     metas = tree_map_only(Operand, lambda operand: operand.meta, described)
     metas = tree_map_only(torch.device, lambda _: torch.device("meta"), metas)
     try:
@@ -310,9 +308,9 @@ def _by_rule(call: Call, way: Way) -> Step:
     source = call.operands[0].meta
     finishers = [_finisher(meta, rows, device, source) for meta, rows in zip(call.results, way.rows, strict=True)]
     run = way.run
-    if not all(rows.mine for rows in way.rows) and not torch._C._is_alias_of(call.results[0], source):
+    if not all(rows.mine for rows in way.rows) and not is_view_of(call.results[0], source):
         shapes = [(rows.local_shape(meta.shape), meta.dtype) for meta, rows in zip(call.results, way.rows, strict=True)]
-        run = lambda values: [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in shapes]
+        run = partial(_nothing, shapes, device)
     returns = call.op._schema.returns
     single = len(returns) == 1 and str(returns[0].type) == "Tensor"
 
@@ -326,6 +324,11 @@ def _by_rule(call: Call, way: Way) -> Step:
         return results if len(returns) == 1 else tuple(results)
 
     return step
+
+
+def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, values: list[Any]) -> list[Tensor]:
+    """Stands for an operation on a rank that owns no tokens, for few kernels take an empty tensor."""
+    return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
 
 
 def _writing(call: Call, way: Way, written: list[int]) -> Step:
@@ -350,8 +353,9 @@ def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) ->
     if not meta.numel():
         return lambda *_: torch.empty(shape, dtype=meta.dtype, device=device)
     local_shape = rows.local_shape(shape)
-    if torch._C._is_alias_of(meta, source):
-        form, offset = find_form(shape, strides, meta.dtype, device, rows), meta.storage_offset() * meta.dtype.itemsize
+    if is_view_of(meta, source):
+        form = find_form(shape, strides, meta.dtype, device, rows)
+        offset = int(meta.storage_offset()) * meta.dtype.itemsize
 
         def view(local: Tensor, viewed: Split, scope: Scope) -> Tensor:
             x = wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)

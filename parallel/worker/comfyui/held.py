@@ -58,7 +58,9 @@ class Held:
         if self._state != (call.patches, call.placement):
             self.unload()
             self.patcher = self._base.clone()
-            vars(self.patcher).update(patches, patches=dict(patches["patches"]), patches_uuid=uuid.uuid4())
+            for attribute, value in patches.items():
+                setattr(self.patcher, attribute, value)
+            self.patcher.patches_uuid = uuid.uuid4()
             if call.placement == "shard":
                 self.shards = Shards(self.patcher, [name for name, _ in self.blocks], rank, count, tick)
             self._state = call.patches, call.placement

@@ -70,6 +70,11 @@ class Models:
         assert self._run, "OpenModel comes first"
         return self._run
 
+    @property
+    def placing(self) -> PlaceModel:
+        assert self.run.placing, "PlaceModel comes before Forward"
+        return self.run.placing
+
     def open(self, call: OpenModel) -> Opened:
         held = self._runners[call.key].held if call.key in self._runners else None
         if held is None or held.dynamic != call.dynamic or survey.first_difference(call.samples, held.samples):
@@ -97,7 +102,7 @@ class Models:
         except Exception as error:
             return f"a patch cannot be read by the workers ({describe(error)})"
         if isinstance(content, torch.nn.Module):
-            content.device = None  # it arrives in RAM, wherever it was
+            vars(content)["device"] = None  # it arrives in RAM, wherever it was
             content = ModelPatcher(content, self.rank.device, management.unet_offload_device())
         self._delivered[call.key] = content
         return ""
@@ -119,8 +124,7 @@ class Models:
 
     def _place(self) -> None:
         run, number = self.run, self.rank.number
-        held, call = run.runner.held, run.placing
-        assert call, "PlaceModel comes before Forward"
+        held, call = run.runner.held, self.placing
         # ComfyUI's manager makes room among the models that it has loaded. It knows nothing of shards or pipelines.
         weights = {"replicate": 1, "shard": 1 / len(call.budgets), "offload": 1}[call.placement]
         wanted = weights * held.patcher.model_size() + call.working[number] - held.nbytes
@@ -165,14 +169,16 @@ class Models:
 
     def _company(self, call: Forward) -> Company | None:
         """Every rank must ask for the groups, also one that the layout leaves out."""
-        groups, layout, sharded = self.rank.groups, call.layout, self.run.placing.placement == "shard"
+        groups, layout, sharded = self.rank.groups, call.layout, self.placing.placement == "shard"
         team = groups.team(layout)
         everyone = groups.mine([layout.ranks])
         meeting = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), "gloo")
-        return team and Company(team, everyone, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
+        if team is None:
+            return None
+        return Company(team, everyone, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
-        threshold, caches = self.run.placing.parallel.step_cache, self.run.caches
+        threshold, caches = self.placing.parallel.step_cache, self.run.caches
         if not threshold:
             return None
         key = branch.name, str(call.layout)

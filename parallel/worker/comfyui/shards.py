@@ -5,7 +5,7 @@ collective. Running needs all ranks to enter the same blocks in the same order.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -55,22 +55,25 @@ class _Packer:
         return mine
 
 
+def _swap(table: dict, key: str, value: Tensor | list[Callable], undo: ExitStack) -> None:
+    undo.callback(table.__setitem__, key, table[key])
+    table[key] = value
+
+
 class Shards:
     def __init__(
         self, patcher: Patcher, blocks: Sequence[str], index: int, count: int, tick: Callable[[], None]
     ) -> None:
-        """The model must hold its unpatched weights. The patches that are merged are taken out of `patcher`."""
+        """The model must hold its unpatched weights. They stay usable for a layer that is called outside its block."""
         self._blocks: list[_Block] = []
         self._coming: tuple[int, Callable[[], Tensor]] | None = None
         for name in blocks:
             packer, weights = _Packer(), []
             prefix = f"diffusion_model.{name}"
             for layer_name, layer in patcher.model.get_submodule(prefix).named_modules(prefix=prefix):
-                for parameter, weight in layer.named_parameters() if not layer._modules else ():
+                for parameter, _ in layer.named_parameters() if not layer._modules else ():
                     key = f"{layer_name}.{parameter}"
                     merged = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
-                    if merged is not weight:
-                        patcher.patches.pop(key, None)
                     weights.append((layer, parameter, packer.add(merged)))
             self._blocks.append(_Block(packer.share(index, count, patcher.load_device), weights))
             tick()
@@ -87,15 +90,13 @@ class Shards:
             flat = self._fetch(number, everyone)()
         if number + 1 < len(self._blocks):
             self._coming = number + 1, self._fetch(number + 1, everyone)
-        weights = self._blocks[number].weights
-        resting = [layer._parameters[name] for layer, name, _ in weights]
-        for layer, name, rebuild in weights:
-            layer._parameters[name] = rebuild(flat)  # type: ignore[assignment]
-        try:
+        with ExitStack() as undo:
+            for layer, name, rebuild in self._blocks[number].weights:
+                _swap(layer._parameters, name, rebuild(flat), undo)
+                if functions := vars(layer).get(f"{name}_function"):  # those that apply LoRAs must not do so again
+                    others = [function for function in functions if not getattr(function, "is_lowvram_patch", False)]
+                    _swap(vars(layer), f"{name}_function", others, undo)
             yield
-        finally:
-            for (layer, name, _), weight in zip(weights, resting, strict=True):
-                layer._parameters[name] = weight
 
     @contextmanager
     def settling(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Starts ComfyUI's engine in a worker as its main.py does: the arguments, then dynamic VRAM before torch, then the rest.
+"""Starts ComfyUI's engine in a worker as its main.py does: the arguments, dynamic VRAM before torch, then the rest.
 
 This module imports neither ComfyUI nor torch until it is asked to.
 """

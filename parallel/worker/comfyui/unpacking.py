@@ -74,12 +74,11 @@ def edited(edits: list[Edit]) -> Iterator[None]:
     """Gives layers, classes and modules the attributes that nodes have given them in ComfyUI's process."""
     with ExitStack() as undo:
         for owner, name, value in edits:
-            if isinstance(owner, nn.Module) and name not in vars(owner) and hasattr(owner, name):
-                if not hasattr(type(owner), name):  # a layer or a weight, which torch keeps in tables of its own
-                    undo.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, value)
-                    continue
-            undo.enter_context(mock.patch.object(owner, name, value, create=True))
+            if isinstance(owner, nn.Module) and name in owner._modules | owner._parameters | owner._buffers:
+                undo.callback(setattr, owner, name, getattr(owner, name))
+                setattr(owner, name, value)
+            else:
+                undo.enter_context(mock.patch.object(owner, name, value, create=True))
         yield
 
 

@@ -69,6 +69,10 @@ def fill_positions(model):
     positions.copy_(0.2 * random(*positions.shape))
 
 
+def fill_empty_caption(model):
+    model.diffusion_model.y_embedder.y_embedding.zero_()
+
+
 def shrink_adapter(network):
     network.llm_adapter = LLMAdapter(32, 32, 32, num_layers=2, num_heads=2, operations=OPS)
     network.llm_adapter.embed = OPS.Embedding(64, 32)
@@ -186,8 +190,8 @@ ERNIE |= {"text_in_dim": 32, "rope_axes_dim": AXES}
 _CASES = [
     Case("SD3", SD3, LATENT_16, extra=POOLED, prepare=fill_positions),
     Case("AuraFlow", AURA, LATENT_4),
-    Case("PixArtAlpha", ALPHA, STRIP, extra={"width": 464, "height": 80}),
-    Case("PixArtSigma", SIGMA, STRIP),
+    Case("PixArtAlpha", ALPHA, STRIP, extra={"width": 464, "height": 80}, prepare=fill_empty_caption),
+    Case("PixArtSigma", SIGMA, STRIP, prepare=fill_empty_caption),
     Case("HunyuanDiT", HYDIT, LATENT_4, extra=MT5),
     Case("HunyuanDiT1", HYDIT1, LATENT_4, extra=MT5),
     Case("Flux", FLUX, LATENT_16, extra=POOLED | {"guidance": 3.5}),

@@ -29,7 +29,7 @@ def from_first_frame(channels=16, side=10):
     return {"samples": video(channels, side=side, seed=0), "noise_mask": mask(0, side=side)}
 
 
-def vision(tokens=17, width=1280, seed=4):
+def vision(tokens=2, width=1280, seed=4):
     output = comfy.clip_vision.Output()
     output.penultimate_hidden_states = output.last_hidden_state = random(1, tokens, width, seed=seed)
     return output
@@ -41,7 +41,7 @@ START = {"concat_latent_image": video(), "concat_mask": mask(0)}
 CLIP = {"clip_vision_output": vision()}
 REFERENCE = {"reference_latents": [video(frames=1, seed=6)]}
 
-WAN = {"image_model": "wan2.1", "dim": 48, "num_heads": 3, "ffn_dim": 96, "num_layers": 2, "text_dim": 32}
+WAN = {"image_model": "wan2.1", "dim": 192, "num_heads": 3, "ffn_dim": 384, "num_layers": 2, "text_dim": 32}
 CAMERA = START | {"camera_conditions": video(24, side=80, seed=7)}
 SCAIL = CLIP | REFERENCE | {"pose_video_latent": video(frames=4, side=5, seed=7)}
 SCAIL_MASKS = {
@@ -82,7 +82,7 @@ def humo(kind, config):
     return model
 
 
-LTX = {"image_model": "ltxv", "num_layers": 2, "num_attention_heads": 3, "attention_head_dim": 16}
+LTX = {"image_model": "ltxv", "num_layers": 5, "num_attention_heads": 3, "attention_head_dim": 16}
 LTX |= {"cross_attention_dim": 48, "caption_channels": 32, "causal_temporal_positioning": True}
 LTX23 = LTX | {
     **{"image_model": "ltxav", "rope_type": "split", "frequencies_precision": "float64"},
@@ -144,11 +144,11 @@ HUNYUAN = {
 HUNYUAN15 = HUNYUAN | {
     **{"in_channels": 65, "out_channels": 32, "patch_size": [1, 1, 1], "depth_single_blocks": 0, "vec_in_dim": None},
     **{"guidance_embed": False, "byt5": True, "use_cond_type_embedding": True, "vision_in_dim": 1152},
-    "meanflow_sum": True,
+    **{"meanflow_sum": True, "hidden_size": 384, "axes_dim": [16, 56, 56]},  # or its fixed embedders outweigh it
 }
 HUNYUAN15_LATENT = (1, 32, 5, 5, 5)
-HUNYUAN15_PROMPT = {"pooled_output": None, "conditioning_byt5small": random(1, 3, 1472, seed=5)}
-HUNYUAN15_PROMPT |= {"clip_vision_output": vision(9, 1152)}
+HUNYUAN15_PROMPT = {"pooled_output": None, "conditioning_byt5small": random(1, 2, 1472, seed=5)}
+HUNYUAN15_PROMPT |= {"clip_vision_output": vision(2, 1152)}
 
 MOCHI = {
     **{"image_model": "mochi_preview", "depth": 2, "num_heads": 3, "hidden_size_x": 48, "hidden_size_y": 24},
@@ -223,9 +223,9 @@ CASES: dict[str, Case] = {
     "WAN21_I2V first-last-frame": wan(
         "WAN21_I2V",
         "i2v",
-        START | {"concat_mask": mask(0, -1, channels=4), "clip_vision_output": vision(2 * 17)},
+        START | {"concat_mask": mask(0, -1, channels=4), "clip_vision_output": vision(4)},
         in_dim=36,
-        flf_pos_embed_token_number=2 * 17,
+        flf_pos_embed_token_number=4,
     ),
     "WAN22_T2V": wan("WAN22_T2V", "t2v", latent=from_first_frame(48), in_dim=48, out_dim=48),
     "WAN21_T2V": wan("WAN21_T2V", "t2v"),

@@ -1,0 +1,109 @@
+"""The drop-in route against stock ComfyUI on the same file, interleaved in one run. Run it with ComfyUI's Python.
+
+    python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
+
+Each contender is a ComfyUI in a process of its own, and a whole KSampler node is timed. On CPU ranks (one thread each)
+the models are mid-size; on GPUs they have their full width. Weights are random and blocks are few. COMFYUI_ARGUMENTS
+holds arguments for all contenders, such as "--fast --use-sage-attention".
+"""
+
+import argparse
+import json
+import os
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import torch
+from figures import ratio, ratios
+
+CUDA = torch.cuda.is_available()
+MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3")
+
+
+class Contender:
+    """One or more ComfyUIs that run a job at the same time. With no ranks, they run it as stock ComfyUI does."""
+
+    def __init__(self, folder, limit, ranks=0, copies=1):
+        self.limit, self._threads = limit, ThreadPoolExecutor(copies)
+        command = [sys.executable, Path(__file__).with_name("dropin_job.py"), folder, str(ranks)]
+        self.processes = []
+        for copy in range(copies):
+            environment = os.environ | {"OMP_NUM_THREADS": "1", "LOCKSTEP_TEST_DEVICE": "cuda" if CUDA else "cpu"}
+            # As in a CPU rank, or stock ComfyUI's time would depend on what it happened to allocate before.
+            environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
+            environment.setdefault("COMFYUI_ARGUMENTS", "--use-pytorch-cross-attention")  # the fastest on a CPU too
+            if CUDA and not ranks:
+                environment["CUDA_VISIBLE_DEVICES"] = str(copy % torch.cuda.device_count())
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+            self.processes.append(subprocess.Popen(command, env=environment, **pipes))
+
+    def __call__(self, job):
+        """The slowest one's answer. Raises TimeoutError past the limit."""
+        for process in self.processes:
+            print(json.dumps(job), file=process.stdin, flush=True)
+        lines = self._threads.map(lambda process: process.stdout.readline(), self.processes, timeout=self.limit)
+        return max(map(json.loads, lines), key=lambda answer: answer["seconds"])
+
+    def close(self):
+        for process in self.processes:
+            process.kill()
+
+
+def processor():
+    if CUDA:
+        return torch.cuda.get_device_name()
+    info = Path("/proc/cpuinfo")
+    names = [line for line in info.read_text().splitlines() if line.startswith("model name")] if info.exists() else []
+    return names[0].partition(": ")[2] if names else platform.processor()
+
+
+def row(contenders, job, arguments):
+    for contender in contenders.values():  # to write the file, load and warm up
+        contender(job)
+    rounds = [{name: contender(job) for name, contender in contenders.items()} for _ in range(arguments.repeats)]
+    seconds = {name: [found[name]["seconds"] for found in rounds] for name in contenders}
+    speeds = {name: ratios(seconds["stock"], seconds[name]) for name in contenders}
+    ceiling = [arguments.ranks * speed for speed in speeds["ceiling"]]
+    cells = [ratio(ceiling), ratio(speeds["one"]), ratio(speeds["all"]), ratio(ratios(speeds["all"], ceiling))]
+    stock, layout = statistics.median(seconds["stock"]), rounds[-1]["all"]["layout"]
+    return f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} | {layout} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
+    parser.add_argument("--repeats", type=int, default=7)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--steps", type=int, default=8 if CUDA else 3)
+    parser.add_argument("--batch", type=int, default=1)
+    parser.add_argument("--guided", action="store_true")
+    parser.add_argument("--limit", type=float, default=180, help="seconds that one job may take")
+    arguments = parser.parse_args()
+    print(f"{processor()}, torch {torch.__version__}\n")
+    print(f"| Model | Stock | Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling | Layout |")
+    print("|---" * 7 + "|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = {
+            "stock": Contender(folder, arguments.limit),
+            "one": Contender(folder, arguments.limit, ranks=1),
+            "all": Contender(folder, arguments.limit, ranks=arguments.ranks),
+            "ceiling": Contender(folder, arguments.limit, copies=arguments.ranks),
+        }
+        try:
+            for model in arguments.models:
+                job = {"model": model, "steps": arguments.steps, "batch": arguments.batch}
+                print(row(contenders, job | {"cfg": 3.0 if arguments.guided else 1.0}, arguments), flush=True)
+        except TimeoutError:
+            sys.exit(f"{model} did not finish in {arguments.limit:.0f} s. Leave it out, or raise --limit.")
+        finally:
+            for contender in contenders.values():
+                contender.close()
+
+
+if __name__ == "__main__":
+    main()

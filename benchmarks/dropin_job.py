@@ -1,0 +1,118 @@
+"""One contender of dropin.py: a ComfyUI that reads jobs from its input, and answers each with its time.
+
+python dropin_job.py FOLDER RANKS
+"""
+
+import json
+import sys
+import time
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
+
+from comfyui import DEVICE, ENGINE, spread
+
+# isort: split
+import comfy.model_management
+import comfy.sd
+import core_files
+import torch
+from comfy.nested_tensor import NestedTensor
+from safetensors.torch import save_file
+from zoo import CASES
+from zoo.case import Case, build, random, random_weights
+
+CUDA = DEVICE != "cpu"
+
+
+def pick(mid, full):
+    return full if CUDA else mid
+
+
+def resized(name, latent, **config):
+    return replace(CASES[name], config=CASES[name].config | config, latent=latent)
+
+
+HEADS, AXES, SIDE = pick(6, 24), [16, 56, 56], pick(64, 128)
+WIDTH = 128 * HEADS
+WAN = {"dim": WIDTH, "num_heads": HEADS, "ffn_dim": WIDTH * 3, "num_layers": 4, "text_dim": 32}
+STREAMS = {"hidden_size": WIDTH, "num_heads": HEADS, "depth": 2, "depth_single_blocks": 2}
+FLUX = core_files.FLUX | STREAMS | {"context_in_dim": 32, "vec_in_dim": 16}
+LTX = {"num_attention_heads": HEADS, "attention_head_dim": 128, "cross_attention_dim": WIDTH, "num_layers": 3}
+LTX |= {
+    "audio_connector_num_attention_heads": 2,
+    "connector_num_attention_heads": HEADS,
+    "connector_attention_head_dim": 128,
+}
+H3 = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "attention_head_dim": 128, "ffn_hidden_size": 3 * WIDTH}
+FRAMES = pick(4, 16)
+# These go through a file and ComfyUI's own loader.
+FILES = {
+    "wan": Case("WAN21_T2V", core_files.WAN | WAN, (1, 16, FRAMES, 36, 36), (pick(64, 512), 32)),
+    "flux": Case("Flux", FLUX, (1, 16, SIDE, SIDE), (pick(64, 512), 32), {"pooled_output": random(1, 16)}),
+}
+# ComfyUI's loader takes some of these to be full size.
+BUILT = {
+    "flux2": resized("Flux2", (1, 128, SIDE // 2, SIDE // 2), **STREAMS, axes_dim=[32] * 4),
+    "qwen": resized(
+        "QwenImage",
+        (1, 16, 1, SIDE, SIDE),
+        num_attention_heads=HEADS,
+        attention_head_dim=128,
+        num_layers=4,
+        axes_dims_rope=AXES,
+    ),
+    "z_image": replace(
+        resized("ZImage", (1, 16, SIDE, SIDE), dim=WIDTH, n_heads=HEADS, n_kv_heads=HEADS, axes_dims=[32, 48, 48]),
+        shrink=None,
+    ),
+    "ltx2": replace(
+        resized("LTXAV", {"samples": NestedTensor((random(1, 128, FRAMES, 18, 18), random(1, 8, 26, 16)))}, **LTX),
+        text=(8, WIDTH + 24),
+    ),
+    "minimax_h3": replace(
+        resized(
+            "MiniMaxH3",
+            {"samples": NestedTensor((random(1, 24, FRAMES, 36, 36), random(1, 32, 2, 11)))},
+            **H3,
+            num_layers=4,
+        ),
+        extra={},
+    ),
+}
+
+
+@lru_cache(maxsize=1)
+def load(folder, model):
+    name, _, form = model.partition(" ")
+    if name in BUILT:
+        return BUILT[name], BUILT[name].load()
+    case, path = FILES[name], Path(folder) / f"{model}.safetensors"
+    if not path.exists():
+        weights = random_weights(build(case.kind, case.config, torch.device("meta")).diffusion_model)
+        weights = {key: weight.to(pick(torch.float32, torch.bfloat16)) for key, weight in weights.items()}
+        metadata = {"config": json.dumps({"transformer": case.config})} if name == "wan" else None
+        save_file(core_files.quantized(weights, "int8_tensorwise") if form else weights, path, metadata)
+    return case, comfy.sd.load_diffusion_model(str(path))
+
+
+def run(folder, ranks, model, steps, batch, cfg):
+    case, patcher = load(folder, model)
+    if isinstance(case.latent, tuple):
+        case = replace(case, latent=(batch, *case.latent[1:]))
+    if ranks:
+        cards = ",".join(str(rank % torch.cuda.device_count()) for rank in range(ranks)) if CUDA else ranks
+        patcher = spread(patcher, cards)
+    start = time.perf_counter()
+    case.sample(patcher, cfg, steps)  # its result is in RAM, so a GPU has finished
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds, "layout": str(ENGINE.report.stages[0].layout) if ranks else ""}
+
+
+if __name__ == "__main__":
+    answers, sys.stdout = sys.stdout, sys.stderr
+    for line in sys.stdin:
+        with torch.inference_mode():
+            print(json.dumps(run(sys.argv[1], int(sys.argv[2]), **json.loads(line))), file=answers, flush=True)

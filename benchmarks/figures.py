@@ -1,0 +1,14 @@
+"""How the benchmarks turn the times of interleaved rounds into one figure."""
+
+import statistics
+
+
+def ratios(above, below):
+    """Round by round."""
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def ratio(rounds):
+    """Their median, with half the distance between the quartiles."""
+    low, median, high = statistics.quantiles(rounds, method="inclusive") if len(rounds) > 1 else rounds * 3
+    return f"{median:.2f} ±{(high - low) / 2:.2f}"

@@ -1,0 +1,34 @@
+"""Runs the drop-in scenarios in ComfyUI's Python, and writes what each gave to a JSON file. test_dropin.py judges them.
+
+python run.py RESULTS.json [PART_OF_A_NAME ...]
+"""
+
+import json
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import comfyui  # noqa: F401
+
+# isort: split
+import torch
+from scenarios import families, faults, files, patches, samplers
+
+# By rank count, so that each pool starts once.
+SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS
+SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
+SCENARIOS |= samplers.SCENARIOS | files.SCENARIOS | faults.SCENARIOS
+
+if __name__ == "__main__":
+    results, (output, *wanted) = {}, sys.argv[1:]
+    for name, scenario in SCENARIOS.items():
+        if not wanted or any(part in name for part in wanted):
+            start = time.monotonic()
+            try:
+                with torch.inference_mode():
+                    results[name] = {"value": scenario()}
+            except Exception:
+                results[name] = {"error": traceback.format_exc()}
+            print(f"{name} ({time.monotonic() - start:.1f} s):", *results[name].values(), flush=True)
+    Path(output).write_text(json.dumps(results))
