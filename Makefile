@@ -3,18 +3,29 @@ PYTHON ?= python3
 TORCH ?= torch==2.14.* torchvision==0.29.*
 BIN := .venv/bin
 
-.PHONY: demo test lint soak benchmark
+COMFYUI_DIR ?= $(HOME)/comfy/ComfyUI
+COMFYUI_PYTHON ?= $(COMFYUI_DIR)/.venv/bin/python
+
+.PHONY: demo test test-all lint soak sweep benchmark
 
 demo: .venv/installed
 	$(BIN)/lockstep demo
 
 test: .venv/installed
+	$(BIN)/pytest -n 2 --dist loadgroup -m "not long"
+
+test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 soak: .venv/installed
 	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/test_soak.py
 
+sweep:
+	$(COMFYUI_PYTHON) tests/host/sweep.py
+
 benchmark: .venv/installed
+	$(COMFYUI_PYTHON) benchmarks/dropin.py
+	$(COMFYUI_PYTHON) benchmarks/host_time.py
 	$(BIN)/python benchmarks/speed.py
 
 # mypy wants the package in a folder of its own name, which the checkout need not have.

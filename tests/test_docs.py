@@ -21,7 +21,7 @@ ROWS = {
     "Z-Image Turbo, base": (["z_image-turbo", "z_image-masked"], ["z_image"]),
     "Image-to-image with FLUX.1, Qwen-Image, Z-Image": (
         ["flux-img2img", "qwen-img2img", "z_image-img2img"],
-        ["img2img"],
+        ["flux"],
     ),
     "ChronoEdit": (["chronoedit", "chronoedit-reasoning"], ["chronoedit"]),
     "LTX-2 with audio, from text or an image": (
@@ -29,7 +29,7 @@ ROWS = {
         ["ltx2", "ltx2_i2v"],
     ),
     "LTX-2.3": (["ltx23", "ltx23-i2v-distilled-two-stage"], ["ltx23", "ltx23_i2v"]),
-    "Wan 2.1, from text or an image": (["wan", "wan_i2v"], ["wan", "wan_i2v"]),
+    "Wan 2.1, from text or an image": (["wan", "wan_i2v"], ["wan", "wan_first_last"]),
     "Wan 2.2 pair and 5B": (["wan22", "wan22_i2v", "wan22_5b"], ["wan22_i2v", "wan22_5b"]),
 }
 

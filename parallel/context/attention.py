@@ -8,10 +8,10 @@ no heads. Heads are taken in groups, and while one group's exchange is under way
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
-from einops import rearrange
 from torch import Tensor
 
 from ..common.layout import split
@@ -20,6 +20,24 @@ from .kernels import Kernel
 
 # A flow yields after it starts an exchange and before it waits for one. All ranks yield at the same places.
 Flow = Generator[None, None, Tensor]
+
+
+class _Heads(NamedTuple):
+    """Some of the heads, each tensor as [tokens, batch, heads, width]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    out: Tensor
+
+
+@lru_cache(maxsize=256)
+def _head_groups(heads: int, shares: tuple[float, ...], members: int, most: int) -> list[tuple[int, ...]]:
+    """For each of up to `most` groups of heads, how many of them each Ulysses member computes."""
+    owned = split(heads, [sum(shares[member::members]) for member in range(members)])
+    groups = max(1, min(most, max(owned)))
+    by_member = [split(count, [1] * groups) for count in owned]
+    return list(zip(*by_member, strict=True))
 
 
 @dataclass(frozen=True)
@@ -33,15 +51,16 @@ class Attention:
     def sharded(self, q: Tensor, k: Tensor, v: Tensor, meanwhile: Callable[[], None] = lambda: None) -> Tensor:
         """This rank's queries against every rank's keys. `meanwhile` runs once the first exchanges have started."""
         batch, heads, tokens, width = q.shape
-        team, count = self.team, self.team.ulysses.size
-        owned = split(heads, [sum(team.shares[member::count]) for member in range(count)])
-        chunks = max(1, min(team.layout.chunks, max(owned)))
-        edges = [0, *accumulate(part for total in owned for part in split(total, [1] * chunks))]
+        team = self.team
+        groups = _head_groups(heads, tuple(team.shares), team.ulysses.size, team.layout.chunks)
         out = q.new_empty(batch, tokens, heads, width)
-        flows = [
-            self._heads(q, k, v, out, [slice(edges[at], edges[at + 1]) for at in range(chunk, count * chunks, chunks)])
-            for chunk in range(chunks)
-        ]
+        # Each part is [tokens, batch, heads, width], which is the order in which it travels.
+        counts = [count for group in groups for count in group]
+        parts = [x.permute(2, 0, 1, 3).split_with_sizes(counts, 2) for x in (q, k, v)]
+        parts.append(out.transpose(0, 1).split_with_sizes(counts, 2))
+        heads_of = [_Heads(*part) for part in zip(*parts, strict=True)]
+        members = team.ulysses.size
+        flows = [self._ulysses(heads_of[first : first + members]) for first in range(0, len(heads_of), members)]
         for flow in flows:
             next(flow, None)
         meanwhile()
@@ -57,33 +76,32 @@ class Attention:
         merged = (parts[..., :-1] * parts[..., -1:].softmax(0)).sum(0)
         return merged.to(q.dtype).transpose(1, 2).contiguous()
 
-    def _heads(self, q: Tensor, k: Tensor, v: Tensor, out: Tensor, heads: list[slice]) -> Generator[None, None, None]:
-        """Fills `out` for one group of heads, of which Ulysses member i computes `heads[i]`."""
+    def _ulysses(self, heads: Sequence[_Heads]) -> Generator[None, None, None]:
+        """Fills the outputs of one group of heads, of which Ulysses member i computes `heads[i]`."""
         group = self.team.ulysses
+        mine = heads[group.index]
         if group.size == 1:
-            result = yield from self._ring(q[:, heads[0]], k[:, heads[0]], v[:, heads[0]])
-            out[:, :, heads[0]] = result.transpose(1, 2)
+            result = yield from self._ring(*(x.permute(1, 2, 0, 3) for x in (mine.q, mine.k, mine.v)))
+            mine.out.copy_(result.permute(2, 0, 1, 3))
             return
-        batch, _, tokens, width = q.shape
         members = self.sizes[self.team.ring.index * group.size :][: group.size]
-        counts = [part.stop - part.start for part in heads]
-        by_member = [tokens * batch * count * width for count in counts]
-        by_tokens = [size * batch * counts[group.index] * width for size in members]
+        token_shape = mine.q.shape[1:]
+        by_member = [part.q.numel() for part in heads]
+        by_tokens = [size * token_shape.numel() for size in members]
 
-        packed = q.new_empty(3 * sum(by_member))
-        for message, part, count in zip(packed.split([3 * n for n in by_member]), heads, counts, strict=True):
-            for slot, x in zip(message.view(tokens, 3, batch, count, width).unbind(1), (q, k, v), strict=True):
-                slot.copy_(x[:, part].permute(2, 0, 1, 3))
+        packed = mine.q.new_empty(3 * sum(by_member))
+        for message, part in zip(packed.split_with_sizes([3 * n for n in by_member]), heads, strict=True):
+            torch.stack((part.q, part.k, part.v), 1, out=message.view(part.q.shape[0], 3, *part.q.shape[1:]))
         arrival = group.exchange(packed, [3 * n for n in by_member], [3 * n for n in by_tokens])
-        del packed, message, slot
+        del packed, message
         yield
-        qkv = arrival().view(sum(members), 3, batch, counts[group.index], width)
-        result = yield from self._ring(*rearrange(qkv, "t qkv b h d -> qkv b h t d").unbind())
-        arrival = group.exchange(result.permute(2, 0, 1, 3).flatten().contiguous(), by_tokens, by_member)
+        qkv = arrival().view(sum(members), 3, *token_shape).permute(1, 2, 3, 0, 4)
+        result = yield from self._ring(*qkv.unbind())
+        arrival = group.exchange(result.permute(2, 0, 1, 3).contiguous().view(-1), by_tokens, by_member)
         del qkv, result
         yield
-        for message, part, count in zip(arrival().split(by_member), heads, counts, strict=True):
-            out[:, :, part] = message.view(tokens, batch, count, width).transpose(0, 1)
+        for message, part in zip(arrival().split_with_sizes(by_member), heads, strict=True):
+            part.out.copy_(message.view_as(part.out))
 
     def _ring(self, q: Tensor, k: Tensor, v: Tensor) -> Flow:
         """Attention of q against each ring member's keys in turn, the next block travelling meanwhile."""

@@ -52,7 +52,7 @@ class Group:
         self.traffic.bytes += (sum(send) - send[self.index]) * flat.element_size()
         source = flat.cpu() if self.through_host else flat
         arrived, device = source.new_empty(sum(receive)), flat.device
-        work: Any = dist.all_to_all_single(arrived, source, list(receive), list(send), self.handle, async_op=True)
+        work = self.handle.alltoall_base(arrived, source, list(receive), list(send))
 
         def wait() -> Tensor:
             with _waiting(self.traffic):

@@ -98,7 +98,7 @@ class Splitter:
     def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:
         if block not in self._entries:
             names = list(inspect.signature(type(block).forward).parameters)[1:3]
-            self._entries[block] = names, {_widths(layer)[0] for layer in block.modules() if is_linear(layer)}
+            self._entries[block] = names, {vars(layer)["in_features"] for layer in block.modules() if is_linear(layer)}
         return self._entries[block]
 
     def _count_tokens(self, x: Tensor) -> None:
@@ -113,12 +113,13 @@ class Splitter:
         x = settled(args[0])
         if self.scope and not isinstance(x, Split) and self._worth_cutting(layer, x, self.scope):
             x = cut(x, *_token_axes(x), self.scope)
-        outputs = _widths(layer)[1]
-        self.tally.whole += x.numel() * outputs
+        outputs = vars(layer)["out_features"]
+        work = x.numel() * outputs
+        self.tally.whole += work
         if not isinstance(x, Split):
-            self.tally.done += x.numel() * outputs
+            self.tally.done += work
             return forward(x)
-        self.tally.done += (x.local if x.form.rows.stop < x.ndim else x).numel() * outputs
+        self.tally.done += x.local.numel() * outputs if x.form.rows.stop < len(x.form.shape) else work
         return on_rows(self._prepare(layer, forward, x), x)
 
     def _worth_cutting(self, layer: nn.Module, x: Tensor, scope: Scope) -> bool:
@@ -127,7 +128,3 @@ class Splitter:
         if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
         return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
-
-
-def _widths(layer: Any) -> tuple[int, int]:
-    return layer.in_features, layer.out_features

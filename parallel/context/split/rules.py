@@ -53,7 +53,7 @@ class Call:
 
     def running(self, converters: dict[Operand, Callable[[Tensor], Tensor]]) -> Callable[..., Any]:
         """The operation itself, with each of those operands converted first."""
-        op, keywords, positional = self.op, self.keywords, len(self.values) - len(self.keywords)
+        op, keywords, positional = self.op._op, self.keywords, len(self.values) - len(self.keywords)
         steps: list[tuple[int, Callable[[Any], Any]]] = []
         for place, value in enumerate(self.values):
             if isinstance(value, Operand) and converters.get(value, unchanged) is not unchanged:

@@ -11,6 +11,7 @@ All ranks must run the same operations on the same shapes, under `torch.inferenc
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import torch
@@ -24,6 +25,7 @@ from .rules import Call, Join, Operand, Way, find_rule, is_view_of
 
 _MAX_STEPS = 50_000
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
+_CONVERSIONS = (torch.ops.aten.to.device, torch.ops.aten.to.dtype)
 Step = Callable[[list[Any]], Any]  # from an operation's arguments, with its keywords' values last, to its result
 
 
@@ -71,7 +73,7 @@ class Split(Tensor):
     def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         values, keywords = ([*args, *kwargs.values()], tuple(kwargs)) if kwargs else (list(args), ())
         try:
-            key = (op, keywords, *map(_describe, values))
+            key = (id(op), keywords, *map(_describe, values))
         except _Joined:
             return _call(op, [_map_splits(settled, value) for value in values], keywords)
         step = _STEPS.get(key)
@@ -168,7 +170,7 @@ def join(x: Split) -> Tensor:
 def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """The result of a function that treats each vector along the last dimension alone, and needs a plain tensor."""
     x = settled(x)
-    if not isinstance(x, Split) or x.form.rows.stop == x.ndim:
+    if not isinstance(x, Split) or x.form.rows.stop == len(x.form.shape):
         return function(gathered(x))
     rows = x.form.rows
     if rows.mine:
@@ -176,8 +178,7 @@ def on_rows(function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     else:  # few kernels take an empty tensor
         blank = x.local.new_zeros([size or 1 for size in x.local.shape])
         local = function(blank).narrow(rows.start, 0, 0).contiguous()
-    shape = (*x.form.shape[:-1], local.shape[-1])
-    return wrap(local, _with_width(x.form, shape[-1], local.dtype), x.scope)
+    return wrap(local, _with_width(x.form, local.shape[-1], local.dtype), x.scope)
 
 
 @lru_cache(maxsize=4096)
@@ -230,6 +231,8 @@ def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ste
         return lambda values: _call(op, [values[0].local, *values[1:]], keywords)
     if torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} changes the shape of a tensor that is spread over the GPUs")
+    if op in _CONVERSIONS and _converts_nothing(op, values, keywords):
+        return itemgetter(0)
     rule = find_rule(op)
     call = _on_meta(op, values, keywords) if rule else None
     answer = rule(call) if rule and call else None
@@ -240,6 +243,12 @@ def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ste
     if rule is None and _is_composite(op):
         return lambda values: _call(op.decompose, values, keywords)
     return _whole(op, keywords, _aliasing(op, len(values), keywords))
+
+
+def _converts_nothing(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> bool:
+    x = values[0]
+    stand_in = torch.empty(0, dtype=x.dtype, device=x.device)
+    return "memory_format" not in keywords and _call(op, [stand_in, *values[1:]], keywords) is stand_in
 
 
 @cache
@@ -365,7 +374,12 @@ def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) ->
         return view
     if meta.is_contiguous() or len(rows.tokens) > 1:
         form = contiguous_form(shape, meta.dtype, device, rows)
-        return lambda local, _, scope: wrap(local.contiguous().view(local_shape), form, scope)
+
+        def dense(local: Tensor, _: Tensor, scope: Scope) -> Tensor:
+            local = local.contiguous()
+            return wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)
+
+        return dense
     form, order = find_form(shape, strides, meta.dtype, device, rows), meta.dim_order()
 
     def permuted(local: Tensor, _: Tensor, scope: Scope) -> Tensor:

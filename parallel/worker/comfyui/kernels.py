@@ -125,7 +125,7 @@ def guard_override(override: Attention, scope: Scope) -> Attention:
 
 def with_agreed_scale(layer: nn.Module, forward: Layer, x: Split) -> Layer:
     """An nvfp4 layer that has no input scale takes one from its input's largest value, which only one rank holds."""
-    if getattr(layer, "quant_format", None) != "nvfp4" or getattr(layer, "input_scale", None) is not None:
+    if vars(layer).get("quant_format") != "nvfp4" or getattr(layer, "input_scale", None) is not None:
         return forward
     smoothing = getattr(layer, "pre_quant_scale", None)
     values = x.local if smoothing is None else x.local * smoothing.to(x.local)
