@@ -18,7 +18,7 @@ test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 soak: .venv/installed
-	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/test_soak.py
+	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/parallel/client/test_soak.py
 
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py

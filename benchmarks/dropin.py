@@ -79,7 +79,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--repeats", type=int, default=7)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
-    parser.add_argument("--steps", type=int, default=8 if CUDA else 3)
+    parser.add_argument("--steps", type=int, default=8 if CUDA else 4)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--guided", action="store_true")
     parser.add_argument("--limit", type=float, default=180, help="seconds that one job may take")

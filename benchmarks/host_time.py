@@ -41,14 +41,13 @@ def stock_and_split():
     stock = load("Flux", config).model.diffusion_model
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
-    forward, groups = ours("worker.comfyui.forward"), ours("context.exchange").Groups()
-    mine = groups.mine
-    groups.mine = lambda ranks, backend=None: mine(ranks)
+    forward = ours("worker.comfyui.forward")
+    groups = ours("context.exchange").Groups(0, 2, ours("context.links.distributed").DistributedLink())
     team = groups.team(ours("common.layout").Layout((0, 1), ulysses=2))
     meeting = ours("worker.comfyui.meeting").Meeting(team.host, torch.device("cpu"), lambda: False)
     opening = ours("common.messages").OpenModel("", "", None, False, True, "", {})
     held = ours("worker.comfyui.held").Held(opening, ((load, ("Flux", config)), torch.float32, None))
-    runner, company = forward.Runner(held, torch.device("cpu"), lambda: None), forward.Company(team, team.host, meeting)
+    runner, company = forward.Runner(held, torch.device("cpu"), lambda: None), forward.Company(team, meeting)
 
     def split():
         call = forward.Invocation(None, arguments, {"transformer_options": (options := {})}, options, [], None, None)

@@ -8,7 +8,7 @@ Only the one-card time is fitted. The links are assumed.
 from dataclasses import replace
 
 from comfyui_lockstep import Parallel
-from comfyui_lockstep.parallel.client.cost import Hardware, choose_layouts, step_seconds
+from comfyui_lockstep.parallel.client.cost import Costs, Hardware, choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.common.work import Link, Work
 from comfyui_lockstep.parallel.families import FAMILIES
@@ -29,8 +29,8 @@ def seconds(count, flops, link, layout=None):
     """With a layout, nothing overlaps."""
     shape = replace(SHAPE, beside=0) if layout else SHAPE
     hardware = Hardware((flops,) * count, ("",) * count, link, link)
-    layout = layout or choose_layouts(Parallel(), [WORK], SHAPE, 2, hardware, fewer=False)[0]
-    return WORK.steps * step_seconds(layout, WORK, shape, 2, hardware)
+    layout = layout or choose_layouts(Parallel(), [WORK], Costs(SHAPE, 2, hardware), fewer=False)[0]
+    return WORK.steps * Costs(shape, 2, hardware).step_seconds(layout, WORK)
 
 
 if __name__ == "__main__":

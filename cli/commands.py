@@ -3,7 +3,6 @@
 import sys
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import PIL.Image
 import PIL.ImageOps
@@ -13,6 +12,7 @@ from ..parallel.client import generate as route
 from ..parallel.client.check import TOLERANCE, compare_demo, run_check
 from ..parallel.client.engine import ENGINE, resolve_devices
 from ..parallel.common.errors import InputError, LockstepError
+from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import Parallel, Pipeline
 from ..parallel.common.watcher import Watcher
 from ..parallel.families.catalog import folder_family
@@ -25,7 +25,7 @@ _DEMO = ("a red circle", "a green square", "a blue triangle", "a yellow square",
 
 class _Bars(Watcher):
     def __init__(self) -> None:
-        self._bar: Any = None
+        self._bar: tqdm | None = None
 
     def progress(self, phase: str, done: int, total: int) -> None:
         if self._bar is None or self._bar.desc != phase:
@@ -45,7 +45,7 @@ def _picture(path: str) -> PIL.Image.Image:
         raise InputError(f"The image {path} cannot be opened: {error}") from None
 
 
-def _job(arguments: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]]:
+def _job(arguments: Keywords) -> tuple[Pipeline, Keywords]:
     parallel = Parallel(
         **{field.name: arguments.pop(field.name) for field in fields(Parallel) if field.name in arguments}
     )
@@ -55,7 +55,7 @@ def _job(arguments: dict[str, Any]) -> tuple[Pipeline, dict[str, Any]]:
     return pipeline, arguments | dict(zip(("width", "height"), size, strict=False)) | {"images": images}
 
 
-def generate(arguments: dict[str, Any]) -> None:
+def generate(arguments: Keywords) -> None:
     output, bars = arguments.pop("output"), _Bars()
     pipeline, settings = _job(arguments)
     video = folder_family(find_folder(pipeline.model, lambda done, total: bars.progress("download", done, total))).video
@@ -65,16 +65,17 @@ def generate(arguments: dict[str, Any]) -> None:
     print("Saved", *files.save(route.generate(pipeline, watcher=bars, engine=ENGINE, **settings), path))
 
 
-def plan(arguments: dict[str, Any]) -> None:
+def plan(arguments: Keywords) -> None:
     if cards := imagined_cards(arguments.get("devices", "")):
         del arguments["devices"]
     print(describe_plan(*_job(arguments), cards))
 
 
-def demo(arguments: dict[str, Any]) -> None:
+def demo(arguments: Keywords) -> None:
     path = files.prepare(Path(arguments["output"]), video=False)
     devices = resolve_devices(Parallel(arguments["devices"] or "auto"))
-    devices *= 2 if len(devices) == 1 and not arguments["devices"] else 1
+    if len(devices) == 1 and not arguments["devices"]:
+        devices = (*devices, *devices)  # two ranks on the one card
     alone, together = compare_demo([Parallel(",".join(devices), cfg_parallel="off")], _DEMO, ENGINE)
     difference = (alone.images - together.images).abs()
     rows = {
@@ -88,7 +89,7 @@ def demo(arguments: dict[str, Any]) -> None:
         raise LockstepError("That is not the one-rank result. Run: lockstep check")
 
 
-def check(arguments: dict[str, Any]) -> None:
+def check(arguments: Keywords) -> None:
     report, good = run_check(arguments["devices"], ENGINE)
     print(report)
-    sys.exit(not good)
+    sys.exit(0 if good else 1)

@@ -5,7 +5,6 @@ import logging
 import re
 import sys
 from dataclasses import fields
-from typing import Any
 
 from ..parallel.common import specs
 from ..parallel.common.dependencies import check_dependencies
@@ -27,11 +26,14 @@ def _lora(text: str) -> specs.Lora:
     return specs.Lora(match[1], float(match[2] or 1), match[3] or "all")
 
 
-def _add_fields(parser: argparse.ArgumentParser, title: str, spec: Any) -> None:
+def _add_fields(parser: argparse.ArgumentParser, title: str, spec: type[specs.Parallel | specs.Request]) -> None:
     group = parser.add_argument_group(title)
     for field in (field for field in fields(spec) if field.name not in _BY_HAND):
-        kind: Any = {"action": "store_true"} if field.default is False else {"type": type(field.default)}
-        group.add_argument(f"--{field.name.replace('_', '-')}", default=argparse.SUPPRESS, **kind)
+        flag = f"--{field.name.replace('_', '-')}"
+        if field.default is False:
+            group.add_argument(flag, default=argparse.SUPPRESS, action="store_true")
+        else:
+            group.add_argument(flag, default=argparse.SUPPRESS, type=type(field.default))
 
 
 def _add_job(parser: argparse.ArgumentParser) -> None:

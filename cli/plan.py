@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import psutil
 import torch
@@ -12,6 +11,7 @@ from ..parallel.client.engine import resolve_devices
 from ..parallel.client.generate import Outline
 from ..parallel.client.planner import GB, Job, Machine, Plan, capped, make_plan
 from ..parallel.common.errors import InputError
+from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import MAX_RANKS, Pipeline
 from ..parallel.files.folder import find_folder
 from .single_file import file_job
@@ -31,7 +31,7 @@ def imagined_cards(text: str) -> list[float]:
     return cards
 
 
-def plan_for(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -> tuple[Job, Machine, Plan]:
+def plan_for(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> tuple[Job, Machine, Plan]:
     if cards:
         devices, budgets = [f"{size:g} GB card {n}" for n, size in enumerate(cards)], [s * GB - _CONTEXT for s in cards]
     else:
@@ -54,7 +54,7 @@ def _free(device: str) -> float:
     return psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
-def describe_plan(pipeline: Pipeline, settings: dict[str, Any], cards: list[float]) -> str:
+def describe_plan(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> str:
     job, machine, plan = plan_for(pipeline, settings, cards)
     lines = [f"{job.name}, weights: {plan}"]
     lines += [f"{w.name}: {w.tokens:,} tokens, {layout}" for w, layout in zip(job.works, plan.layouts, strict=True)]

@@ -1,14 +1,13 @@
 """Describes a single file of the drop-in route to the planner, from its header alone and without ComfyUI."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from ..parallel.client.any_model import Weight, job_for
 from ..parallel.client.planner import Job
 from ..parallel.common.errors import InputError
+from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import Pipeline, Request
 from ..parallel.common.work import Work
 from ..parallel.families import FAMILIES
@@ -26,7 +25,7 @@ _USUAL_TOKEN, _LTX_TOKEN = (4, 16), (8, 32)  # frames in a token, and its side i
 _QUANTIZED_BYTES = {"fp8": 1, "nf4": 9 / 16}  # of a value
 
 
-def file_job(pipeline: Pipeline, path: Path, dtype: str, settings: Mapping[str, Any]) -> Job:
+def file_job(pipeline: Pipeline, path: Path, dtype: str, settings: Keywords) -> Job:
     itemsize = TORCH_DTYPES[dtype].itemsize
     weights = _weights(Checkpoint([path]), _QUANTIZED_BYTES.get(pipeline.quantize, itemsize))
     if not any(len(weight.shape) == 2 for weight in weights.values()) or any("lora" in name for name in weights):

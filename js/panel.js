@@ -7,25 +7,46 @@ const STATES = {
   idle: "The workers are waiting for a job.",
 };
 const ACTIONS = [
-  ["check", "Check", "Checking…", "Run the demo model on one rank and on all, and compare the results."],
-  ["unload", "Unload", "Unloading…", "Free the workers' weights once the running job has ended."],
-  ["stop", "Stop", "Stopping…", "End the workers at once. A running job fails."],
+  {
+    action: "check",
+    label: "Check",
+    waiting: "Checking…",
+    title: "Run the demo model on one rank and on all, and compare the results.",
+  },
+  {
+    action: "unload",
+    label: "Unload",
+    waiting: "Unloading…",
+    title: "Free the workers' weights once the running job has ended.",
+  },
+  { action: "stop", label: "Stop", waiting: "Stopping…", title: "End the workers at once. A running job fails." },
 ];
 
+/** An element from a selector such as "p.quiet". */
 function text(selector, content = "") {
   const [tag, className = ""] = selector.split(".");
-  return Object.assign(document.createElement(tag), { className, textContent: content });
+  const element = document.createElement(tag);
+  element.className = className;
+  element.textContent = content;
+  return element;
 }
 
+/** The children may be elements or lists of them. */
 function box(selector, ...children) {
   const element = text(selector);
-  children.flat().forEach((child) => child && element.appendChild(child));
+  for (const child of children.flat()) {
+    element.appendChild(child);
+  }
   return element;
 }
 
 const section = (name, title, ...children) => box(`section.${name}`, text("h3", title), ...children);
 const row = (left, right) => box("div.row", text("span", left), text("span.quiet", right));
-const size = (bytes) => (bytes < 2 ** 30 ? `${(bytes / 2 ** 20).toFixed(1)} MB` : `${(bytes / 2 ** 30).toFixed(1)} GB`);
+
+function size(bytes) {
+  const megabytes = bytes / 2 ** 20;
+  return megabytes < 1024 ? `${megabytes.toFixed(1)} MB` : `${(megabytes / 1024).toFixed(1)} GB`;
+}
 
 function inColour(element, rank) {
   element.style.setProperty("--rank", `hsl(${205 + rank * 137} 60% 50%)`);
@@ -58,41 +79,67 @@ function drawStage({ name, layout, branches, bytes }) {
   return box("div.stage", row(name, layout), rows, text("p.quiet", `${caption} ${sent}`));
 }
 
-function drawJob({ model, placement, stages, seconds, notes }) {
-  const total = seconds.reduce((sum, [, time]) => sum + time, 0);
+function drawPhases(seconds) {
+  let total = 0;
+  for (const [, time] of seconds) {
+    total += time;
+  }
   const phases = seconds.map(([phase, time]) => box("div.phase", row(phase, `${time.toFixed(2)} s`), bar(time / total)));
-  return [
-    section("layout", "Layout", text("p", model), text("p.quiet", `Weights: ${placement}`), stages.map(drawStage)),
-    section("times", `Last job: ${total.toFixed(1)} s`, phases),
-    notes.length > 0 && section("notes", "Notes", ...notes.map((note) => text("p", note))),
-  ];
+  return section("times", `Last job: ${total.toFixed(1)} s`, phases);
 }
 
-function button([action, label, waiting, title], act, output) {
-  const element = Object.assign(text("button", label), { title });
+function drawJob({ model, placement, stages, seconds, notes }) {
+  const weights = text("p.quiet", `Weights: ${placement}`);
+  const sections = [section("layout", "Layout", text("p", model), weights, stages.map(drawStage)), drawPhases(seconds)];
+  if (notes.length > 0) {
+    const lines = notes.map((note) => text("p", note));
+    sections.push(section("notes", "Notes", lines));
+  }
+  return sections;
+}
+
+function drawStatus({ transport, ranks, job, error }) {
+  const sections = [];
+  if (error) {
+    sections.push(section("error", "Last error", text("p", error)));
+  }
+  if (ranks.length > 0) {
+    sections.push(section("ranks", `Ranks, on ${transport}`, ranks.map(drawRank)));
+  }
+  if (job) {
+    sections.push(...drawJob(job));
+  }
+  return sections;
+}
+
+function button({ action, label, waiting, title }, act, output) {
+  const element = text("button", label);
+  element.title = title;
   element.onclick = async () => {
-    Object.assign(element, { disabled: true, textContent: waiting });
+    element.disabled = true;
+    element.textContent = waiting;
     output.textContent = await act(action).catch((error) => error.message);
-    Object.assign(element, { disabled: false, textContent: label });
+    element.disabled = false;
+    element.textContent = label;
   };
   return element;
 }
 
 /** `act` sends a button's action to the server, and gives the text to show. */
 export function createPanel(act) {
-  const [state, hint, output, body] = ["span.state", "p.quiet", "pre", "div"].map((selector) => text(selector));
-  const buttons = box("div.buttons", ...ACTIONS.map((action) => button(action, act, output)));
-  const element = box("div.lockstep", box("div.row", text("h2", "Lockstep"), state), hint, buttons, output, body);
+  const state = text("span.state");
+  const hint = text("p.quiet");
+  const output = text("pre");
+  const body = text("div");
+  const heading = box("div.row", text("h2", "Lockstep"), state);
+  const buttons = ACTIONS.map((action) => button(action, act, output));
+  const element = box("div.lockstep", heading, hint, box("div.buttons", buttons), output, body);
 
-  function show({ state: now, transport, ranks, job, error }) {
-    state.textContent = state.dataset.state = now;
-    hint.textContent = STATES[now];
-    const sections = [
-      error && section("error", "Last error", text("p", error)),
-      ranks.length > 0 && section("ranks", `Ranks, on ${transport}`, ranks.map(drawRank)),
-      ...(job ? drawJob(job) : []),
-    ];
-    body.replaceChildren(...sections.filter(Boolean));
+  function show(status) {
+    state.textContent = status.state;
+    state.dataset.state = status.state;
+    hint.textContent = STATES[status.state];
+    body.replaceChildren(...drawStatus(status));
   }
   return { element, show };
 }

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..parallel.common import specs
 from . import sidebar
-from .inputs import CATEGORY, choice, number, value
+from .inputs import CATEGORY, Inputs, choice, number, value
 
 
 class LockstepParallelConfig:
@@ -15,7 +15,7 @@ class LockstepParallelConfig:
     FUNCTION = "configure"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         ranks = specs.MAX_RANKS
         return {
             "required": {
@@ -46,6 +46,11 @@ class LockstepParallelConfig:
                 ),
                 "memory_gb": number(
                     0.0, 0, 4096, "Plan with at most this much memory for a rank. 0 is all that is free.", advanced=True
+                ),
+                "transport": choice(
+                    specs.TRANSPORTS,
+                    "The link between ranks. auto takes the fastest that works.",
+                    advanced=True,
                 ),
             },
             "hidden": {"node": "UNIQUE_ID"},

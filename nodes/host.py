@@ -9,12 +9,17 @@ import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ..parallel.client.engine import ENGINE
 from ..parallel.common.dependencies import check_dependencies
 from ..parallel.common.errors import Cancelled, InputError
 from ..parallel.common.watcher import Watcher
+
+if TYPE_CHECKING:
+    from latent_preview import LatentPreviewer
+    from torch import Tensor
+
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +35,11 @@ def _listing(kind: str) -> dict[str, Path]:
         for folder, children, files in os.walk(root, followlinks=True):
             if kind != "diffusers":
                 paths = [Path(folder, f) for f in files if f.lower().endswith((".safetensors", ".sft", ".gguf"))]
-            elif paths := [Path(folder)] * ("model_index.json" in files):
+            elif "model_index.json" in files:
+                paths = [Path(folder)]
                 children.clear()
+            else:
+                continue
             found = {os.path.relpath(path, root): path for path in paths} | found
     return found
 
@@ -57,7 +65,7 @@ class HostWatcher(Watcher):
         import comfy.utils
 
         self._management, self._sampling, self._bar = comfy.model_management, sampling, comfy.utils.ProgressBar(1)
-        self._previewers: dict[str, Any] = {}
+        self._previewers: dict[str, LatentPreviewer | None] = {}
         self.wants_previews = comfy.cli_args.args.preview_method.value != "none"
 
     def cancelled(self) -> bool:
@@ -66,14 +74,14 @@ class HostWatcher(Watcher):
     def progress(self, phase: str, done: int, total: int) -> None:
         self._bar.update_absolute(done, total)
 
-    def preview(self, latents: Any, latent_format: str) -> None:
+    def preview(self, latents: "Tensor", latent_format: str) -> None:
         if latent_format not in self._previewers:
             self._previewers[latent_format] = self._previewer(latents.shape[1], latent_format)
         if previewer := self._previewers[latent_format]:
             image = previewer.decode_latent_to_preview_image("JPEG", latents.to(self._management.get_torch_device()))
             self._bar.update_absolute(self._bar.current, self._bar.total, image)
 
-    def _previewer(self, channels: int, latent_format: str) -> Any:
+    def _previewer(self, channels: int, latent_format: str) -> "LatentPreviewer | None":
         import comfy.latent_formats
         import latent_preview
 

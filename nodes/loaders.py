@@ -2,13 +2,12 @@
 
 import logging
 from dataclasses import replace
-from typing import Any
 
 from ..parallel.common import specs
 from ..parallel.common.errors import InputError
 from ..parallel.files import folder
 from . import host
-from .inputs import CATEGORY, PARALLEL, PIPELINE, choice, number, value
+from .inputs import CATEGORY, PARALLEL, PIPELINE, Inputs, choice, number, value
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +20,7 @@ class LockstepLoadPipeline:
     FUNCTION = "load"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {
                 "model": choice(["demo", *host.names("diffusers")], "A folder in models/diffusers. demo needs none."),
@@ -58,7 +57,7 @@ class LockstepLoadLora:
     FUNCTION = "load"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {
                 "pipeline": PIPELINE,

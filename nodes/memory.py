@@ -5,7 +5,6 @@ needs room, the ranks on its card free what it asks for. On Unload Models or /fr
 """
 
 from collections.abc import Mapping
-from typing import Any
 
 import comfy.model_management as management
 import torch
@@ -28,15 +27,15 @@ class _PoolPatcher(ModelPatcher):
 
     model_size = loaded_size
 
-    def current_loaded_device(self) -> Any:
+    def current_loaded_device(self) -> torch.device:
         return self.load_device
 
-    def partially_load(self, *args: Any, **kwargs: Any) -> int:
+    def partially_load(self, device: torch.device, memory: float = 0, force_patch_weights: bool = False) -> int:
         return 0
 
     partially_unload = partially_load
 
-    def detach(self, unpatch_all: bool = True) -> Any:
+    def detach(self, unpatch_all: bool = True) -> torch.nn.Module:
         return self.model
 
 
@@ -54,7 +53,7 @@ class _PoolEntry(management.LoadedModel):
 _PATCHER = _PoolPatcher(LockstepPool(), management.get_torch_device(), torch.device("cpu"))
 
 
-def _entries() -> list[Any]:
+def _entries() -> list[management.LoadedModel]:
     return [loaded for loaded in management.current_loaded_models if loaded.model is _PATCHER]
 
 

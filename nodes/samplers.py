@@ -1,14 +1,26 @@
 """The pipeline route's samplers."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypedDict
 
 from ..parallel.common import specs
 from ..parallel.common.errors import InputError
+from ..parallel.common.loose import Keywords
 from ..parallel.common.report import Result
 from . import host
-from .inputs import CATEGORY, PIPELINE, Input, choice, number, socket, value
+from .inputs import CATEGORY, PIPELINE, Input, Inputs, choice, number, socket, value
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
 
 _NO_LORA = "none"
+
+
+class Audio(TypedDict):
+    """ComfyUI's AUDIO."""
+
+    waveform: "Tensor"
+    sample_rate: int
 
 
 def _text_and_size(width: int, height: int) -> dict[str, Input]:
@@ -29,7 +41,7 @@ def _sampling(steps: int, cfg: float) -> dict[str, Input]:
     }
 
 
-def _sample(pipeline: specs.Pipeline, video: bool, settings: dict[str, Any]) -> Result:
+def _sample(pipeline: specs.Pipeline, video: bool, settings: Keywords) -> Result:
     batches = [settings.pop(name, None) for name in ("image", "image2", "image3")]
     if any(batch is not None and len(batch) != 1 for batch in batches):
         raise InputError("An image input holds a batch. Pick one image with ImageFromBatch.")
@@ -47,7 +59,7 @@ class LockstepImageSampler:
     FUNCTION = "sample"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": _text_and_size(1024, 1024)
             | {"batch_size": number(1, 1, specs.MAX_BATCH, "How many images to make.")}
@@ -77,7 +89,7 @@ class LockstepImageSampler:
             },
         }
 
-    def sample(self, pipeline: specs.Pipeline, **settings: Any) -> tuple[Any, dict[str, Any]]:
+    def sample(self, pipeline: specs.Pipeline, **settings: Any) -> tuple["Tensor", dict[str, "Tensor"]]:
         result = _sample(pipeline, False, settings)
         return result.images, {"samples": result.latents}
 
@@ -92,7 +104,7 @@ class LockstepVideoSampler:
     FUNCTION = "sample"
 
     @classmethod
-    def INPUT_TYPES(cls) -> dict[str, Any]:
+    def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": _text_and_size(768, 512)
             | {
@@ -117,9 +129,11 @@ class LockstepVideoSampler:
             },
         }
 
-    def sample(self, pipeline: specs.Pipeline, stage2_lora: str = _NO_LORA, **settings: Any) -> tuple[Any, Any, float]:
+    def sample(
+        self, pipeline: specs.Pipeline, stage2_lora: str = _NO_LORA, **settings: Any
+    ) -> tuple["Tensor", Audio | None, float]:
         if stage2_lora != _NO_LORA:
             settings["stage2_lora"] = specs.Lora(str(host.find("loras", stage2_lora)))
         result = _sample(pipeline, True, settings)
-        audio = None if result.audio is None else {"waveform": result.audio[None], "sample_rate": result.sample_rate}
+        audio = None if result.audio is None else Audio(waveform=result.audio[None], sample_rate=result.sample_rate)
         return result.images, audio, result.fps

@@ -76,6 +76,13 @@ LAYOUTS = {
 }
 # The variants share their families' sharding, so one layout for each rank count covers every scheme.
 MATRIX = [*product(BASE, LAYOUTS), *product(VARIANTS, ("1", "2-cfg", "3-ulysses", "4-ring2-ulysses2"))]
+# The jobs in host/bench.py.
+DROP_IN = (
+    *("flux", "schnell", "kontext", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
+    *("wan", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v", "ltx2_guides"),
+    *("minimax_h3", "krea2", "flux2", "wan_vace", "wan_animate", "wan_first_last", "wan_causal"),
+    *("hunyuan_video15", "chroma", "anima", "sdxl"),
+)
 
 
 class Jobs:

@@ -22,7 +22,7 @@ needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and 
 
 
 def _places():
-    from comfyui_lockstep.parallel.context import attention, exchange, sharding
+    from comfyui_lockstep.parallel.context import attention, exchange, streams
     from comfyui_lockstep.parallel.worker import denoiser, link, pipeline_calls, placement, residents, service
 
     return {
@@ -30,7 +30,7 @@ def _places():
         "link": (link, "check_link"),
         "encode": (residents.Residents, "open"),
         "load": (placement, "_install"),
-        "sample": (sharding._Forward, "attend"),
+        "sample": (streams.Streams, "attend"),
         "bind": (denoiser.Denoiser, "bind"),
         "decode": (pipeline_calls, "decode_share"),
         "exchange": (exchange.Group, "exchange"),

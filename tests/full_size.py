@@ -8,13 +8,13 @@ import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import lru_cache
-from unittest import mock
 
 import diffusers as d
 import sparse
 import torch
 import torch.distributed as dist
 from comfyui_lockstep.parallel.context.exchange import Group, Groups
+from comfyui_lockstep.parallel.context.links.distributed import DistributedLink
 from comfyui_lockstep.parallel.worker.components import Components
 from comfyui_lockstep.parallel.worker.decode import decode_share
 from comfyui_lockstep.parallel.worker.denoiser import Denoiser
@@ -168,11 +168,6 @@ class Peak(TorchDispatchMode):
                     self.set(id(storage), storage.nbytes())
         return out
 
-    def resizing(self):
-        """FSDP frees and refills its buffers by resizing their storage."""
-        resize = torch.UntypedStorage.resize_
-        return mock.patch.object(torch.UntypedStorage, "resize_", lambda s, n: (self.set(id(s), n), resize(s, n))[1])
-
 
 class _FusedAttention(torch.overrides.TorchFunctionMode):
     """Without a card to ask, SDPA falls back on plain matrix products. With one, it takes a fused kernel."""
@@ -187,19 +182,15 @@ class _FusedAttention(torch.overrides.TorchFunctionMode):
 @contextmanager
 def _one_rank_of(count):
     dist.init_process_group("fake", rank=count - 1, world_size=count, store=FakeStore())
-    # FSDP orders its work with streams, which a machine without a card lacks. The CPU's do nothing.
-    names = ("Stream", "Event", "stream", "current_stream", "set_device")
-    stand_ins = {name: getattr(torch.cpu, name) for name in names} | {"current_device": lambda: 0}
     try:
-        with mock.patch.multiple(torch.cuda, **stand_ins):
-            yield
+        yield _Groups(count - 1, count, DistributedLink())
     finally:
         dist.destroy_process_group()
 
 
 class _Groups(Groups):
-    def mine(self, groups, backend=None):
-        return Group(1, 0, self.traffic) if backend else super().mine(groups)
+    def mine(self, groups, on_host=False):
+        return Group(1, 0, self.traffic) if on_host else super().mine(groups)
 
 
 @lru_cache(maxsize=1)
@@ -212,20 +203,17 @@ def run(name, outline, plan, peak=None):
     family, model = outline.family, replace(outline.model("transformer", "bf16"), placement=plan.placement)
     parts = Components(outline.folder, torch.bfloat16, "none", CUDA, lambda: 0)
     (denoiser, mode), inputs = _unloaded(model), encoded(name, outline)
-    with _one_rank_of(len(plan.working)), torch.no_grad(), ExitStack() as tracking:
-        groups = _Groups()
+    with _one_rank_of(len(plan.working)) as groups, torch.no_grad(), ExitStack() as tracking:
         teams = [groups.team(layout) for layout in plan.layouts]
-        mesh = dist.DeviceMesh.from_group(dist.group.WORLD, "cuda")
-        tracking.enter_context(mock.patch.object(dist.DeviceMesh, "from_group", lambda *_: mesh))
         with mode:
             inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(CUDA), inputs)
         steps = family.stages(parts, outline.request, inputs)
-        for context in (mode, _FusedAttention(), *((peak, peak.resizing()) if peak else ())):
+        for context in (mode, _FusedAttention(), *((peak,) if peak else ())):
             tracking.enter_context(context)
         if not denoiser.tokens:  # it has never run
             for stored in denoiser.source.weights.values():
                 stored.tensors.update({k: torch.empty(t.shape, dtype=t.dtype) for k, t in stored.tensors.items()})
-            denoiser.load(None, lambda: None)
+            denoiser.load(groups.everyone(), None, lambda: None)
         latents = inputs["latents"]
         for stage, team in zip(steps, teams, strict=True):
             if stage.entering == "upsample":

@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from cases import CASES, LAYOUTS, MATRIX
-from test_dropin import JOBS
+from cases import CASES, DROP_IN, LAYOUTS, MATRIX
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -37,7 +36,7 @@ ROWS = {
 def backed(column, cases, jobs):
     layouts = {case: [LAYOUTS[layout][1] for tested, layout in MATRIX if tested == case] for case in cases}
     if column == "Drop-in":
-        return set(jobs) <= set(JOBS)
+        return set(jobs) <= set(DROP_IN)
     if column == "CFG parallel":
         guided = [case for case in cases if CASES[case][2].get("cfg", 1) != 1]
         return guided and all(any(x.get("cfg_parallel") == "on" for x in layouts[case]) for case in guided)

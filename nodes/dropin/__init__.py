@@ -1,7 +1,7 @@
 """The drop-in route's nodes. The modules beside this one lean on ComfyUI's internals, and are imported only when a
 node runs, so a ComfyUI that has changed them breaks nothing else."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from ...parallel.client.engine import resolve_devices
 from ...parallel.common.dependencies import check_dependencies
@@ -11,12 +11,16 @@ from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from .. import host
 from ..inputs import CATEGORY, PARALLEL, Inputs, choice, socket
 
+if TYPE_CHECKING:
+    from comfy.model_patcher import ModelPatcher
+    from comfy.sd import CLIP, VAE
+
+
 TESTED_WITH = "0.33.0"
 _WEIGHT_DTYPES = ("default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2")
-Model = Any  # ComfyUI's MODEL
 
 
-def spread(model: Model, parallel: Parallel | None) -> Model:
+def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
     """A clone of the MODEL that samplers run on the pool."""
     check_dependencies()
     parallel = parallel or Parallel()
@@ -40,7 +44,7 @@ def spread(model: Model, parallel: Parallel | None) -> Model:
     return model
 
 
-def _load_diffusion_model(path: str, weight_dtype: str) -> Model:
+def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
     """As ComfyUI's own Load Diffusion Model does, and GGUF files too."""
     import comfy.sd
     import torch
@@ -69,7 +73,7 @@ class LockstepParallelModel:
             "optional": {"parallel": PARALLEL},
         }
 
-    def spread(self, model: Model, parallel: Parallel | None = None) -> tuple[Model]:
+    def spread(self, model: "ModelPatcher", parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
         return (spread(model, parallel),)
 
 
@@ -91,7 +95,7 @@ class LockstepLoadDiffusionModel:
             "optional": {"parallel": PARALLEL},
         }
 
-    def load(self, unet_name: str, weight_dtype: str, parallel: Parallel | None = None) -> tuple[Model]:
+    def load(self, unet_name: str, weight_dtype: str, parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
         path = str(host.find("diffusion_models", unet_name))
         return (spread(_load_diffusion_model(path, weight_dtype), parallel),)
 
@@ -109,7 +113,7 @@ class LockstepLoadCheckpoint:
             "optional": {"parallel": PARALLEL},
         }
 
-    def load(self, ckpt_name: str, parallel: Parallel | None = None) -> tuple[Model, Any, Any]:
+    def load(self, ckpt_name: str, parallel: Parallel | None = None) -> tuple["ModelPatcher", "CLIP", "VAE"]:
         import comfy.sd
         import folder_paths
 

@@ -12,9 +12,9 @@ from typing import Any
 import folder_paths
 from torch import nn
 
+from ...parallel.common.patcher import Edit
 from ...parallel.common.survey import attributes
 
-Edit = tuple[Any, str, Any]  # a layer, class or Python module; the name of an attribute; and its value
 _ALWAYS_USED = ("comfy.ops", "comfy.lora", "comfy.ldm.modules.attention")
 _HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 SEAM = "_compiled_call_impl"  # torch calls this attribute, if a module has it, in place of its hooks and forward
@@ -60,7 +60,10 @@ def edits_to_code(layers: Mapping[str, nn.Module]) -> list[Edit]:
     kinds = {type(layer) for name, layer in layers.items() if name.startswith("diffusion_model")}
     classes = {base for kind in kinds for base in kind.__mro__ if base.__module__.startswith("comfy.")}
     modules = {sys.modules[name] for name in (*_ALWAYS_USED, *(kind.__module__ for kind in classes))}
-    owners = [*modules, *(kind for kind in classes if "<locals>" not in kind.__qualname__)]
+    owners: list[type | types.ModuleType] = [
+        *modules,
+        *(kind for kind in classes if "<locals>" not in kind.__qualname__),
+    ]
     return [(owner, name, value) for owner in owners for name, value in vars(owner).items() if is_foreign(value)]
 
 

@@ -3,6 +3,7 @@
 The workers get this module as they get any pack's loader.
 """
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,14 @@ import comfy.sd
 import comfy.utils
 import torch
 import torch.nn.functional as F
+from comfy.hooks import HookGroup
 from comfy.model_management import cast_to
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
 from ...parallel.common.errors import InputError
+from ...parallel.common.loose import Options
+from ...parallel.common.patcher import WeightPatch, WeightPatches
 from ...parallel.common.survey import find_blocks
 from ...parallel.files.checkpoint import Checkpoint
 from ...parallel.files.gguf import check_kind, dequantize
@@ -26,10 +30,15 @@ from ...parallel.files.gguf import check_kind, dequantize
 class Operations(comfy.ops.manual_cast):
     class Linear(comfy.ops.manual_cast.Linear):
         ggml = ""  # GGUF's type, if the weight is packed
-        lora: tuple[str, Any] = "", ()  # the weight's key and its patches
+        lora: tuple[str, Sequence[WeightPatch]] = "", ()  # the weight's key and its patches
 
         def __init__(
-            self, in_features: int, out_features: int, bias: bool = True, device: Any = None, dtype: Any = None
+            self,
+            in_features: int,
+            out_features: int,
+            bias: bool = True,
+            device: torch.device | None = None,
+            dtype: torch.dtype | None = None,
         ) -> None:
             nn.Linear.__init__(self, in_features, out_features, bias, "meta", dtype)
 
@@ -53,7 +62,8 @@ class Operations(comfy.ops.manual_cast):
             if not self.ggml:
                 return super().forward(x)
             comfy.ops.run_every_op()
-            weight, (key, patches) = self.convert_weight(cast_to(self.weight, None, x.device)).to(x.dtype), self.lora
+            key, patches = self.lora
+            weight = self.convert_weight(cast_to(self.weight, None, x.device)).to(x.dtype)
             weight = comfy.lora.calculate_weight(patches, weight, key, x.dtype)
             for function in self.weight_function:
                 weight = weight if getattr(function, "is_lowvram_patch", False) else function(weight)
@@ -66,12 +76,12 @@ class Operations(comfy.ops.manual_cast):
 class Patcher(ModelPatcher):
     """LoRAs cannot be merged into packed weights, so their layers apply them after dequantising."""
 
-    def _packed_layer(self, key: str) -> Any:
+    def _packed_layer(self, key: str) -> Operations.Linear | None:
         name, _, leaf = key.rpartition(".")
         layer = self.model.get_submodule(name)
         return layer if leaf == "weight" and isinstance(layer, Operations.Linear) and layer.ggml else None
 
-    def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Any:
+    def patch_weight_to_device(self, key: str, *args: Any, **kwargs: Any) -> Tensor | None:
         layer = self._packed_layer(key)
         return super().patch_weight_to_device(key, *args, **kwargs) if layer is None else layer.weight
 
@@ -79,30 +89,32 @@ class Patcher(ModelPatcher):
         self._hand_out({})
         super().load(*args, **kwargs)
 
-    def patch_hooks(self, hooks: Any) -> None:
+    def patch_hooks(self, hooks: HookGroup | None) -> None:
         super().patch_hooks(hooks)
         self._hand_out(self.get_combined_hook_patches(hooks))
 
     def patch_hook_weight_to_device(
-        self, hooks: Any, combined_patches: Any, key: str, *args: Any, **kwargs: Any
+        self, hooks: HookGroup, combined_patches: WeightPatches, key: str, *args: Any, **kwargs: Any
     ) -> None:
         if self._packed_layer(key) is None:
             super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
 
-    def _hand_out(self, hooked: dict[str, list[Any]]) -> None:
+    def _hand_out(self, hooked: WeightPatches) -> None:
         for name, layer in self.model.named_modules():
-            if self._packed_layer(key := f"{name}.weight") is not None:
+            key = f"{name}.weight"
+            if self._packed_layer(key) is not None:
                 layer.lora = key, [*self.patches.get(key, ()), *hooked.get(key, ())]
 
 
-def load_gguf(path: str, model_options: dict[str, Any], disable_dynamic: bool = False) -> Patcher:
+def load_gguf(path: str, model_options: Options, disable_dynamic: bool = False) -> Patcher:
     """Never with dynamic VRAM, which knows only safetensors files."""
     checkpoint = Checkpoint([Path(path)])
     weights = dict(checkpoint.tensors)
     for key, (kind, shape) in checkpoint.ggml.items():
         check_kind(kind)
-        stand_in: Any = torch.zeros((), dtype=torch.bfloat16).expand(shape)  # ComfyUI's detection reads shapes
-        stand_in.packed, weights[key] = (weights[key], kind), stand_in
+        stand_in = torch.zeros((), dtype=torch.bfloat16).expand(shape)  # ComfyUI's detection reads shapes
+        vars(stand_in)["packed"] = weights[key], kind
+        weights[key] = stand_in
     prefix = comfy.model_detection.unet_prefix_from_state_dict(weights)
     weights = comfy.utils.state_dict_prefix_replace(dict(weights), {prefix: ""}, filter_keys=True) or weights
     config = comfy.model_detection.model_config_from_unet(weights, "", metadata=checkpoint.metadata)

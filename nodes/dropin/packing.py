@@ -29,6 +29,7 @@ from ... import parallel
 from ...parallel.common.messages import Parcel
 from .foreign import home_of, is_foreign
 
+Reference = tuple[str | int | bool, ...]
 _KEPT_BYTES = 256 * 2**20
 _KEPT_OF_A_SHAPE = 4
 _WORTH_KEEPING = 256  # values
@@ -43,7 +44,9 @@ class Kept:
     """Our copy of the conditioning that the workers hold. It goes by value, for ComfyUI copies it at each step."""
 
     def __init__(self) -> None:
-        self._by_kind: dict[Any, dict[str, Tensor]] = defaultdict(dict)  # the most recently used last
+        self._by_kind: dict[tuple[torch.Size, torch.dtype, torch.device], dict[str, Tensor]] = defaultdict(
+            dict
+        )  # the most recently used last
         self._numbers = itertools.count()
         self._used: set[str] = set()
         self._new: dict[str, Tensor] = {}
@@ -84,20 +87,20 @@ class Packer(cloudpickle.Pickler):
         super().__init__(self._bytes)
         self._names = {id(layer): name for name, layer in (layers or {}).items()}
         self._device, self._kept = device, kept
-        self._references: dict[int, tuple[Any, ...]] = {}
+        self._references: dict[int, Reference] = {}
         self._tensors: dict[str, Tensor] = {}
         self._alive: list[Tensor] = []  # so that no other tensor can get one of their ids
-        self._root: Any = None
+        self._root: nn.Module | None = None  # if a whole model is being packed
         self.changing: set[int] = set()  # the ids of tensors that are new in every step
         self.helpers: dict[str, nn.Module] = {}
         self.has_foreign_code = False
 
     def pack(self, value: Any) -> Parcel:
-        self._root = value
+        self._root = value if isinstance(value, nn.Module) else None
         self.dump(value)
         return Parcel(self._bytes.getvalue(), self._tensors)
 
-    def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
+    def persistent_id(self, value: Any) -> Reference | None:
         kind = type(value)
         if kind in (Tensor, nn.Parameter):
             return self._tensor(value)
@@ -132,12 +135,12 @@ class Packer(cloudpickle.Pickler):
             own_method = getattr(type(value.__self__), value.__name__, None) is value.__func__
             if own_method and not is_foreign(value.__func__):
                 return getattr, (value.__self__, value.__name__)
-        if isinstance(value, nn.Module) and isinstance(self._root, nn.Module):
+        if isinstance(value, nn.Module) and self._root is not None:
             state = {name: item for name, item in vars(value).items() if not _LOADING_STATE.match(name)}
             return object.__new__, (type(value),), state
         return super().reducer_override(value)
 
-    def _tensor(self, tensor: Tensor) -> tuple[Any, ...]:
+    def _tensor(self, tensor: Tensor) -> Reference:
         if id(tensor) not in self._references:
             number = len(self._references)
             if self._kept and tensor.numel() >= _WORTH_KEEPING and id(tensor) not in self.changing:

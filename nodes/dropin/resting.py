@@ -6,8 +6,9 @@ that ComfyUI runs once for a prompt, such as LTX-2's connectors, still work.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 from unittest import mock
+
+from comfy.hooks import HookGroup
 
 from ...parallel.common.patcher import Patcher, limited
 
@@ -16,7 +17,7 @@ from ...parallel.common.patcher import Patcher, limited
 def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
     """The sampler batches its conditions as if the card had `free_memory`."""
 
-    def note_hooks(hooks: Any) -> None:
+    def note_hooks(hooks: HookGroup | None) -> None:
         patcher.current_hooks = hooks
 
     with (

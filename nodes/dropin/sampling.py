@@ -8,7 +8,7 @@ The MODEL carries only `Spread`, a wrapper around the whole run. All else is put
 """
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -17,11 +17,16 @@ from unittest import mock
 
 import comfy.model_management as management
 import comfy.sampler_helpers
-from comfy.patcher_extension import CallbacksMP, WrappersMP, add_wrapper_with_key, get_all_wrappers
+from comfy.model_base import BaseModel
+from comfy.model_patcher import ModelPatcher
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
+from comfy.samplers import CFGGuider
+from torch import Tensor, nn
 
 from ...parallel.client.dropin import RemoteModel, Trouble
-from ...parallel.client.engine import ENGINE, resolve_devices
+from ...parallel.client.engine import ENGINE
 from ...parallel.client.run import Run
+from ...parallel.common.loose import Function, Options
 from ...parallel.common.report import Report
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from ...parallel.common.watcher import Watcher
@@ -37,7 +42,8 @@ log = logging.getLogger(__name__)
 KEY = "lockstep"
 _COMPILE_KEY = "torch.compile"
 _MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
-Executor = Any  # ComfyUI's WrapperExecutor: calling it runs the next wrapper, or at last the wrapped function
+Conditions = list[Options]  # those of one prompt
+Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 
 
 @dataclass(frozen=True)
@@ -45,7 +51,7 @@ class Spread:
     parallel: Parallel
     origin: Origin
 
-    def __call__(self, executor: Executor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
         guider, (noise, _, _, sigmas, *_) = executor.class_obj, args
         patcher = guider.model_patcher
         report = Report(f"{type(patcher.model).__name__} ({self.origin.name(patcher)})", self.parallel)
@@ -70,16 +76,16 @@ class _Apart(Exception):
 class _Sampling(ExitStack):
     """Whatever makes the model rest or go to the workers is on this stack, so closing it gives the model back."""
 
-    def __init__(self, spread: Spread, guider: Any, work: Work, watcher: Watcher, report: Report) -> None:
+    def __init__(self, spread: Spread, guider: CFGGuider, work: Work, watcher: Watcher, report: Report) -> None:
         super().__init__()
         self._spread, self._patcher, self._work = spread, guider.model_patcher, work
         self._watcher, self._report = watcher, report
-        self.latent_shapes: list[Any] = []
+        self.latent_shapes: list[Sequence[int]] = []
         self._sender: Sender | None = None  # None while ComfyUI runs the model itself
         self._gatherer: Gatherer | None = None  # set while branches are being gathered
         self._may_gather, self._state_changes, self._checked_split = True, 0, False
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
-        self._models: list[Any] = []  # ControlNets and the like
+        self._models: list[ModelPatcher] = []  # ControlNets and the like
         self._model_options = guider.model_options  # a copy, for this run
         add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
 
@@ -89,7 +95,14 @@ class _Sampling(ExitStack):
             wrappers.pop(KEY, None)
             wrappers.pop(_COMPILE_KEY, None)
 
-    def _prepare(self, executor: Executor, patcher: Any, noise_shape: Any, conds: Any, **keywords: Any) -> Any:
+    def _prepare(
+        self,
+        executor: WrapperExecutor,
+        patcher: ModelPatcher,
+        noise_shape: Sequence[int],
+        conds: dict[str, Conditions],
+        **keywords: Options | bool,
+    ) -> Prepared:
         wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
         self._memory = {"memory_required": wanted, "minimum_memory_required": least}
         try:
@@ -111,7 +124,7 @@ class _Sampling(ExitStack):
             applying[_COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[_COMPILE_KEY]]
         return prepared
 
-    def _load_on_workers(self, noise_shape: Any, working: float) -> Sender:
+    def _load_on_workers(self, noise_shape: Sequence[int], working: float) -> Sender:
         patcher, parallel, origin = self._patcher, self._spread.parallel, self._spread.origin
         if management.in_training:
             raise Trouble("it is being trained")
@@ -124,7 +137,7 @@ class _Sampling(ExitStack):
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
         shape = self.latent_shapes[0] if len(self.latent_shapes) > 1 else noise_shape
         job = planner_job(patcher, shape, self._work, working)
-        pool = ENGINE.pool_for(resolve_devices(parallel), self._watcher, self._report)
+        pool = ENGINE.pool_for(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         with run.timed("load"):
             sender = Sender(RemoteModel.open(run, opening, origin.files, job), patcher, layers)
@@ -144,15 +157,23 @@ class _Sampling(ExitStack):
         management.load_models_gpu([self._patcher, *self._models], **self._memory)
         self._patcher.patch_hooks(hooks)
 
-    def _only_at_home(self, wrapper: Callable[..., Any], executor: Executor, *args: Any, **kwargs: Any) -> Any:
+    def _only_at_home(self, wrapper: Function, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
         """TorchCompileModel's wrapper. The workers compile for themselves."""
         return executor(*args, **kwargs) if self._sender else wrapper(executor, *args, **kwargs)
 
-    def _conditions(self, executor: Executor, model: Any, conds: list[Any], x: Any, time: Any, options: Any) -> Any:
+    def _conditions(
+        self,
+        executor: WrapperExecutor,
+        model: BaseModel,
+        conds: list[Conditions | None],
+        x: Tensor,
+        time: Tensor,
+        options: Options,
+    ) -> list[Tensor]:
         present = [index for index, cond in enumerate(conds) if cond]
         if not (self._sender and self._worth_gathering(self._sender, len(present), options)):
             return executor(model, conds, x, time, options)
-        outputs: list[Any] = [None] * len(conds)
+        outputs: dict[int, Tensor] = {}
 
         def run(index: int) -> None:
             alone = [cond if place == index else None for place, cond in enumerate(conds)]
@@ -163,14 +184,14 @@ class _Sampling(ExitStack):
         self._gatherer = Gatherer(self._sender.send)
         try:
             self._gatherer.run(partial(run, index) for index in present)
-            return outputs
+            return [outputs[place] for place in range(len(conds))]
         except (_Apart, Trouble, StateChanged):
             self._may_gather = False
         finally:
             self._gatherer = None
         return executor(model, conds, x, time, options)
 
-    def _worth_gathering(self, sender: Sender, branches: int, model_options: dict[str, Any]) -> bool:
+    def _worth_gathering(self, sender: Sender, branches: int, model_options: Options) -> bool:
         if branches < 2 or not self._may_gather or sender.remote.layout(branches).cfg == 1:
             return False
         options = model_options["transformer_options"]
@@ -181,14 +202,14 @@ class _Sampling(ExitStack):
             ENGINE.warn(self._report, "A patch may need the prompts in one batch, so cfg_parallel is off for it.")
         return False
 
-    def _is_wrapped(self, options: dict[str, Any]) -> bool:
+    def _is_wrapped(self, options: Options) -> bool:
         """Whether a node's code runs around the model's call, where it could change the model for that call."""
         applying = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
         others = [wrappers for key, wrappers in applying.items() if wrappers and key != _COMPILE_KEY]
         inner = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
         return bool(others or inner or "model_function_wrapper" in self._model_options)
 
-    def _model_called(self, model: Any, *args: Any, **kwargs: Any) -> Output:
+    def _model_called(self, model: nn.Module, *args: Any, **kwargs: Any) -> Output:
         options = kwargs.get("transformer_options", {})
         if get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options) and _runs_wrappers(model):
             # Those wrappers stay here with their state, as EasyCache's must, and ours goes innermost.
@@ -198,7 +219,7 @@ class _Sampling(ExitStack):
             return model._call_impl(*args, **kwargs)
         return self._forward(ModelCall(None, args, kwargs), model._call_impl)
 
-    def _innermost(self, executor: Executor, *args: Any, **kwargs: Any) -> Output:
+    def _innermost(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Output:
         return self._forward(ModelCall(executor.original, args, kwargs), executor)
 
     def _forward(self, call: ModelCall, at_home: Callable[..., Output]) -> Output:
@@ -235,11 +256,11 @@ class _Sampling(ExitStack):
         return output
 
 
-def _is_patched(options: dict[str, Any]) -> bool:
+def _is_patched(options: Options) -> bool:
     return bool(options.get("patches") or options.get("patches_replace"))
 
 
-def _runs_wrappers(model: Any) -> bool:
+def _runs_wrappers(model: nn.Module) -> bool:
     """Whether the model's forward, or one that it inherits, hands its work to the diffusion-model wrappers."""
     owners = [model] if "forward" in vars(model) else type(model).__mro__
     for owner in owners:

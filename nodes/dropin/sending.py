@@ -1,7 +1,7 @@
 """Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.common.loose import Function, Keywords, Options, Positionals
 from ...parallel.common.messages import Branch, Forward, Parcel
-from ...parallel.common.patcher import Patcher
+from ...parallel.common.patcher import Edit, Patcher
 from ...parallel.common.switches import read_switches
-from .foreign import Edit, edits_to_code, edits_to_layers
+from .foreign import edits_to_code, edits_to_layers
 from .packing import Kept, Packer
 
 _SAMPLERS_OWN = ("callbacks", "easycache")  # options that only wrappers in ComfyUI's process read
@@ -31,12 +32,12 @@ class StateChanged(Exception):
 
 @dataclass(frozen=True)
 class ModelCall:
-    function: Callable[..., Any] | None  # None stands for the whole diffusion model
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
+    function: Function | None  # None stands for the whole diffusion model
+    args: Positionals
+    kwargs: Keywords
 
     @property
-    def options(self) -> dict[str, Any]:
+    def options(self) -> Options:
         """Its transformer_options, which some models pass on by position."""
         arguments = [self.kwargs.get("transformer_options"), *self.args]
         return next((value for value in arguments if isinstance(value, dict) and "wrappers" in value), {})
@@ -134,6 +135,6 @@ class Sender:
         return tree_map_only(Tensor, lambda output: output.to(self._patcher.load_device), ordered)
 
 
-def _skipped_blocks(options: dict[str, Any]) -> list[Any]:
+def _skipped_blocks(options: Options) -> list[list[tuple[str, int]]]:
     """Guidance that skips layers calls the model again with the same conditioning."""
     return [list(blocks) for blocks in options.get("patches_replace", {}).values()]

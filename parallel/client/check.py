@@ -26,7 +26,8 @@ def run_check(devices: str, engine: Engine) -> tuple[str, bool]:
     lines = [f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"]
     try:
         count = len(resolve_devices(Parallel(devices)))
-        parallels = [Parallel(devices, ulysses=count, ring=1), Parallel(devices, ulysses=1, ring=count)]
+        config = Parallel(devices, transport=engine.pool.asked_for if engine.pool else "auto")
+        parallels = [replace(config, ulysses=count, ring=1), replace(config, ulysses=1, ring=count)]
         alone, *together = compare_demo(parallels, ["a red circle", "a blue square"], engine)
     except LockstepError as error:
         return "\n".join([*lines, f"FAILED: {error}"]), False

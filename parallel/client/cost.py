@@ -35,69 +35,104 @@ class Hardware:
         return self.far if self.crosses(groups) else self.near
 
     def crosses(self, groups: Sequence[Sequence[int]]) -> bool:
-        return any(len({self.hosts[rank] for rank in group}) > 1 for group in groups)
+        return any(self._machines(group) > 1 for group in groups)
+
+    def _machines(self, group: Sequence[int]) -> int:
+        return len({self.hosts[rank] for rank in group})
 
 
-def step_seconds(layout: Layout, work: Work, shape: Shape, itemsize: int, hardware: Hardware) -> float:
-    shards = layout.ring * layout.ulysses
-    speed = _EFFICIENCY * min(sum(hardware.flops[rank] for rank in group) for group in layout.groups("ring", "ulysses"))
-    values = work.batch * work.tokens * shape.width
-    matrices = 2 * shape.matrices * shape.width * values / speed
-    busiest = math.ceil(shape.heads / layout.ulysses) * layout.ulysses / shape.heads
-    attention = 4 * work.tokens * values / speed * busiest
-    block = matrices + attention
+@dataclass(frozen=True)
+class Costs:
+    """Estimates the time of one model's steps on one pool."""
 
-    total = layout.attention_bytes(values * itemsize)
-    ring = 2 * (layout.ring - 1) * values * itemsize / shards
-    ulysses_link, ring_link = hardware.link(layout.groups("ulysses")), hardware.link(layout.groups("ring"))
-    ulysses_time, ring_time = (total - ring) / ulysses_link.bandwidth, ring / ring_link.bandwidth
-    # The first group of heads must arrive before anything starts, and the last block of keys before the last part.
-    hidden = attention * (1 - 1 / (layout.chunks * layout.ring))
-    beside, part = matrices * shape.beside / shape.matrices, ulysses_time / layout.chunks
-    block += max(part / 4, part - beside, ulysses_time + ring_time - hidden - beside)
-    if layout.ulysses > 1:
-        block += 2 * layout.chunks * ulysses_link.latency + _PASSES * values / speed
-    block += (layout.ring - 1) * (layout.chunks * ring_link.latency + _PASSES * values / speed)
-    return math.ceil(work.branches / layout.cfg) * shape.blocks * block
+    shape: Shape
+    itemsize: int
+    hardware: Hardware
+
+    def step_seconds(self, layout: Layout, work: Work) -> float:
+        forwards = math.ceil(work.branches / layout.cfg)
+        return forwards * self.shape.blocks * self._block_seconds(layout, work)
+
+    def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work]) -> float:
+        return sum(work.steps * self.step_seconds(layout, work) for layout, work in zip(layouts, works, strict=True))
+
+    def _block_seconds(self, layout: Layout, work: Work) -> float:
+        shape, speed = self.shape, _EFFICIENCY * self._slowest_branch_flops(layout)
+        values = work.batch * work.tokens * shape.width
+        matrices = 2 * shape.matrices * shape.width * values / speed
+        imbalance = math.ceil(shape.heads / layout.ulysses) * layout.ulysses / shape.heads
+        attention = 4 * work.tokens * values / speed * imbalance
+        beside = matrices * shape.beside / shape.matrices
+        waiting = self._waiting_seconds(layout, values * self.itemsize, attention, beside)
+        return matrices + attention + waiting + self._handling_seconds(layout, _PASSES * values / speed)
+
+    def _slowest_branch_flops(self, layout: Layout) -> float:
+        totals = []
+        for group in layout.groups("ring", "ulysses"):
+            totals.append(sum(self.hardware.flops[rank] for rank in group))
+        return min(totals)
+
+    def _waiting_seconds(self, layout: Layout, size: float, attention: float, beside: float) -> float:
+        """The part of a block's exchanges that neither its attention nor the work `beside` that can hide."""
+        ring_bytes = 2 * (layout.ring - 1) * size / (layout.ring * layout.ulysses)
+        ulysses_bytes = layout.attention_bytes(size) - ring_bytes
+        ring = ring_bytes / self.hardware.link(layout.groups("ring")).bandwidth
+        ulysses = ulysses_bytes / self.hardware.link(layout.groups("ulysses")).bandwidth
+        # The first group of heads must arrive before anything starts, and the last block of keys before the last part.
+        hidden = attention * (1 - 1 / (layout.chunks * layout.ring))
+        one_group = ulysses / layout.chunks
+        last_output = one_group / 4
+        return max(last_output, one_group - beside, ulysses + ring - hidden - beside)
+
+    def _handling_seconds(self, layout: Layout, copying: float) -> float:
+        """Starting the exchanges, and packing or merging what they carry."""
+        seconds = 0.0
+        if layout.ulysses > 1:
+            seconds += 2 * layout.chunks * self.hardware.link(layout.groups("ulysses")).latency + copying
+        hop = layout.chunks * self.hardware.link(layout.groups("ring")).latency + copying
+        return seconds + (layout.ring - 1) * hop
 
 
-def _stages(base: Layout, works: Sequence[Work], shape: Shape, itemsize: int, hardware: Hardware) -> list[Layout]:
-    layouts = []
-    for work in works:
-        layout = base.fold(work.branches)
-        if hardware.crosses(layout.groups("ulysses")):
-            layout = base.fold(work.branches, into="ring")
-        choices = [replace(layout, chunks=n) for n in _CHUNKS if n == 1 or n <= shape.heads / layout.ulysses]
-        layouts.append(min(choices, key=lambda choice: step_seconds(choice, work, shape, itemsize, hardware)))
-    return layouts
-
-
-def choose_layouts(
-    parallel: Parallel, works: Sequence[Work], shape: Shape, itemsize: int, hardware: Hardware, fewer: bool
-) -> list[Layout]:
+def choose_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[Layout]:
     """A layout for each stage: the fastest that the config allows. With `fewer`, slow ranks may be left out."""
-    everyone, branches = len(hardware.flops), max(work.branches for work in works)
-    steps = sum(work.steps for work in works)
-    check_degrees(parallel, everyone, branches)
+    everyone = len(costs.hardware.flops)
+    check_degrees(parallel, everyone, max(work.branches for work in works))
+    on_all = _best_on(everyone, parallel, works, costs)
+    automatic = parallel.ulysses == parallel.ring == 0 and parallel.cfg_parallel == "auto"
+    if not (fewer and automatic and everyone > 1):
+        return on_all
+    smaller = [_best_on(count, parallel, works, costs) for count in range(everyone - 1, 0, -1)]
+    on_fewer = min(smaller, key=lambda layouts: costs.job_seconds(layouts, works))
+    seconds, steps = costs.job_seconds(on_all, works), sum(work.steps for work in works)
+    worth_it = min(_WORTH_FEWER_RANKS * seconds, seconds - _WORTH_SECONDS_A_STEP * steps)
+    return on_fewer if costs.job_seconds(on_fewer, works) < worth_it else on_all
 
-    def seconds(layouts: list[Layout]) -> float:
-        stages = zip(layouts, works, strict=True)
-        return sum(work.steps * step_seconds(layout, work, shape, itemsize, hardware) for layout, work in stages)
 
-    def handicapped(layouts: list[Layout]) -> float:
-        plain = seconds(layouts)
-        return plain + (layouts[0].ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * plain)
+def _best_on(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> list[Layout]:
+    """On the fastest `count` ranks."""
+    flops, steps = costs.hardware.flops, sum(work.steps for work in works)
+    fastest_first = sorted(range(len(flops)), key=lambda rank: -flops[rank])
+    ranks = tuple(sorted(fastest_first[:count]))
+    shares = tuple(flops[rank] / max(flops) for rank in ranks)
+    choices = degrees(parallel, count, max(work.branches for work in works))
+    bases = [Layout(ranks, cfg, ring, ulysses, shares) for cfg, ring, ulysses in choices]
+    within_machines = [base for base in bases if not costs.hardware.crosses(base.groups("ulysses"))]
 
-    def best(count: int) -> list[Layout]:
-        ranks = sorted(sorted(range(everyone), key=lambda rank: -hardware.flops[rank])[:count])
-        shares = tuple(hardware.flops[rank] / max(hardware.flops) for rank in ranks)
-        bases = [Layout(tuple(ranks), *choice, shares) for choice in degrees(parallel, count, branches)]
-        bases = [base for base in bases if not hardware.crosses(base.groups("ulysses"))] or bases
-        return min((_stages(base, works, shape, itemsize, hardware) for base in bases), key=handicapped)
+    def handicapped_seconds(layouts: list[Layout]) -> float:
+        seconds = costs.job_seconds(layouts, works)
+        return seconds + (layouts[0].ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
 
-    chosen = best(everyone)
-    if fewer and everyone > 1 and (parallel.ulysses, parallel.ring, parallel.cfg_parallel) == (0, 0, "auto"):
-        small = min((best(count) for count in range(everyone - 1, 0, -1)), key=seconds)
-        if seconds(small) < min(_WORTH_FEWER_RANKS * seconds(chosen), seconds(chosen) - _WORTH_SECONDS_A_STEP * steps):
-            return small
-    return chosen
+    candidates = []
+    for base in within_machines or bases:
+        candidates.append([_for_stage(base, work, costs) for work in works])
+    return min(candidates, key=handicapped_seconds)
+
+
+def _for_stage(base: Layout, work: Work, costs: Costs) -> Layout:
+    """With the CFG ranks that the stage can use, and the best number of groups of heads."""
+    layout = base.fold(work.branches)
+    if costs.hardware.crosses(layout.groups("ulysses")):
+        layout = base.fold(work.branches, into="ring")
+    most = max(1, costs.shape.heads / layout.ulysses)
+    choices = [replace(layout, chunks=chunks) for chunks in _CHUNKS if chunks <= most]
+    return min(choices, key=lambda choice: costs.step_seconds(choice, work))

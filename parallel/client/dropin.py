@@ -15,7 +15,7 @@ from ..common.messages import Deliver, Discard, Forward, Forwarded, OpenModel, P
 from ..common.protocol import savable
 from ..common.report import StageReport
 from ..common.watcher import Watcher
-from .cost import choose_layouts
+from .cost import Costs, choose_layouts
 from .loading import compare_files, plan_job
 from .planner import Job
 from .run import PlannedRun, Run
@@ -85,7 +85,7 @@ class RemoteModel:
             run, job = self.run, self.job
             work = replace(job.works[0], branches=branches)
             fewer = run.plan.placement != "shard"
-            (layout,) = choose_layouts(run.parallel, [work], job.shape, job.itemsize, run.pool.hardware, fewer)
+            (layout,) = choose_layouts(run.parallel, [work], Costs(job.shape, job.itemsize, run.pool.hardware), fewer)
             self._layouts[branches] = layout
         return self._layouts[branches]
 

@@ -90,12 +90,15 @@ class Engine:
                 self._activity = ""
                 self.changed()
 
-    def pool_for(self, devices: Sequence[str], watcher: Watcher, report: Report) -> Pool:
-        if not (self.pool and self.pool.supervisor.devices == list(devices) and self.pool.supervisor.alive()):
+    def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        devices, pool = resolve_devices(parallel), self.pool
+        suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
+        if not (self.pool and suits and self.pool.supervisor.alive()):
             self.stop()
             self._activity, start = "starting", time.perf_counter()
             self.changed()
-            self.pool = start_pool(devices, self.command, self.deadlines or read_deadlines(os.environ), watcher)
+            deadlines = self.deadlines or read_deadlines(os.environ)
+            self.pool = start_pool(devices, parallel.transport, self.command, deadlines, watcher)
             report.add("start", time.perf_counter() - start)
             log.info("Lockstep started %d rank(s) on %s.", len(devices), self.pool.transport.name)
         self._activity = "working"

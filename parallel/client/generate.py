@@ -14,6 +14,7 @@ from torch import Tensor
 
 from ..common.errors import Cancelled, InputError
 from ..common.layout import check_degrees
+from ..common.loose import Keywords
 from ..common.messages import Begin, Decode, Decoded, DecodeTiles, Encode, Finish, ImportDiffusers, PartsSpec, RunStage
 from ..common.report import Report, Result, StageReport
 from ..common.specs import APPLY_TO, MAX_SIDE, Lora, Model, Pipeline, Request
@@ -60,7 +61,7 @@ class Outline:
     works: list[Work]
 
     @classmethod
-    def of(cls, pipeline: Pipeline, folder: Folder, settings: dict[str, Any], video: bool | None = None) -> "Outline":
+    def of(cls, pipeline: Pipeline, folder: Folder, settings: Keywords, video: bool | None = None) -> "Outline":
         family = folder_family(folder)
         if video not in (None, family.video):
             made, node = ("video", "Video") if family.video else ("images", "Image")
@@ -134,7 +135,7 @@ def generate(
         outline = Outline.of(pipeline, folder, settings | {"prompt": prompt}, video)
         check_degrees(pipeline.parallel, len(devices), max(work.branches for work in outline.works))
         report.model = f"{outline.family.name} ({Path(pipeline.model).name})"
-        run = Run(engine, engine.pool_for(devices, watcher, report), pipeline.parallel, watcher, report)
+        run = Run(engine, engine.pool_for(pipeline.parallel, watcher, report), pipeline.parallel, watcher, report)
         result = _prepare(run, outline).result()
         log.info("Lockstep: %s", report)
         return result

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from ..common.layout import Layout
 from ..common.specs import Parallel
 from ..common.work import PLACEMENTS, Shape, Sizes, Work
-from .cost import Hardware, choose_layouts
+from .cost import Costs, Hardware, choose_layouts
 
 GB = 2**30
 _SLACK = 0.5 * GB  # for fragmentation and the libraries' workspaces
@@ -68,8 +68,8 @@ def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
 def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -> Plan:
     sizes, count = job.sizes[placement], len(hardware.flops)
     itemsize, shape = job.itemsize, job.shape
-    # FSDP needs every rank in every forward.
-    layouts = choose_layouts(parallel, job.works, shape, itemsize, hardware, fewer=placement != "shard")
+    # Sharded weights need every rank in every forward.
+    layouts = choose_layouts(parallel, job.works, Costs(shape, itemsize, hardware), fewer=placement != "shard")
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
     # The running block and the next. Offloading frees the last one only once the device has finished with it.
     moving = {"replicate": 0, "shard": 2, "offload": 3}[placement] * sizes.largest_block

@@ -1,13 +1,14 @@
-"""Brings a pool up: checks that its machines agree, finds a transport that works, and measures the ranks."""
+"""Brings a pool up: checks that its machines agree, finds the fastest transport that works, and measures the ranks."""
 
 import logging
 import statistics
+import sys
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..common.errors import InputError, WorkerError
-from ..common.messages import About, Connect, Introduce, OpenStore
+from ..common.messages import About, Connect, Introduce, OpenVenue
 from ..common.settings import Deadlines
 from ..common.watcher import Watcher
 from ..common.work import Link
@@ -26,14 +27,22 @@ class Transport:
     cost: str = ""
 
 
-NCCL = Transport("NCCL", "nccl", {})
+# NCCL's kernels need whole multiprocessors, so they must go first to overlap anything. Between cards that have no
+# peer-to-peer, its copy engines are several times as fast as its kernels.
+_NCCL_SETTINGS = {"TORCH_NCCL_HIGH_PRIORITY": "1", "NCCL_SHM_USE_CUDA_MEMCPY": "1"}
+NCCL = Transport("NCCL", "nccl", _NCCL_SETTINGS)
 NCCL_NO_P2P = Transport(
     "NCCL without peer-to-peer",
     "nccl",
-    {"NCCL_P2P_DISABLE": "1"},
+    _NCCL_SETTINGS | {"NCCL_P2P_DISABLE": "1"},
     "Exchanges go through host memory, which can halve the link's speed.",
 )
+SHARED = Transport("shared memory", "shared", {})
 GLOO = Transport("gloo", "gloo", {}, "Exchanges go through the CPU, which is several times slower than NCCL.")
+_NEEDS = {
+    "nccl": "two or more ranks, each on a GPU of its own, and a torch that has NCCL, which Windows lacks",
+    "shared": "all ranks in one machine, on Linux or Windows",
+}
 
 
 @dataclass(frozen=True)
@@ -42,33 +51,53 @@ class Pool:
     ranks: list[About]
     transport: Transport
     hardware: Hardware
+    asked_for: str  # the config's transport
 
 
-def transports(ranks: Sequence[About]) -> list[Transport]:
-    """In the order in which to try them. NCCL needs each rank on a GPU of its own."""
-    cards = {rank.card for rank in ranks}
-    if len(cards) == len(ranks) > 1 and all(rank.nccl for rank in ranks):
-        return [NCCL, NCCL_NO_P2P, GLOO]
-    return [GLOO]
+def transports(ranks: Sequence[About], one_machine: bool, wanted: str) -> list[Transport]:
+    """Those that could work, in the order in which to try them."""
+    possible = []
+    if len({rank.card for rank in ranks}) == len(ranks) > 1 and all(rank.nccl for rank in ranks):
+        possible += [NCCL, NCCL_NO_P2P]
+    if one_machine and (sys.platform in ("linux", "win32") or len(ranks) == 1):
+        possible.append(SHARED)
+    chosen = [transport for transport in [*possible, GLOO] if wanted in ("auto", transport.backend)]
+    if not chosen:
+        raise InputError(f"transport is {wanted}, which needs {_NEEDS[wanted]}. Choose auto.")
+    return chosen
 
 
-def start_pool(devices: Sequence[str], command: Sequence[str], deadlines: Deadlines, watcher: Watcher) -> Pool:
-    attempt = 0
+def start_pool(
+    devices: Sequence[str], wanted: str, command: Sequence[str], deadlines: Deadlines, watcher: Watcher
+) -> Pool:
+    """A transport that fails may leave the workers stuck, so the next is tried with new ones."""
+    failed: list[Transport] = []
     while True:
         supervisor = Supervisor(devices, command, deadlines, watcher)
         choices: list[Transport] = []
+        trying = None
         try:
             ranks = supervisor.call(Introduce(), watcher)
             _check_agreement(ranks, supervisor)
-            choices = transports(ranks)
-            return Pool(supervisor, ranks, choices[attempt], _connect(supervisor, ranks, choices[attempt], watcher))
+            one_machine = not any(peer.host for peer in supervisor.peers)
+            choices = [choice for choice in transports(ranks, one_machine, wanted) if choice not in failed]
+            # Without peer-to-peer, shared memory may well be faster than NCCL. Both can be timed in the same workers.
+            rivals = [SHARED, choices[0]] if SHARED in choices[1:] else choices[:1]
+            pools = []
+            for trying in rivals:
+                pools.append(Pool(supervisor, ranks, trying, _connect(supervisor, ranks, trying, watcher), wanted))
+            fastest = max(pools, key=lambda pool: pool.hardware.far.bandwidth)
+            if fastest is not pools[-1]:
+                trying = fastest.transport
+                _connect(supervisor, ranks, trying, watcher)
+            return fastest
         except BaseException as error:
             supervisor.close()
-            attempt += 1
-            if not isinstance(error, WorkerError) or attempt >= len(choices):
+            if not isinstance(error, WorkerError) or trying is None or len(choices) == 1:
                 raise
-            failed, following = choices[attempt - 1 : attempt + 1]
-            log.warning("%s does not work here. %s Trying %s. %s", failed.name, error, following.name, following.cost)
+            failed.append(trying)
+            following = next(choice for choice in choices if choice != trying)
+            log.warning("%s does not work here. %s Trying %s. %s", trying.name, error, following.name, following.cost)
 
 
 def _check_agreement(ranks: list[About], supervisor: Supervisor) -> None:
@@ -81,8 +110,8 @@ def _check_agreement(ranks: list[About], supervisor: Supervisor) -> None:
 
 def _connect(supervisor: Supervisor, ranks: list[About], transport: Transport, watcher: Watcher) -> Hardware:
     hosts = tuple(peer.host for peer in supervisor.peers)
-    (store,) = supervisor.call(OpenStore(len(hosts)), watcher, [0])
-    measured = supervisor.call(Connect(store, hosts, transport.backend, transport.environment), watcher)
+    (venue,) = supervisor.call(OpenVenue(transport.backend, len(hosts)), watcher, [0])
+    measured = supervisor.call(Connect(venue, hosts, transport.backend, transport.environment), watcher)
     flops = _even_out(ranks, [speeds.flops for speeds in measured])
     near, far = _slowest([speeds.near for speeds in measured]), _slowest([speeds.far for speeds in measured])
     return Hardware(flops, hosts, near, far)

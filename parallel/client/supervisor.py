@@ -1,7 +1,7 @@
 """Calls the workers and watches them. Every call ends in results, a refusal, a cancel or one clear error.
 
 A refusal or a cancel returns at once, while a thread waits for the other ranks to stop; the pool stays warm if they
-do so within the grace period. Any other fault closes the pool.
+do so within the grace period. Every other fault closes the pool.
 """
 
 import contextlib
@@ -49,7 +49,8 @@ class Supervisor:
         self._call, self._closed = 0, False
         self._settling: threading.Thread | None = None
         self.peers = assemble(devices, command, self._inbox, deadlines.start, watcher.cancelled)
-        self.scratch = scratch_folder(name := secrets.token_hex(8))
+        name = secrets.token_hex(8)
+        self.scratch = scratch_folder(name)
         for peer in self.peers:
             peer.send(encode(Envelope(0, Welcome(peer.rank, name, find_comfy_start()))))
 

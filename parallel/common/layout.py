@@ -7,6 +7,7 @@ group as it was, and each group lists its ranks in ascending order, as torch's p
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate, product
 
 from .errors import InputError
@@ -49,12 +50,7 @@ class Layout:
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""
-        groups: dict[tuple[int, ...], list[int]] = {}
-        places = product(range(self.ring), range(self.cfg), range(self.ulysses))
-        for rank, place in zip(self.ranks, places, strict=True):
-            key = tuple(index for axis, index in zip(_AXES, place, strict=True) if axis not in axes)
-            groups.setdefault(key, []).append(rank)
-        return [tuple(group) for group in groups.values()]
+        return list(_groups(self.ranks, (self.ring, self.cfg, self.ulysses), axes))
 
     def shares_of(self, ranks: Sequence[int]) -> list[float]:
         return [self.shares[self.ranks.index(rank)] for rank in ranks]
@@ -75,6 +71,15 @@ class Layout:
     def attention_bytes(self, size: float) -> float:
         """What a rank sends for one attention, where `size` is batch × tokens × hidden in bytes."""
         return (4 * (self.ulysses - 1) / self.ulysses + 2 * (self.ring - 1)) * size / (self.ring * self.ulysses)
+
+
+@lru_cache(maxsize=1024)
+def _groups(ranks: tuple[int, ...], sizes: tuple[int, ...], axes: tuple[str, ...]) -> list[tuple[int, ...]]:
+    groups: dict[tuple[int, ...], list[int]] = {}
+    for rank, place in zip(ranks, product(*map(range, sizes)), strict=True):
+        key = tuple(index for axis, index in zip(_AXES, place, strict=True) if axis not in axes)
+        groups.setdefault(key, []).append(rank)
+    return [tuple(group) for group in groups.values()]
 
 
 def degrees(parallel: Parallel, count: int, branches: int) -> Iterator[tuple[int, int, int]]:

@@ -13,6 +13,7 @@ from enum import Enum
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 from .layout import Layout
+from .loose import Keywords
 from .specs import Lora, Model, Parallel, Request
 from .work import Link
 
@@ -191,18 +192,19 @@ class Introduce(Call[About]):
 
 
 @dataclass(frozen=True)
-class Store:
-    """Where torch.distributed's ranks meet, in reply to `OpenStore`."""
+class Venue:
+    """Where the ranks meet, in reply to `OpenVenue`."""
 
-    address: str
-    port: int
+    address: str  # of torch.distributed's store, or the name of the shared memory
+    port: int = 0
 
 
 @dataclass(frozen=True)
-class OpenStore(Call[Store]):
-    """To rank 0, once the ranks' versions are known to agree."""
+class OpenVenue(Call[Venue]):
+    """To rank 0, once the ranks' versions are known to agree, for each link that is to be tried."""
 
     phase = Phase.LINK
+    backend: str  # shared, nccl or gloo
     size: int
 
 
@@ -217,10 +219,10 @@ class Speeds:
 
 @dataclass(frozen=True)
 class Connect(Call[Speeds]):
-    """To every rank: join torch.distributed, then check and measure the link. Uses collectives."""
+    """To every rank: join a link, check and measure it, and use it from now on. Uses collectives."""
 
     phase = Phase.LINK
-    store: Store
+    venue: Venue
     hosts: tuple[str, ...]  # by rank
     backend: str
     environment: dict[str, str]
@@ -317,7 +319,7 @@ class PartsSpec:
     stamp: str  # changes when the files do
 
 
-Inputs = dict[str, Any]  # a family's starting latents, conditioning and noise
+Inputs = Keywords  # a family's starting latents, conditioning and noise
 
 
 @dataclass(frozen=True)

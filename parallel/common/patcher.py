@@ -1,13 +1,20 @@
-"""Holds ComfyUI's memory manager to a limit for one model. ComfyUI's process and the workers both do that."""
+"""What ComfyUI's process and the workers both need of a ModelPatcher: its types, and a limit on its memory."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import ModuleType
 from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
+from torch import nn
+
+from .loose import Positionals
 
 Patcher: TypeAlias = Any  # ComfyUI's ModelPatcher, which has no types
+WeightPatch = Positionals  # a strength, a LoRA or the like, and how to apply it
+WeightPatches = dict[str, list[WeightPatch]]  # by the weight's key
+Edit = tuple[nn.Module | type | ModuleType, str, Any]  # the name and value of an attribute that a node has set
 _NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
 
 

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_MESSAGE = 16 * 2**30
+_PLAIN = frozenset([bool, int, float, str])
 _HANDSHAKE_SECONDS = 10
 _SIGNATURE_BYTES = 32
 
@@ -69,7 +70,7 @@ def encode(envelope: Envelope) -> Frames:
 
 def _to_json(value: Any, tensors: dict[int, "Tensor"]) -> Json:
     def each(items: Iterable) -> list[Json]:
-        return [_to_json(item, tensors) for item in items]
+        return [item if type(item) in _PLAIN else _to_json(item, tensors) for item in items]
 
     if value is None or isinstance(value, bool | int | float | str):
         return value

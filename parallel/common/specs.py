@@ -30,6 +30,7 @@ CFG_PARALLEL = ("auto", "on", "off")
 WEIGHTS = ("auto", "replicate", "shard", "offload")
 ATTENTION = ("auto", "sdpa", "cudnn", "flash", "sage")
 DECODE = ("auto", "whole", "tiled")
+TRANSPORTS = ("auto", "nccl", "shared", "gloo")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 QUANTIZE = ("none", "fp8", "nf4")
 # Which transformers of a folder a LoRA applies to; Wan 2.2 has two.
@@ -93,6 +94,7 @@ class Parallel(_Spec):
     step_cache: float = 0.0
     decode: str = "auto"
     memory_gb: float = 0.0
+    transport: str = "auto"
 
     def __post_init__(self) -> None:
         self._set("devices", ",".join(parse_devices(str(self.devices))) or "auto")
@@ -105,6 +107,7 @@ class Parallel(_Spec):
         self._number("step_cache", 0, 1)
         self._choice("decode", DECODE)
         self._number("memory_gb", 0, 4096)
+        self._choice("transport", TRANSPORTS)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What can be learnt of any ComfyUI model by looking at it. ComfyUI's process and the workers both do, and compare."""
 
 import hashlib
+import math
 from collections.abc import Collection, Iterator, Mapping
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _SCALARS = (bool, int, float, str, type(None))
 _TORCH_OWN = frozenset(vars(nn.Module()))
-_SAMPLE = 4  # values, from each of a weight's start, middle and end
+_SAMPLE = 8  # values of each weight, about
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -49,10 +50,9 @@ def sample_weights(model: nn.Module, patched_layers: Collection[str] = ()) -> di
     samples = {}
     for name, weight in model.state_dict().items():
         if name.rpartition(".")[0] not in patched_layers and type(weight) is Tensor and not weight.is_meta:
-            flat = weight.reshape(-1)
-            starts = 0, len(flat) // 2, max(0, len(flat) - _SAMPLE)
-            values = torch.cat([flat[start : start + _SAMPLE].float() for start in starts]).nan_to_num()
-            samples[name] = [*values.tolist(), weight.element_size()]
+            step = weight.numel() // _SAMPLE | 1  # odd, so that the values do not all lie in one column
+            values = weight.reshape(-1)[::step].tolist()
+            samples[name] = [*(value if math.isfinite(value) else 0.0 for value in values), weight.element_size()]
     return samples
 
 
@@ -64,6 +64,6 @@ def first_difference(wanted: Mapping[str, list[float]], found: Mapping[str, list
             return name
         if sample != other:
             rounded = sample[-1] != other[-1]
-            if not rounded or not torch.allclose(torch.tensor(sample[:-1]), torch.tensor(other[:-1]), 0.13, 2e-3):
+            if not rounded or not torch.allclose(Tensor(sample[:-1]), Tensor(other[:-1]), 0.13, 2e-3):
                 return name
     return None

@@ -18,6 +18,7 @@ from ..common.layout import split
 from .exchange import Team
 from .kernels import Kernel
 
+_NO_SUMS = torch.empty(0)
 # A flow yields after it starts an exchange and before it waits for one. All ranks yield at the same places.
 Flow = Generator[None, None, Tensor]
 
@@ -134,4 +135,5 @@ class Attention:
         if not q.numel() or not k.numel():  # the kernels crash on these
             return torch.zeros_like(q), q.new_full(q.shape[:3], -1e30, dtype=torch.float32)
         bias = None if self.bias is None else self.bias[..., start : start + k.shape[2]].contiguous()
-        return self.kernel(q, k, v, bias, self.scale, lse)
+        out, sums = self.kernel(q, k, v, bias, self.scale, lse)
+        return out, _NO_SUMS if sums is None else sums

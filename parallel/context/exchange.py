@@ -1,21 +1,21 @@
-"""Process groups, and the only tensor collective that attention and sampling use: an uneven all-to-all.
+"""Groups of ranks, and the only collective that moves tensors: an uneven all-to-all.
 
-Callers work out every size from lengths that they already know, so no size is ever sent. Gloo cannot send CUDA
-tensors, so under it they go through the host. A failure is a LinkError.
+Callers work out every size from lengths that they already know, so no size is ever sent. A failure is a LinkError.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import TypeVar
 
-import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..common.errors import LinkError
 from ..common.layout import Layout
+from .links import Arrival, Carrier, Link
+
+Result = TypeVar("Result")
 
 
 @dataclass
@@ -26,16 +26,14 @@ class Traffic:
     bytes: int = 0
     waiting: bool = False  # tells the supervisor that this rank is not the one that stalls
 
-
-@contextmanager
-def _waiting(traffic: Traffic) -> Iterator[None]:
-    traffic.waiting = True
-    try:
-        yield
-    except RuntimeError as error:
-        raise LinkError(str(error)) from error
-    finally:
-        traffic.waiting = False
+    def wait_for(self, others: Callable[[], Result]) -> Result:
+        self.waiting = True
+        try:
+            return others()
+        except RuntimeError as error:
+            raise LinkError(str(error)) from error
+        finally:
+            self.waiting = False
 
 
 @dataclass(frozen=True)
@@ -43,23 +41,23 @@ class Group:
     size: int
     index: int  # this rank's place in the group
     traffic: Traffic
-    handle: Any = None
-    through_host: bool = False
+    carrier: Carrier | None = None  # None for a rank that is alone
 
-    def exchange(self, flat: Tensor, send: Sequence[int], receive: Sequence[int]) -> Callable[[], Tensor]:
-        """Starts sending `send[i]` elements of `flat` to member i. Calling the result waits for what arrives."""
+    def exchange(self, source: Tensor, send: Sequence[int], receive: Sequence[int]) -> Arrival:
+        """Starts sending `send[i]` elements to member i. Calling the result waits for what arrives, as one flat tensor.
+
+        `source` is flat, with the members' parts one after another. To send all the same, expand that to [members, n].
+        It must not be written to until the wait has ended.
+        """
+        if self.carrier is None:
+            return partial(source.reshape, -1)
         self.traffic.exchanges += 1
-        self.traffic.bytes += (sum(send) - send[self.index]) * flat.element_size()
-        source = flat.cpu() if self.through_host else flat
-        arrived, device = source.new_empty(sum(receive)), flat.device
-        work = self.handle.alltoall_base(arrived, source, list(receive), list(send))
+        self.traffic.bytes += (sum(send) - send[self.index]) * source.element_size()
+        return partial(self.traffic.wait_for, self.carrier.start(source, send, receive))
 
-        def wait() -> Tensor:
-            with _waiting(self.traffic):
-                work.wait()
-            return arrived.to(device)
-
-        return wait
+    def share(self, flat: Tensor, sizes: Sequence[int]) -> Arrival:
+        """Starts sending `flat` to all members, whose own have the lengths `sizes`."""
+        return self.exchange(flat.expand(self.size, -1), [len(flat)] * self.size, sizes)
 
     def gather(self, part: Tensor, dim: int = 0, sizes: Sequence[int] | None = None) -> Tensor:
         """Every member's part, joined along `dim`. `sizes` are the parts' lengths there, if they differ."""
@@ -69,7 +67,7 @@ class Group:
         rows = part.movedim(dim, 0)
         row = rows.shape[1:].numel()
         flat = rows[: sizes[self.index]].flatten()
-        whole = self.exchange(flat.repeat(self.size), [len(flat)] * self.size, [size * row for size in sizes])()
+        whole = self.share(flat, [size * row for size in sizes])()
         return whole.view(sum(sizes), *rows.shape[1:]).movedim(0, dim).contiguous()
 
     def any(self, flag: bool) -> bool:
@@ -78,13 +76,9 @@ class Group:
 
     def largest(self, values: Sequence[int], patience: timedelta | None = None) -> list[int]:
         """The largest of each value among the members. For groups on the host."""
-        if self.size == 1:
+        if self.carrier is None:
             return list(values)
-        found = torch.tensor(values, dtype=torch.int64)
-        work = self.handle.allreduce(found, dist.ReduceOp.MAX)
-        with _waiting(self.traffic):
-            work.wait(patience or timedelta(0))  # to torch, 0 means no limit
-        return found.tolist()
+        return self.traffic.wait_for(partial(self.carrier.largest, values, patience))
 
 
 @dataclass(frozen=True)
@@ -97,7 +91,7 @@ class Team:
     ulysses: Group
     ring: Group
     cfg: Group
-    host: Group  # all of the layout's ranks, on gloo
+    host: Group  # all of the layout's ranks, for flags that stay on the host
 
     def my_branches(self, count: int) -> list[int]:
         """A group that is one short repeats the last, for sharded weights need all ranks in every forward."""
@@ -105,30 +99,29 @@ class Team:
 
 
 class Groups:
-    """Makes and keeps this rank's process groups. Every rank of the pool must ask for the same, in the same order."""
+    """Gives this rank's groups. Every rank of the pool must ask for the same, in the same order."""
 
-    def __init__(self) -> None:
+    def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
+        self.rank, self.size, self._link = rank, size, link
         self.traffic = Traffic()
-        self._handles: dict[tuple[tuple[int, ...], str], Any] = {}
 
-    def mine(self, groups: Sequence[tuple[int, ...]], backend: str | None = None) -> Group:
+    def mine(self, groups: Sequence[tuple[int, ...]], on_host: bool = False) -> Group:
         """The one of `groups` that this rank is in, or a group of itself alone."""
-        backend = backend or dist.get_backend()
         found = Group(1, 0, self.traffic)
-        for ranks in (ranks for ranks in groups if len(ranks) > 1):
-            if (ranks, backend) not in self._handles:
-                self._handles[ranks, backend] = dist.new_group(list(ranks), backend=backend)
-            if dist.get_rank() in ranks:
-                handle = self._handles[ranks, backend]
-                found = Group(len(ranks), ranks.index(dist.get_rank()), self.traffic, handle, backend == "gloo")
+        for ranks in groups:
+            if self._link and len(ranks) > 1 and (carrier := self._link.carrier(ranks, on_host)):
+                found = Group(len(ranks), ranks.index(self.rank), self.traffic, carrier)
         return found
+
+    def everyone(self) -> Group:
+        return self.mine([tuple(range(self.size))])
 
     def team(self, layout: Layout) -> Team | None:
         """None if the layout leaves this rank out."""
         contexts = layout.groups("ring", "ulysses")
         context = self.mine(contexts)
         ulysses, ring, cfg = (self.mine(layout.groups(axis)) for axis in ("ulysses", "ring", "cfg"))
-        host = self.mine([layout.ranks], "gloo")
-        if dist.get_rank() not in layout.ranks:
+        host = self.mine([layout.ranks], on_host=True)
+        if self.rank not in layout.ranks:
             return None
         return Team(layout, layout.shares_of(contexts[cfg.index]), context, ulysses, ring, cfg, host)

@@ -7,7 +7,6 @@ added to the scores. No dimension may be empty. Kernels that take no mask leave 
 import importlib
 import inspect
 from collections.abc import Callable
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -18,11 +17,12 @@ from ..common.errors import InputError
 # Finite, so that a block whose keys are all masked has a very low log-sum-exp, where -inf gives 0 or NaN.
 MASKED = -30000.0
 
-Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], tuple[Tensor, Any]]
+Attended = tuple[Tensor, Tensor | None]  # the output, and its log-sum-exp if that was asked for
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None, float, bool], Attended]
 _aten = torch.ops.aten
 
 
-def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+def sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> Attended:
     if not lse:
         return F.scaled_dot_product_attention(q, k, v, bias, scale=scale), None
     if not q.is_cuda:
@@ -44,21 +44,21 @@ def _flash_fits(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return cuda.can_use_flash_attention(cuda.SDPAParams(q, k, v, None, 0.0, False, False))
 
 
-def _masks_to_sdpa(unmasked: Callable[[Tensor, Tensor, Tensor, float, bool], tuple[Tensor, Any]]) -> Kernel:
-    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+def _masks_to_sdpa(unmasked: Callable[[Tensor, Tensor, Tensor, float, bool], Attended]) -> Kernel:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> Attended:
         return unmasked(q, k, v, scale, lse) if bias is None else sdpa(q, k, v, bias, scale, lse)
 
     return kernel
 
 
 @_masks_to_sdpa
-def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
+def _cudnn(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> Attended:
     out, sums = _aten._scaled_dot_product_cudnn_attention(q, k, v, None, lse, scale=scale)[:2]
     return out, sums.reshape(q.shape[:3]) if lse else None
 
 
 @_masks_to_sdpa
-def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
+def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> Attended:
     from flash_attn import flash_attn_func
 
     tokens_first = (x.transpose(1, 2) for x in (q, k, v))
@@ -67,7 +67,7 @@ def _flash(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Te
 
 
 @_masks_to_sdpa
-def _sage(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> tuple[Tensor, Any]:
+def _sage(q: Tensor, k: Tensor, v: Tensor, scale: float, lse: bool) -> Attended:
     from sageattention import sageattn
 
     result = sageattn(q, k, v, tensor_layout="HND", sm_scale=scale, return_lse=lse)

@@ -6,15 +6,16 @@ other methods. Latents are lists of tensors laid out as ComfyUI's are, normalise
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import PIL.Image
 import torch
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..common.loose import Config, Keywords
 from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Shape, Work
@@ -24,8 +25,14 @@ from ..files.naming import Naming
 from .parts import Parts
 from .solvers import Latents, Solver
 
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL, ModelMixin
+    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+    from transformers import PreTrainedTokenizerBase
+
+
 log = logging.getLogger(__name__)
-Arguments = dict[str, Any]
+Arguments = Keywords
 PER_TOKEN_TIME = 24  # further activations, in widths, when each token has a timestep of its own
 _COMMON = {"prompt", "negative", "width", "height", "seed", "steps", "cfg", "images"}
 
@@ -48,10 +55,10 @@ class Family(ABC):
     pipelines: ClassVar[tuple[str, ...]]  # class names in model_index.json
     needs: ClassVar[tuple[str, ...]] = ("transformer", "vae", "scheduler", "text_encoder", "tokenizer")
     transformer: ClassVar[str]  # the diffusers class
-    overrides: ClassVar[Mapping[str, Any]] = {}  # of its config
+    overrides: ClassVar[Config] = {}  # of its config
     video: ClassVar[bool] = False
     settings: ClassVar[tuple[str, ...]]  # the Request's fields that it uses, beyond the common ones
-    defaults: ClassVar[Mapping[str, Any]]  # the makers' settings
+    defaults: ClassVar[Config]  # the makers' settings
 
     plan: ClassVar[Plan]
     blocks: ClassVar[tuple[str, ...]]  # the lists of repeated blocks, in the order in which they run
@@ -82,14 +89,14 @@ class Family(ABC):
     def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]: ...
 
     @abstractmethod
-    def predict(self, model: Any, *args: Any, **kwargs: Any) -> Latents:
+    def predict(self, model: "ModelMixin", *args: Any, **kwargs: Any) -> Latents:
         """One forward on whole inputs."""
 
     @abstractmethod
     def finish(self, parts: Parts, latents: Latents) -> Latents:
         """The last stage's latents as the VAE takes them."""
 
-    def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
+    def vae_arguments(self, vae: "AutoencoderKL", latents: Latents) -> tuple[Tensor | None, ...]:
         return (latents[0],)
 
     def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
@@ -130,7 +137,8 @@ class Family(ABC):
 
 def branch_prompts(request: Request, guided: bool) -> list[tuple[str, ...]]:
     """The batch's prompts for the conditional branch and, if guided, for the negative one."""
-    return [request.prompts, (request.negative,) * request.batch_size][: 1 + guided]
+    negatives = (request.negative,) * request.batch_size
+    return [request.prompts, negatives] if guided else [request.prompts]
 
 
 def guide(cfg: float, predictions: list[Latents]) -> Tensor:
@@ -140,7 +148,7 @@ def guide(cfg: float, predictions: list[Latents]) -> Tensor:
     return negative + cfg * (positive - negative)
 
 
-def warn_if_cut(tokenizer: Any, prompt: str, limit: int) -> None:
+def warn_if_cut(tokenizer: "PreTrainedTokenizerBase", prompt: str, limit: int) -> None:
     if (length := len(tokenizer(prompt, verbose=False).input_ids)) > limit:
         log.warning("A prompt has %d tokens, and this model reads only the first %d.", length, limit)
 
@@ -156,7 +164,7 @@ def to_pixels(picture: PIL.Image.Image, width: int, height: int, resample: str =
     return VaeImageProcessor(resample=resample).preprocess(picture, height, width)
 
 
-def encode_pixels(family: Family, parts: Parts, pixels: Tensor) -> Any:
+def encode_pixels(family: Family, parts: Parts, pixels: Tensor) -> "DiagonalGaussianDistribution":
     """The VAE's distribution for some pixels, by tiles if the whole would not fit."""
     vae = parts.vae("encoder")
     need = family.vae_values(vae.config, 1, *pixels.shape[-2:]) * vae.dtype.itemsize

@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -17,6 +17,10 @@ from .base import Arguments, warn_if_cut
 from .parts import Parts
 from .solvers import Latents
 from .still import Still, grid, pack, unpack
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+
 
 log = logging.getLogger(__name__)
 _QKV = {"attn.to_q": 1, "attn.to_k": 1, "attn.to_v": 1}
@@ -115,7 +119,7 @@ class Flux(Still):
 
     def predict(
         self,
-        model: Any,
+        model: "ModelMixin",
         latents: Tensor,
         time: Tensor,
         text: Tensor,

@@ -8,7 +8,7 @@ predictions of the clean latents.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
 import PIL.Image
@@ -39,24 +39,44 @@ from .base import (
 from .parts import Parts
 from .solvers import Latents, Solver, even_sigmas, solver_for
 
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL, ModelMixin
+
+
 log = logging.getLogger(__name__)
 _SPACE, _TIME, _TEXT = 32, 8, 1024
 
 
-def _guidance(request: Request) -> dict[str, tuple[float, float]]:
-    """For each branch after the conditional one, how far video and audio are pushed away from it."""
-    weights = {
-        "negative": (request.cfg - 1, (request.audio_cfg or request.cfg) - 1),
-        "stg": (request.stg, request.stg),
-        "modality": (request.modality_scale - 1, request.modality_scale - 1),
+class _Push(NamedTuple):
+    """How far each stream's prediction is pushed away from one branch's."""
+
+    video: float
+    audio: float
+
+
+def _guidance(request: Request) -> dict[str, _Push]:
+    """The branches that run after the conditional one."""
+    audio_cfg = request.audio_cfg or request.cfg
+    pushes = {
+        "negative": _Push(request.cfg - 1, audio_cfg - 1),
+        "stg": _Push(request.stg, request.stg),
+        "modality": _Push(request.modality_scale - 1, request.modality_scale - 1),
     }
-    return {name: pair for name, pair in weights.items() if any(pair)}
+    return {name: push for name, push in pushes.items() if push.video or push.audio}
+
+
+def _first_stage_token(request: Request) -> int:
+    """Its side in the output's pixels. The first of two stages runs at half the size."""
+    return 2 * _SPACE if request.two_stage else _SPACE
 
 
 def _statistics(parts: Parts, like: Tensor) -> tuple[Tensor, Tensor]:
     """The latents' mean and deviation: for each channel of video, and for each channel and band of audio."""
-    vae, shape = ("vae", (1, -1, 1, 1, 1)) if like.ndim == 5 else ("audio_vae", (1, like.shape[1], 1, -1))
-    mean, deviation = (parts.tensor(vae, key).to(like).view(shape) for key in ("latents_mean", "latents_std"))
+    is_video = like.ndim == 5
+    vae = "vae" if is_video else "audio_vae"
+    shape = (1, -1, 1, 1, 1) if is_video else (1, like.shape[1], 1, -1)
+    mean = parts.tensor(vae, "latents_mean").to(like).view(shape)
+    deviation = parts.tensor(vae, "latents_std").to(like).view(shape)
     return mean, deviation / parts.folder.config(vae).get("scaling_factor", 1.0)
 
 
@@ -110,7 +130,8 @@ class Ltx2(Family):
     )
 
     def shape(self, config: Arguments) -> Shape:
-        return Shape(config["num_attention_heads"], config["attention_head_dim"], config["num_layers"], 16, 17)
+        heads, head_width = config["num_attention_heads"], config["attention_head_dim"]
+        return Shape(heads, head_width, blocks=config["num_layers"], matrices=16, activations=17)
 
     def vae_values(self, vae: Arguments, frames: int, height: int, width: int) -> float:
         return super().vae_values(vae, frames, height, width) * frames  # all frames at once
@@ -127,10 +148,13 @@ class Ltx2(Family):
         last = config["num_layers"] - 1
         if request.stg_block > last or (request.stg_block >= 0 and not request.stg):
             raise InputError(f"stg_block is {request.stg_block}. It needs stg above 0, and the last block is {last}.")
-        return request.stg_block if request.stg_block >= 0 else min(last, 28 if config.get("cross_attn_mod") else 29)
+        if request.stg_block >= 0:
+            return request.stg_block
+        makers_choice = 28 if config.get("cross_attn_mod") else 29  # in 2.3, and in 2.0
+        return min(last, makers_choice)
 
     def outline(self, folder: Folder, request: Request) -> list[Work]:
-        self.check_size(request, _SPACE * (1 + request.two_stage))
+        self.check_size(request, _first_stage_token(request))
         self.check_step("frames", request.frames, _TIME, first=1)
         self.check_images(request, 0, 1)
         self.audio_shape(folder, request)
@@ -140,7 +164,7 @@ class Ltx2(Family):
         if request.rescale and not _guidance(request):
             raise InputError(f"rescale is {request.rescale}, but no guidance is on. Set it to 0.")
         tokens = (request.frames // _TIME + 1) * request.height * request.width // _SPACE**2
-        extra = PER_TOKEN_TIME * bool(request.images)
+        extra = PER_TOKEN_TIME if request.images else 0
         work = Work("sample", tokens, 1 + len(_guidance(request)), request.steps, activations=extra)
         if not request.two_stage:
             if request.stage2_lora:
@@ -172,9 +196,10 @@ class Ltx2(Family):
 
         prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
         inputs: Arguments = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
-        generator, factor = torch.Generator().manual_seed(request.seed), _SPACE * (1 + request.two_stage)
-        channels, frames = parts.folder.config("transformer")["in_channels"], request.frames // _TIME + 1
-        height, width = request.height // factor, request.width // factor
+        generator = torch.Generator().manual_seed(request.seed)
+        channels = parts.folder.config("transformer")["in_channels"]
+        frames, side = request.frames // _TIME + 1, _first_stage_token(request)
+        height, width = request.height // side, request.width // side
         video = noise((1, channels, frames, height, width), generator)
         audio = noise(self.audio_shape(parts.folder, request), generator)
         if request.images:
@@ -193,7 +218,7 @@ class Ltx2(Family):
 
         positive, guidance = inputs["positive"], _guidance(request)
         branches = {
-            "negative": inputs.get("negative"),
+            "negative": inputs.get("negative", {}),
             "stg": positive | {"stg_blocks": [self.stg_block(parts.folder, request)]},
             "modality": positive | {"isolate": True},
         }
@@ -201,24 +226,27 @@ class Ltx2(Family):
             solver = solver_for(parts["scheduler"], DISTILLED_SIGMA_VALUES)
         else:
             solver = solver_for(parts["scheduler"], even_sigmas(request.steps), inputs["latents"][0][0, 0].numel())
-        first = _stage(request, solver, [positive, *map(branches.get, guidance)], list(guidance.values()))
+        guiding = [branches[name] for name in guidance]
+        first = _stage(request, solver, [positive, *guiding], list(guidance.values()))
         if not request.two_stage:
             return [first]
         solver = solver_for(parts["scheduler"], STAGE_2_DISTILLED_SIGMA_VALUES)
 
         def upsample(latents: Latents) -> Latents:
             video = parts["latent_upsampler"](_denormalise(parts, latents[0]).to(parts.dtype))
-            clean, sigma = [_normalise(parts, video), latents[1]], STAGE_2_DISTILLED_SIGMA_VALUES[0]
+            clean = [_normalise(parts, video), latents[1]]
+            sigma = STAGE_2_DISTILLED_SIGMA_VALUES[0]
             noised = [(sigma * n + (1 - sigma) * x).float() for x, n in zip(clean, inputs["noise"], strict=True)]
             if request.images:
                 noised[0][:, :, 0] = clean[0][:, :, 0]
             return noised
 
-        return [first, replace(_stage(request, solver, [positive], []), enter=upsample, entering="upsample")]
+        second = _stage(request, solver, [positive], [])
+        return [first, replace(second, enter=upsample, entering="upsample")]
 
     def predict(
         self,
-        model: Any,
+        model: "ModelMixin",
         latents: Tensor,
         audio: Tensor,
         timestep: Tensor,
@@ -255,7 +283,7 @@ class Ltx2(Family):
     def finish(self, parts: Parts, latents: Latents) -> Latents:
         return [_denormalise(parts, stream) for stream in latents]
 
-    def vae_arguments(self, vae: Any, latents: Latents) -> tuple[Any, ...]:
+    def vae_arguments(self, vae: "AutoencoderKL", latents: Latents) -> tuple[Tensor | None, ...]:
         return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
 
     def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
@@ -263,7 +291,7 @@ class Ltx2(Family):
         return Decoded(frames[0], sound[0], parts["vocoder"].config.output_sampling_rate)
 
 
-def _stage(request: Request, solver: Solver, branches: list[Any], weights: list[tuple[float, float]]) -> Stage:
+def _stage(request: Request, solver: Solver, branches: list[Arguments], pushes: list[_Push]) -> Stage:
     def arguments(latents: Latents, step: int) -> Arguments:
         video, audio = latents
         timestep = audio_timestep = per_item(solver.timesteps[step], video)
@@ -273,16 +301,20 @@ def _stage(request: Request, solver: Solver, branches: list[Any], weights: list[
         times = {"timestep": timestep, "audio_timestep": audio_timestep}
         return {"latents": video, "audio": audio, "fps": request.fps} | times
 
+    def guided(x: Tensor, velocities: list[Tensor], strengths: list[float], sigma: float) -> Tensor:
+        """One stream's velocity, from each branch's."""
+        positive, *others = (x - sigma * velocity.float() for velocity in velocities)
+        clean = positive + sum(strength * (positive - other) for strength, other in zip(strengths, others, strict=True))
+        if request.rescale and others:
+            clean = clean * (request.rescale * positive.std() / clean.std() + 1 - request.rescale)
+        return (x - clean) / sigma
+
     def combine(predictions: list[Latents], latents: Latents, step: int) -> Latents:
-        sigma, velocities = solver.sigmas[step], []
-        for stream, x in enumerate(latents):
-            positive, *others = (x - sigma * prediction[stream].float() for prediction in predictions)
-            clean = positive + sum(w[stream] * (positive - other) for w, other in zip(weights, others, strict=True))
-            if request.rescale and others:
-                clean = clean * (request.rescale * positive.std() / clean.std() + 1 - request.rescale)
-            velocities.append((x - clean) / sigma)
+        (video, audio), sigma = latents, solver.sigmas[step]
+        video = guided(video, [video for video, _ in predictions], [push.video for push in pushes], sigma)
+        audio = guided(audio, [audio for _, audio in predictions], [push.audio for push in pushes], sigma)
         if request.images:
-            velocities[0][:, :, 0] = 0
-        return velocities
+            video[:, :, 0] = 0
+        return [video, audio]
 
     return Stage(solver, range(len(solver.timesteps)), branches, arguments, combine)

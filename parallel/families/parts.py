@@ -1,12 +1,16 @@
 """What a family may ask of a folder's text encoders, VAEs and other parts. The worker's `Components` provides it."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from ..files.folder import Folder
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL, DiffusionPipeline
+
 
 Encoded = TypeVar("Encoded")  # tensors, alone or in tuples, lists and dicts
 
@@ -21,13 +25,13 @@ class Parts(Protocol):
     def __getitem__(self, name: str) -> Any:
         """The part of that name in model_index.json, loaded on first use."""
 
-    def vae(self, half: str) -> Any:
+    def vae(self, half: str) -> "AutoencoderKL":
         """The VAE with its `encoder` or its `decoder` on the device, and the other on the host."""
 
     def tensor(self, name: str, key: str) -> Tensor:
         """One of a part's tensors, without loading the part."""
 
-    def pipeline(self, *names: str, kind: str | None = None) -> Any:
+    def pipeline(self, *names: str, kind: str | None = None) -> "DiffusionPipeline":
         """A stock pipeline that holds those parts alone, for its methods that encode."""
 
     def cached(self, key: Hashable, images: Sequence[Tensor], encode: Callable[[], Encoded]) -> Encoded:

@@ -4,7 +4,7 @@ RoPE depends on the whole of both streams, so it is computed whole and then cut.
 """
 
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,6 +19,10 @@ from .base import Arguments, denormalise_channels, guide, normalise_channels, pi
 from .parts import Parts
 from .solvers import Latents
 from .still import Still, grid, pack, unpack
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+
 
 _MAX_TEXT = 1024
 
@@ -77,7 +81,8 @@ class QwenImage(Still):
         editing = parts.folder.pipeline in self.references
 
         def encode(prompt: str) -> Tensor:
-            pipe = parts.pipeline("text_encoder", "tokenizer", *["processor"] * editing)
+            needed = ("text_encoder", "tokenizer", "processor") if editing else ("text_encoder", "tokenizer")
+            pipe = parts.pipeline(*needed)
             if not editing:
                 warn_if_cut(pipe.tokenizer, prompt, _MAX_TEXT)
                 return pipe.encode_prompt(prompt, parts.device, max_sequence_length=_MAX_TEXT)[0][0]
@@ -101,7 +106,7 @@ class QwenImage(Still):
 
     def predict(
         self,
-        model: Any,
+        model: "ModelMixin",
         latents: Tensor,
         time: Tensor,
         text: Tensor,

@@ -1,13 +1,17 @@
 """diffusers' schedulers, worked out on the host before the loop, so that a step needs no sync with the device."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..common.errors import InputError
+
+if TYPE_CHECKING:
+    from diffusers import SchedulerMixin
+
 
 Latents = list[Tensor]
 
@@ -20,7 +24,7 @@ class Solver(Protocol):
 
 
 class Euler:
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: "SchedulerMixin") -> None:
         self.timesteps, self.sigmas = scheduler.timesteps.tolist(), scheduler.sigmas.tolist()
 
     def step(self, latents: Latents, velocity: Latents, index: int) -> Latents:
@@ -32,7 +36,7 @@ class UniPC:
     """Each step is linear in the sample, the prediction and the history, so running it on unit vectors gives its
     matrix. The scheduler itself solves a system of equations on the device at every step, which syncs."""
 
-    def __init__(self, scheduler: Any) -> None:
+    def __init__(self, scheduler: "SchedulerMixin") -> None:
         self.timesteps, self.sigmas = scheduler.timesteps.tolist(), scheduler.sigmas.tolist()
         self.history: list[Tensor] = []
         self._matrices = []
@@ -53,6 +57,9 @@ class UniPC:
         return [stepped]
 
 
+_SOLVERS: dict[str, type[Euler | UniPC]] = {"FlowMatchEulerDiscreteScheduler": Euler, "UniPCMultistepScheduler": UniPC}
+
+
 def edit_history(solver: Solver, edit: Callable[[Tensor], Tensor]) -> None:
     if isinstance(solver, UniPC):
         solver.history = [edit(tensor) for tensor in solver.history]
@@ -62,12 +69,12 @@ def even_sigmas(steps: int) -> list[float]:
     return np.linspace(1, 1 / steps, steps).tolist()
 
 
-def solver_for(scheduler: Any, schedule: int | Sequence[float], tokens: int | None = None) -> Solver:
+def solver_for(scheduler: "SchedulerMixin", schedule: int | Sequence[float], tokens: int | None = None) -> Solver:
     """`schedule` is a number of the scheduler's own steps, or sigmas. These are shifted if `tokens` gives a size."""
     from diffusers.pipelines.flux.pipeline_flux import calculate_shift
 
     kind, config = type(scheduler).__name__, scheduler.config
-    solver: Any = {"FlowMatchEulerDiscreteScheduler": Euler, "UniPCMultistepScheduler": UniPC}.get(kind)
+    solver = _SOLVERS.get(kind)
     if solver is None or config.get("stochastic_sampling") or config.get("thresholding"):
         raise InputError(
             f"The model folder's scheduler is a {kind}. Lockstep runs FlowMatchEulerDiscreteScheduler and "

@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from einops import rearrange
@@ -16,6 +16,10 @@ from ..files.folder import Folder
 from .base import Arguments, Family, Stage, branch_prompts, encode_pixels, guide, noise, per_item, pictures, to_pixels
 from .parts import Parts
 from .solvers import Latents, Solver, even_sigmas, solver_for
+
+if TYPE_CHECKING:
+    from diffusers.models.autoencoders.vae import DiagonalGaussianDistribution
+
 
 _REFERENCE_TOKENS = 4096  # editing models scale each reference to about one megapixel
 
@@ -78,14 +82,14 @@ class Still(Family):
                     f"denoise is {request.denoise}, with {len(request.images) or 'no'} image. For image-to-image, "
                     f"give {self.name} an image and a denoise between 0 and 1, such as 0.6; else leave both alone."
                 )
-        return [Work("sample", tokens, 1 + (request.cfg != 1), len(_steps(request)), request.batch_size)]
+        return [Work("sample", tokens, 1 if request.cfg == 1 else 2, len(_steps(request)), request.batch_size)]
 
     def encode(self, parts: Parts, request: Request) -> Arguments:
         branches = [self.condition(parts, request, prompts) for prompts in branch_prompts(request, request.cfg != 1)]
         generator = torch.Generator().manual_seed(request.seed)
         shape, dtype = self.latent_shape(parts.folder, request), self.noise_dtype(parts, request)
 
-        def distribution(index: int, size: tuple[int, int]) -> Any:
+        def distribution(index: int, size: tuple[int, int]) -> "DiagonalGaussianDistribution":
             pixels = to_pixels(pictures(request)[index], *size)
             return encode_pixels(self, parts, pixels[:, :, None] if len(shape) == 5 else pixels)
 

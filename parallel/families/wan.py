@@ -5,7 +5,7 @@
 
 import logging
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -36,6 +36,10 @@ from .base import (
 from .parts import Parts
 from .solvers import Latents, solver_for
 from .still import grid
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+
 
 log = logging.getLogger(__name__)
 _TEXT = 512  # diffusers finds the image part of the context as its length less this
@@ -110,7 +114,7 @@ class Wan(Family):
         joined = config["in_channels"] > channels
         self.check_images(request, joined, joined or per_token)
         tokens, extra = frames * height * width // 4, PER_TOKEN_TIME * (per_token and bool(request.images))
-        work = Work("sample", tokens, 1 + (request.cfg != 1), request.steps, batch, activations=extra)
+        work = Work("sample", tokens, 1 if request.cfg == 1 else 2, request.steps, batch, activations=extra)
         if folder.index.get("boundary_ratio") is None:
             return [work]
         half = replace(work, steps=(request.steps + 1) // 2)
@@ -179,7 +183,7 @@ class Wan(Family):
         return [denormalise_channels(parts, latents[0])]
 
     def predict(
-        self, model: Any, latents: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None = None
+        self, model: "ModelMixin", latents: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None = None
     ) -> Latents:
         """`timestep` is [batch], or [batch, frames]."""
         if timestep.ndim == 2:

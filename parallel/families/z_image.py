@@ -5,7 +5,7 @@ The model pads each stream to 32 tokens itself. Its time is 1 − σ, and its ou
 
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 import torch
 from torch import Tensor
@@ -20,6 +20,9 @@ from .base import Arguments, Stage, guide, per_item, warn_if_cut
 from .parts import Parts
 from .solvers import Latents
 from .still import Still
+
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
 
 
 def _sharded(blocks: str, stream: str) -> tuple[Cut | Attend, ...]:
@@ -105,7 +108,7 @@ class ZImage(Still):
         unguided = replace(stage, steps=stage.steps[guided:], branches=stage.branches[:1])
         return [replace(stage, steps=stage.steps[:guided]), unguided]
 
-    def predict(self, model: Any, latents: Tensor, time: Tensor, text: Sequence[Tensor]) -> Latents:
+    def predict(self, model: "ModelMixin", latents: Tensor, time: Tensor, text: Sequence[Tensor]) -> Latents:
         images = latents.to(text[0].dtype)[:, :, None]
         out = model(list(images), time, list(text)).sample
         return [-torch.stack(out)[:, :, 0]]

@@ -12,7 +12,6 @@ import os
 import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -75,7 +74,7 @@ class Checkpoint:
         import gguf
 
         reader = gguf.GGUFReader(path)
-        fields: dict[str, Any] = {name: field.contents() for name, field in reader.fields.items()}
+        fields = {name: field.contents() for name, field in reader.fields.items()}
         self.metadata |= {name: value for name, value in fields.items() if isinstance(value, str)}
         for tensor in reader.tensors:
             kind = tensor.tensor_type.name
@@ -99,8 +98,11 @@ class Checkpoint:
 
 def stamp(paths: Iterable[Path | str]) -> str:
     """Changes when any of the files does."""
+    facts = []
     try:
-        facts = [(str(path), (status := os.stat(path)).st_size, status.st_mtime_ns) for path in paths]
+        for path in paths:
+            status = os.stat(path)
+            facts.append((str(path), status.st_size, status.st_mtime_ns))
     except OSError as error:
         raise InputError(f"{error.filename} cannot be opened: {error.strerror}.") from None
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:16]

@@ -5,15 +5,15 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..common.errors import InputError
+from ..common.loose import Config
 
 DEMO = Path(__file__).parents[2] / "demo" / "model"
 _UNUSED = ("prompt_enhancer", "duration_head")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
+def _read_json(path: Path) -> Config:
     try:
         content = json.loads(path.read_bytes())
     except OSError:
@@ -28,7 +28,7 @@ def _read_json(path: Path) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    index: dict[str, Any]
+    index: Config
 
     @classmethod
     def open(cls, path: Path | str) -> "Folder":
@@ -43,7 +43,7 @@ class Folder:
         listed = [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
         return [name for name in listed if name.isidentifier() and name[0] != "_" and name not in _UNUSED]
 
-    def config(self, component: str) -> dict[str, Any]:
+    def config(self, component: str) -> Config:
         kind = component.removesuffix("_2")
         name = f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json"
         return _read_json(self.path / component / name)
@@ -112,10 +112,10 @@ def _download(repository: str, progress: Callable[[int, int], None] | None) -> F
     from tqdm.auto import tqdm
 
     class Bar(tqdm):
-        def __init__(self, *args: Any, name: str = "", **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs | {"disable": False})
+        def __init__(self, name: str = "", **settings: float | str | bool) -> None:
+            super().__init__(**settings | {"disable": False})
 
-        def display(self, *args: Any, **kwargs: Any) -> None:
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
             """The job's own progress bar shows it."""
 
         def update(self, n: float | None = 1) -> None:

@@ -6,7 +6,7 @@ Activations are never quantised, so a file's input scales are not needed.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -52,7 +52,7 @@ class Stored:
         return weight
 
 
-def _bitsandbytes() -> Any:
+def _bitsandbytes() -> ModuleType:
     try:
         import bitsandbytes.functional
     except ImportError:

@@ -56,8 +56,8 @@ def read_lora(lora: Lora) -> dict[str, list[Patch]]:
         )
     patches: dict[str, list[Patch]] = defaultdict(list)
     for layer, parts in layers.items():
-        component, prefix = next((c, m) for c, pattern in _PREFIXES.items() if (m := re.match(pattern, layer)))
-        layer = layer[prefix.end() :]
+        component = next(component for component, prefix in _PREFIXES.items() if re.match(prefix, layer))
+        layer = re.sub(_PREFIXES[component], "", layer, count=1)
         try:
             peft = json.loads(checkpoint.metadata.get("lora_adapter_metadata", "{}"))
             settings = {key.removeprefix(f"{component}."): value for key, value in peft.items()}

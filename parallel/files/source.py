@@ -6,10 +6,10 @@ The loader and the memory estimate both go by `Source.form`, so they cannot disa
 import math
 import re
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
+from ..common.loose import Config
 from ..common.specs import Model
 from .checkpoint import Checkpoint
 from .formats import Stored, quantized_bytes
@@ -20,7 +20,7 @@ TORCH_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.flo
 @dataclass(frozen=True, eq=False)
 class Source:
     checkpoint: Checkpoint
-    config: dict[str, Any]
+    config: Config
     weights: dict[str, Stored]
     blocks: tuple[str, ...]  # the lists of repeated blocks, in the order in which they run
 

@@ -11,9 +11,9 @@ import json
 import logging
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..common.errors import InputError
 from ..common.specs import Lora
+from ..families.parts import Encoded
 from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder
 from ..files.formats import quantize
@@ -28,6 +29,10 @@ from ..files.lora import patches_for
 from ..files.naming import Naming
 from .packed import PackedLinear
 from .patches import Patched, route
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL, DiffusionPipeline, ModelMixin
+
 
 log = logging.getLogger(__name__)
 _ENCODER_ROOM = 2 * 2**30  # for its activations
@@ -49,8 +54,8 @@ class Components:
         self.loras: Sequence[Lora] = ()
         self.reclaim: Callable[[float], None] | None = None  # frees transformers, while none is in use
         self._loaded: dict[str, Any] = {}
-        self._patched: dict[str, tuple[Any, Patched]] = {}
-        self._cache: OrderedDict[Any, Any] = OrderedDict()
+        self._patched: dict[str, tuple[Hashable, Patched]] = {}
+        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
 
     @property
     def nbytes(self) -> int:
@@ -67,7 +72,7 @@ class Components:
             self._patch(name)
         return self._loaded[name]
 
-    def vae(self, half: str) -> Any:
+    def vae(self, half: str) -> "AutoencoderKL":
         vae = self["vae"]
         for name, child in vae.named_children():
             child.to("cpu" if name in ("encoder", "decoder") and name != half else self.device)
@@ -76,14 +81,14 @@ class Components:
     def tensor(self, name: str, key: str) -> Tensor:
         return Checkpoint(self.folder.files(name)).tensors[key].clone()
 
-    def pipeline(self, *names: str, kind: str | None = None) -> Any:
+    def pipeline(self, *names: str, kind: str | None = None) -> "DiffusionPipeline":
         import diffusers
 
         pipeline = getattr(diffusers, kind or self.folder.pipeline)
         required = [name for name, p in inspect.signature(pipeline).parameters.items() if p.default is p.empty]
         return pipeline(**dict.fromkeys(required) | {name: self[name] for name in names})
 
-    def cached(self, key: Any, images: Sequence[Tensor], encode: Callable[[], Any]) -> Any:
+    def cached(self, key: Hashable, images: Sequence[Tensor], encode: Callable[[], Encoded]) -> Encoded:
         pictures = [(image.shape, hashlib.sha256(image.contiguous().numpy().data).digest()) for image in images]
         key = (key, *pictures, self._lora_key())
         if key not in self._cache:
@@ -94,13 +99,15 @@ class Components:
             self._cache.popitem(last=False)
         return found
 
-    def texts(self, prompts: Sequence[str], encode: Callable[[str], Any], images: Sequence[Tensor] = ()) -> list[Any]:
+    def texts(
+        self, prompts: Sequence[str], encode: Callable[[str], Encoded], images: Sequence[Tensor] = ()
+    ) -> list[Encoded]:
         return [self.cached(("text", prompt), images, partial(encode, prompt)) for prompt in prompts]
 
     def _lora_key(self) -> tuple:
         return tuple(self.loras), stamp(lora.path for lora in self.loras)
 
-    def _class(self, name: str) -> Any:
+    def _class(self, name: str) -> "type[ModelMixin]":
         listed = self.folder.index.get(name) or ["diffusers", self.folder.config(name).get("_class_name")]
         library = "transformers" if listed[0] == "transformers" else "diffusers"
         for module in (library, "diffusers.pipelines.ltx2"):
@@ -109,10 +116,11 @@ class Components:
                 return found
         raise InputError(f"{self.folder.path} needs {listed} for its {name}. Code from a model folder is never run.")
 
-    def _load(self, name: str) -> Any:
+    def _load(self, name: str) -> "ModelMixin":
         kind, path = self._class(name), self.folder.path / name
         safe = {"local_files_only": True, "trust_remote_code": False}
-        if not issubclass(kind, nn.Module):
+        has_weights = issubclass(kind, nn.Module)
+        if not has_weights:
             try:
                 return kind.from_pretrained(path, **safe)
             except (OSError, ValueError) as error:
@@ -139,13 +147,10 @@ class Components:
         return accelerate.cpu_offload(module, self.device)
 
     def _quantize(self, module: nn.Module) -> None:
-        for name in [name for name, layer in module.named_modules() if type(layer) is nn.Linear]:
-            if "lm_head" not in name:
-                layer: Any = module.get_submodule(name)
-                packed = PackedLinear(
-                    quantize(layer.weight.to(self.device), self.method), layer.bias, layer.weight.dtype
-                )
-                module.set_submodule(name, packed.cpu())
+        for name, layer in list(module.named_modules()):
+            if type(layer) is nn.Linear and "lm_head" not in name:
+                stored = quantize(layer.weight.to(self.device), self.method)
+                module.set_submodule(name, PackedLinear(stored, layer.bias, layer.weight.dtype).cpu())
 
     def _patch(self, name: str) -> None:
         key, old = self._patched.get(name, (None, None))

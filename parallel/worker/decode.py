@@ -6,16 +6,20 @@ once more with a decoder that hands back the finished tiles, so the cutting and 
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL
+
 
 Tiles = dict[str, Tensor]  # by the number of the decoder's call
 
 
 @contextmanager
-def _decoder(vae: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
+def _decoder(vae: "AutoencoderKL", forward: Callable[..., Tensor]) -> Iterator[None]:
     vae.decoder.forward = forward
     try:
         yield
@@ -23,17 +27,21 @@ def _decoder(vae: Any, forward: Callable[..., Tensor]) -> Iterator[None]:
         del vae.decoder.forward
 
 
-def _decode(vae: Any, arguments: Sequence[Any], tiled: bool) -> Tensor:
+def _decode(vae: "AutoencoderKL", arguments: Sequence[Tensor | None], tiled: bool) -> Tensor:
     vae.use_tiling, vae.use_slicing = tiled, True
-    return vae.decode(arguments[0].to(vae.dtype), *arguments[1:]).sample
+    latents, *others = arguments
+    assert latents is not None
+    return vae.decode(latents.to(vae.dtype), *others).sample
 
 
-def decode_share(vae: Any, arguments: Sequence[Any], rank: int, ranks: int, tick: Callable[[], None]) -> Tiles:
+def decode_share(
+    vae: "AutoencoderKL", arguments: Sequence[Tensor | None], rank: int, ranks: int, tick: Callable[[], None]
+) -> Tiles:
     """This rank's tiles, on the host."""
     real, tiles = vae.decoder.forward, {}
     calls, tile, history = -1, -1, None
 
-    def forward(z: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(z: Tensor, *args: Tensor | None, **kwargs: list[Tensor] | list[int] | None) -> Tensor:
         nonlocal calls, tile, history
         # A causal VAE decodes a tile frame by frame, with one list of cached features for all of its frames.
         if history is None or kwargs.get("feat_cache") is not history:
@@ -49,7 +57,7 @@ def decode_share(vae: Any, arguments: Sequence[Any], rank: int, ranks: int, tick
     return tiles
 
 
-def decode_frames(vae: Any, arguments: Sequence[Any], tiles: Tiles | None) -> Tensor:
+def decode_frames(vae: "AutoencoderKL", arguments: Sequence[Tensor | None], tiles: Tiles | None) -> Tensor:
     """[batch, time, height, width, 3] in 0..1, from all ranks' tiles or else decoded whole."""
     if tiles is None:
         pixels = _decode(vae, arguments, tiled=False)

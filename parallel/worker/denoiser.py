@@ -1,24 +1,30 @@
 """A transformer in a worker, with its placement, sharding hooks and LoRAs."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..common.loose import Function, Keywords, Positionals
 from ..common.specs import Model, Parallel
-from ..context.exchange import Team
+from ..context.exchange import Group, Team
 from ..context.kernels import Kernel, find_kernel, sdpa
 from ..context.sharding import Sharding, argument_place
+from ..context.shards import Shards
 from ..families import FAMILIES
 from ..families.catalog import open_source
 from ..families.solvers import Latents
 from ..files.patch import Patch
 from ..files.source import TORCH_DTYPES
 from .patches import Patched, route
-from .placement import build_empty, load_weights
-from .step_cache import StepCache
+from .placement import block_names, build_empty, load_weights
+from .step_cache import StepCache, Streams
+
+BlockOutput = Tensor | Sequence[Tensor]
 
 
 class Denoiser:
@@ -29,22 +35,24 @@ class Denoiser:
         self.source = open_source(Path(model.path), self.family)
         self.module = build_empty(self.family.transformer, self.source)
         self.shapes = {name: parameter.shape for name, parameter in self.module.named_parameters()}
-        self.bound: Any = None  # names the patches that are on
+        self.bound: str | None = None  # names the patches that are on
         self._patched = Patched(self.module)
         self._kernel: Kernel = sdpa
-        self._compile, self._compiled = False, dict[str, Any]()
+        self._compile = False
+        self._compiled: dict[str, Function] = {}
         self._cache: tuple[StepCache, Team] | None = None
-        names = [f"{name}.{i}" for name in self.family.blocks for i in range(len(getattr(self.module, name)))]
+        names = block_names(self.module, self.source)
         self._cached = [name for name in names if name.split(".")[0] not in self.family.refiners]
         self._places = {key: argument_place(self.module.get_submodule(names[-1]), key) for key in self.family.carried}
         self.block_count, self.tokens = len(names), 0  # this rank's tokens of the picture, in the last forward
-        for name in names:
-            # Inside any hook of FSDP or offloading, so the block's weights are here when this runs.
+        for number, name in enumerate(names):
+            # Inside any hook of offloading, so the block's weights are here when this runs.
             block = self.module.get_submodule(name)
-            block.forward = partial(self._block, name, block.forward)
+            block.forward = partial(self._block, number, name, block.forward)
 
-    def load(self, shared: Path | None, progress: Callable[[], None]) -> None:
-        self._root = load_weights(self.module, self.source, self.model, self.device, shared, progress)
+    def load(self, everyone: Group, shared: Path | None, progress: Callable[[], None]) -> None:
+        self._shards = Shards(everyone, self.device)
+        self._root = load_weights(self.module, self.source, self.model, self._shards, shared, progress)
         self._sharding = Sharding(self.module, self.family.plan)  # last, for loading replaces quantised layers
 
     @property
@@ -52,7 +60,7 @@ class Denoiser:
         """Held on the device between steps."""
         named = self.module.named_parameters()
         resident = (p for name, p in named if self.model.placement != "offload" or not self.source.block_of(name))
-        return self._patched.nbytes + sum((p.to_local() if hasattr(p, "to_local") else p).nbytes for p in resident)
+        return self._patched.nbytes + self._shards.nbytes + sum(parameter.nbytes for parameter in resident)
 
     def configure(self, parallel: Parallel) -> None:
         self._kernel, self._compile = find_kernel(parallel.attention, self.device, self.dtype), parallel.compile
@@ -60,43 +68,47 @@ class Denoiser:
     def route(self, patches: Sequence[Patch]) -> list[Patch]:
         return route(patches, self.shapes, self.family.naming)
 
-    def bind(self, key: Any, routed: Sequence[Patch], resident: bool) -> None:
+    def bind(self, key: str | None, routed: Sequence[Patch], resident: bool) -> None:
         """Replaces the patches that are on."""
         self._patched.remove()
         self._patched, self.bound = Patched(self.module), None  # frees the old before the new
         device = self.device if resident else None
         self._patched, self.bound = Patched(self.module, routed, self.dtype, device, self.source.block_of), key
 
-    def predict(self, team: Team, arguments: dict[str, Any], cache: StepCache | None = None) -> Latents:
+    def predict(self, team: Team, arguments: Keywords, cache: StepCache | None = None) -> Latents:
         self._cache = (cache, team) if cache else None
-        with self._sharding.running(team, self._kernel), self._patched.swapped(""):
+        with self._sharding.running(team, self._kernel), self._patched.swapped(""), self._shards.settling():
             predictions = self._root(lambda: self.family.predict(self.module, **arguments))
         self._cache = None
         return predictions
 
-    def _block(self, name: str, forward: Callable, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, number: int, name: str, forward: Function, *args: Any, **kwargs: Any) -> BlockOutput:
         self._tick()
-        if self._compile:
-            forward = self._compiled.get(name) or self._compiled.setdefault(name, _compiled(forward))
+        with self._shards.present(number) if self.model.placement == "shard" else nullcontext():
+            return self._run_block(name, forward, args, kwargs)
 
-        def run() -> Any:
+    def _run_block(self, name: str, forward: Function, args: Positionals, kwargs: Keywords) -> BlockOutput:
+        if self._compile and name not in self._compiled:
+            self._compiled[name] = _compiled(forward)
+        forward = self._compiled[name] if self._compile else forward
+
+        def run() -> list[Tensor]:
             with self._patched.swapped(name):
-                return forward(*args, **kwargs)
+                output = forward(*args, **kwargs)
+            return [output] if isinstance(output, Tensor) else list(output)
 
-        if name not in self._cached:
-            return run()
-        carried = self.family.carried
-        given = [kwargs[key] if key in kwargs else args[self._places[key]] for key in carried]
+        streams = self._through_cache(name, run, args, kwargs) if name in self._cached else run()
+        return streams[0] if len(streams) == 1 else tuple(streams)
+
+    def _through_cache(self, name: str, run: Callable[[], Streams], args: Positionals, kwargs: Keywords) -> Streams:
+        given = [kwargs[key] if key in kwargs else args[self._places[key]] for key in self.family.carried]
         self.tokens = given[self.family.main].shape[1]
         if self._cache is None:
             return run()
         cache, team = self._cache
-        ends = name == self._cached[0], name == self._cached[-1]
-        if len(carried) == 1:
-            return cache.block(lambda: [run()], given, *ends, team.context)[0]
-        return tuple(cache.block(run, given, *ends, team.context))
+        return cache.block(run, given, first=name == self._cached[0], last=name == self._cached[-1], group=team.context)
 
 
-def _compiled(forward: Callable) -> Callable:
+def _compiled(forward: Function) -> Function:
     torch._dynamo.config.recompile_limit = 64  # blocks share their code, and each set of LoRAs makes a new graph
     return torch.compile(forward)

@@ -1,4 +1,4 @@
-"""A worker's side of start-up: joins torch.distributed, checks that exchanges carry the right values, and measures."""
+"""A worker's side of start-up: joins a link, checks that exchanges carry the right values, and measures."""
 
 import os
 import socket
@@ -10,14 +10,50 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ..common.messages import Connect, Venue
 from ..common.work import Link
 from ..context.exchange import Group
+from ..context.links import segment
+from ..context.links.distributed import DistributedLink
+from ..context.links.shared import SharedLink
 
 _TIMEOUT = timedelta(days=1)  # deadlines are the supervisor's
+_PROBES = segment.SLOTS + 4  # shared memory is slow until each slot has been used once
 _PROBE_BYTES = 4 * 2**20
 
 
-def open_store(address: str, size: int) -> dist.TCPStore:
+class Joiner:
+    """Makes each kind of link once. torch.distributed can have only one backend in a process."""
+
+    def __init__(self, rank: int, device: torch.device, address: str) -> None:
+        self._rank, self._device, self._address = rank, device, address
+        self._store: dist.TCPStore | None = None
+        self._links: dict[str, SharedLink | DistributedLink] = {}
+
+    def open(self, backend: str, size: int) -> Venue:
+        if size == 1 or backend in self._links:
+            return Venue("")
+        if backend == "shared":
+            return Venue(segment.create(size))
+        self._store = _open_store(self._address, size)
+        return Venue(self._address, self._store.port)
+
+    def join(self, call: Connect) -> SharedLink | DistributedLink | None:
+        size, venue = len(call.hosts), call.venue
+        if size == 1 or call.backend in self._links:
+            return self._links.get(call.backend)
+        if call.backend == "shared":
+            rate = float(os.environ.get("LOCKSTEP_LINK_RATE", 0))
+            self._links[call.backend] = SharedLink(venue.address, self._rank, size, self._device, rate)
+        else:
+            os.environ.update(call.environment)
+            self._store = self._store or dist.TCPStore(venue.address, venue.port, size, use_libuv=False)
+            _start_distributed(self._store, self._rank, size, call.backend, self._address)
+            self._links[call.backend] = DistributedLink()
+        return self._links[call.backend]
+
+
+def _open_store(address: str, size: int) -> dist.TCPStore:
     """The rendezvous store, listening on that address alone."""
     listener = socket.create_server((address, 0))
     port = listener.getsockname()[1]
@@ -33,7 +69,7 @@ def open_store(address: str, size: int) -> dist.TCPStore:
     )
 
 
-def join(store: dist.TCPStore, rank: int, size: int, backend: str, address: str) -> None:
+def _start_distributed(store: dist.TCPStore, rank: int, size: int, backend: str, address: str) -> None:
     """torch's own sockets use the interface that the control channel does: loopback, for a local pool."""
     interfaces = psutil.net_if_addrs().items()
     name = next(name for name, entries in interfaces if any(entry.address == address for entry in entries))
@@ -74,5 +110,5 @@ def check_link(group: Group, device: torch.device) -> Link:
     if not torch.equal(group.exchange(probe, sizes, sizes)(), torch.cat([pattern(m, group.index) for m in members])):
         raise RuntimeError("values changed on their way between ranks")
     latency = _best_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
-    seconds = _best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, 5)
+    seconds = _best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, _PROBES)
     return Link(4 * count * (group.size - 1) / max(seconds - latency, seconds / 2), latency)

@@ -5,7 +5,6 @@ to the CFG groups, which then exchange their predictions.
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 
@@ -38,7 +37,7 @@ def run_stage(
     return latents
 
 
-def _share(team: Team, mine: list[Latents]) -> list[Any]:
+def _share(team: Team, mine: list[Latents]) -> list[Latents]:
     if team.cfg.size == 1:
         return mine
     streams = [team.cfg.gather(torch.stack(stream)[:, None], 1).flatten(0, 1) for stream in zip(*mine, strict=True)]

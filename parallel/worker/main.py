@@ -86,7 +86,7 @@ def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Chan
 
 
 def main() -> NoReturn:
-    """A worker that the pool starts has LOCKSTEP_DEVICE. Any other joins from afar, on the GPU of its LOCAL_RANK."""
+    """A worker that the pool starts has LOCKSTEP_DEVICE. The others join from afar, on their LOCAL_RANK's GPU."""
     logging.basicConfig(level=logging.WARNING, format="%(message)s")
     logging.getLogger(__name__.rsplit(".", 2)[0]).setLevel(logging.INFO)
     remote, cluster = "LOCKSTEP_DEVICE" not in os.environ, read_cluster(os.environ)

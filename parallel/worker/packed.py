@@ -8,7 +8,7 @@ from ..files.formats import Stored
 
 
 class PackedLinear(nn.Module):
-    """A linear layer whose weight stays as stored. Its parameters are ordinary, so FSDP and offloading move them."""
+    """A linear layer whose weight stays as stored. Its parameters are ordinary, so every placement moves them."""
 
     def __init__(self, stored: Stored, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
         super().__init__()
@@ -16,7 +16,7 @@ class PackedLinear(nn.Module):
         self.kind, self.shape = stored.kind, stored.shape
         self.parts = {name: (tensor.dtype, tensor.shape) for name, tensor in stored.tensors.items()}
         for name, tensor in stored.tensors.items():
-            # Gloo sends no fp8, and FSDP shards no scalar.
+            # Not every kind of copy takes fp8.
             plain = torch.atleast_1d(tensor.view(torch.uint8) if tensor.element_size() == 1 else tensor)
             self.register_parameter(f"packed_{name}", nn.Parameter(plain, requires_grad=False))
 

@@ -1,7 +1,7 @@
 """LoRAs and their kin, applied beside the weights and never merged into them.
 
 So they work on quantised, sharded and offloaded weights alike, and removing them restores the base exactly. A linear
-layer gets a side path. Any other parameter is swapped for a patched copy while its block runs.
+layer gets a side path. Each other parameter is swapped for a patched copy while its block runs.
 """
 
 import logging
@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..common.errors import InputError
+from ..common.loose import Function
 from ..files.naming import Naming, row_ranges
 from ..files.patch import Patch
 
@@ -79,7 +79,7 @@ class Patched:
         scope: Callable[[str], str] = str,
     ) -> None:
         self._model = model
-        self._replaced: list[tuple[nn.Module, Any]] = []
+        self._replaced: list[tuple[nn.Module, Function | None]] = []
         self._swaps: dict[str, list[Patch]] = defaultdict(list)
         moved = {id(t): t if device is None else t.to(device, dtype) for patch in patches for t in patch.tensors}
         self.nbytes = 0 if device is None else sum(tensor.nbytes for tensor in moved.values())
@@ -108,7 +108,7 @@ class Patched:
         try:
             for patch in self._swaps.get(scope, ()):
                 owner, _, leaf = patch.target.rpartition(".")
-                parameters: Any = self._model.get_submodule(owner)._parameters
+                parameters = vars(self._model.get_submodule(owner))["_parameters"]
                 saved.append((parameters, leaf, parameters[leaf]))
                 patched = parameters[leaf].clone()
                 delta = patch.delta(patched).view(-1, *patched.shape[1:])

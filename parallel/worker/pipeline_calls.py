@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from ..common.errors import InputError
@@ -144,7 +143,7 @@ class PipelineCalls:
 
         shared = self.rank.connection.scratch / call.quantized if call.quantized else None
         self.rank.free(math.inf, spare=self)
-        self.residents.load(call, shared, progress)
+        self.residents.load(call, self.rank.groups.everyone(), shared, progress)
 
     def stage(self, call: RunStage) -> StageDone:
         rank, job = self.rank, self.job
@@ -199,7 +198,7 @@ class PipelineCalls:
         self.residents.make_room(call.need)
         vae = job.parts.vae("decoder")
         arguments = job.family.vae_arguments(vae, rank.here(call.latents))
-        job.tiles = decode_share(vae, arguments, rank.number, dist.get_world_size(), rank.check)
+        job.tiles = decode_share(vae, arguments, rank.number, rank.groups.size, rank.check)
         return job.tiles if rank.number else {}
 
     def decode(self, call: Decode) -> Decoded:

@@ -1,6 +1,6 @@
 """Builds a transformer on the meta device and brings its weights in, block by block, to where they will live.
 
-replicate: on the device. shard: 1/N on each device, gathered by FSDP2 one block ahead. offload: in the file's pages,
+replicate: on the device. shard: 1/N on each device, gathered one block ahead. offload: in the file's pages,
 which the ranks share, and copied in by diffusers' group offloading. Weights outside the blocks are always on the
 device. Loading needs no collective, so one rank may fail or be cancelled without the others.
 """
@@ -10,37 +10,38 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-import torch.distributed as dist
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..common.errors import InputError
 from ..common.specs import Model
+from ..context.shards import Shards
 from ..files.checkpoint import Checkpoint
 from ..files.formats import Stored, quantize
 from ..files.source import TORCH_DTYPES, Source
 from .packed import PackedLinear
 
+if TYPE_CHECKING:
+    from diffusers import ModelMixin
+
 
 class Blocks(nn.Module):
-    """The root that FSDP and group offloading see: the repeated blocks alone. Calling it runs a whole forward."""
+    """The root that group offloading sees: the repeated blocks alone. Calling it runs a whole forward."""
 
     def __init__(self, blocks: Iterable[nn.Module]) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(blocks)
         self.anchor = nn.Identity()  # diffusers prefetches, and waits for its copies, only if the root has a group
 
-    def forward(self, run: Callable[[], Any]) -> Any:
+    def forward(self, run: Callable[[], list[Tensor]]) -> list[Tensor]:
         return run()
 
 
-def build_empty(class_name: str, source: Source) -> Any:
+def build_empty(class_name: str, source: Source) -> "ModelMixin":
     """The diffusers model without weights, once its parameters are known to be the file's."""
     import accelerate
     import diffusers
@@ -80,34 +81,42 @@ def write_quantized(source: Source, model: Model, device: torch.device, folder: 
 
 
 def load_weights(
-    module: Any, source: Source, model: Model, device: torch.device, shared: Path | None, tick: Callable
+    module: nn.Module, source: Source, model: Model, shards: Shards, shared: Path | None, tick: Callable[[], None]
 ) -> Blocks:
-    """Fills `module`. `shared` holds the files of `write_quantized`, and `tick` hears of each block."""
-    names = _by_block(source, dict(module.named_parameters()))
-    root = Blocks(block for name in source.blocks for block in getattr(module, name))
-    world: Any = dist.group.WORLD
-    mesh = dist.DeviceMesh.from_group(world, device.type) if model.placement == "shard" else None
-    if mesh is not None and device.type == "cpu" and sys.platform == "linux":
+    """Fills `module`, and `shards` too if the model is sharded.
+
+    `shared` holds the files of `write_quantized`, and `tick` hears of each block.
+    """
+    device, names = shards.device, _by_block(source, dict(module.named_parameters()))
+    if model.placement == "shard" and device.type == "cpu" and sys.platform == "linux":
         _return_freed_blocks()
     quantized = Checkpoint(sorted(shared.iterdir())).tensors if shared else {}
     for name, buffer in module.named_buffers():
         _assign(module, name, buffer.to(device))
-    for block, members in names.items():
-        for name in members:
+    blocks = block_names(module, source)
+    for block in ["", *blocks]:
+        for name in names[block]:
             _install(module, name, source, model, device, quantized)
         if not block or model.placement == "replicate":
             for name, parameter in module.get_submodule(block).named_parameters(prefix=block):
                 if source.block_of(name) == block:
                     _assign(module, name, nn.Parameter(parameter.to(device), requires_grad=False))
-        elif mesh is not None:
-            _shard(module.get_submodule(block), mesh, device)
+        elif model.placement == "shard":
+            _shard(module.get_submodule(block), shards)
         source.checkpoint.release()
         tick()
-    if mesh is not None:
-        _prefetch_shards(root, mesh)
-    elif model.placement == "offload":
+    root = Blocks(map(module.get_submodule, blocks))
+    if model.placement == "offload":
         _offload(root, device)
     return root
+
+
+def block_names(module: nn.Module, source: Source) -> list[str]:
+    """In the order in which the blocks run."""
+    names: list[str] = []
+    for listing in source.blocks:
+        names += (f"{listing}.{number}" for number, _ in module.get_submodule(listing).named_children())
+    return names
 
 
 def _by_block(source: Source, names: Iterable[str]) -> dict[str, list[str]]:
@@ -117,7 +126,7 @@ def _by_block(source: Source, names: Iterable[str]) -> dict[str, list[str]]:
     return blocks
 
 
-def _assign(module: nn.Module, name: str, value: Any) -> None:
+def _assign(module: nn.Module, name: str, value: Tensor | nn.Module) -> None:
     owner, _, leaf = name.rpartition(".")
     setattr(module.get_submodule(owner), leaf, value)
 
@@ -127,7 +136,7 @@ def _quantized(stored: Stored, model: Model, device: torch.device) -> Stored:
 
 
 def _install(
-    module: Any, name: str, source: Source, model: Model, device: torch.device, quantized: dict[str, Tensor]
+    module: "ModelMixin", name: str, source: Source, model: Model, device: torch.device, quantized: dict[str, Tensor]
 ) -> None:
     stored, form, dtype = source.weights[name], source.form(name, model), TORCH_DTYPES[model.dtype]
     if set(name.split(".")) & set(module._keep_in_fp32_modules or ()):
@@ -144,41 +153,23 @@ def _install(
     _assign(module, layer, PackedLinear(stored, module.get_submodule(layer).bias, dtype))
 
 
-def _shard(block: nn.Module, mesh: Any, device: torch.device) -> None:
-    """Shards the block while it is on the meta device, then reads this rank's rows alone."""
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import DTensor, Shard
-
-    whole = dict(block.named_parameters())
-    for name, tensor in whole.items():
-        _assign(block, name, nn.Parameter(torch.empty_like(tensor, device="meta"), requires_grad=False))
-    fully_shard(block, mesh=mesh, reshard_after_forward=True)
-    shards = {}
-    for name, tensor in whole.items():
-        rows = -(-len(tensor) // mesh.size())
-        local = tensor[mesh.get_local_rank() * rows :][:rows].to(device, copy=True)
-        shards[name] = DTensor.from_local(local, mesh, [Shard(0)], shape=tensor.shape, stride=tensor.stride())
-    block.load_state_dict(shards, assign=True)
-
-
-def _prefetch_shards(root: Blocks, mesh: Any) -> None:
-    """FSDP's own prefetch would keep the buffer that the running block came in: a third block on every rank."""
-    from torch.distributed.fsdp import fully_shard
-
-    def gather(block: Any, *_: Any) -> None:
-        block.unshard(async_op=True)
-
-    fully_shard(root, mesh=mesh)
-    for module, following in pairwise([root, *root.blocks]):
-        module.register_forward_pre_hook(partial(gather, following))
+def _shard(block: nn.Module, shards: Shards) -> None:
+    """Leaves the block with empty weights, but for the time when it runs."""
+    weights = []
+    for layer in block.modules():
+        weights += [(layer, name, weight) for name, weight in layer.named_parameters(recurse=False)]
+    shards.add_block(weights)
+    for layer, name, weight in weights:
+        setattr(layer, name, nn.Parameter(weight.new_empty(0, device=shards.device), requires_grad=False))
 
 
 def _return_freed_blocks() -> None:
     """Left to itself, glibc keeps freed tensors of up to 32 MB, and the gathered ones come to more than the model."""
     trim_threshold, mmap_threshold = -1, -3
-    mallopt: Any = getattr(ctypes.CDLL(None), "mallopt", lambda *_: None)  # musl has none
-    mallopt(mmap_threshold, 4 * 2**20)
-    mallopt(trim_threshold, 64 * 2**20)
+    library = ctypes.CDLL(None)
+    if hasattr(library, "mallopt"):  # musl has none
+        library.mallopt(mmap_threshold, 4 * 2**20)
+        library.mallopt(trim_threshold, 64 * 2**20)
 
 
 def _offload(root: Blocks, device: torch.device) -> None:

@@ -15,6 +15,7 @@ import torch
 from ..common.heap import trim_heap
 from ..common.messages import Load, PartsSpec
 from ..common.specs import Lora, Model
+from ..context.exchange import Group
 from ..families import FAMILIES
 from ..families.catalog import open_source
 from ..files.checkpoint import stamp
@@ -92,9 +93,9 @@ class Residents:
         folder.mkdir()
         write_quantized(open_source(Path(model.path), FAMILIES[model.family]), model, self.device, folder, tick)
 
-    def load(self, call: Load, shared: Path | None, progress: Callable[[int, int], None]) -> None:
+    def load(self, call: Load, everyone: Group, shared: Path | None, progress: Callable[[int, int], None]) -> None:
         """Does only what is not yet so. `shared` holds the files of `write_quantized`."""
-        rank, model, loras, resident = torch.distributed.get_rank(), call.model, call.loras, call.loras_resident
+        rank, model, loras, resident = everyone.index, call.model, call.loras, call.loras_resident
         self.budget, self.working = call.budgets[rank], call.working[rank]
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(call.parallel)
@@ -109,7 +110,7 @@ class Residents:
                 self._evict(other)
             self.make_room(call.weights + self.working, spare=0)
             done = itertools.count(1)
-            denoiser.load(shared, lambda: progress(next(done), denoiser.block_count + 1))
+            denoiser.load(everyone, shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser
         key = repr((loras, stamp(lora.path for lora in loras), resident))
         if denoiser.bound != key:

@@ -24,13 +24,14 @@ from ..common.messages import (
     Handler,
     Introduce,
     Memory,
-    OpenStore,
+    OpenVenue,
     Reply,
     Speeds,
     Status,
-    Store,
     Unload,
+    Venue,
 )
+from ..context.exchange import Groups
 from ..files.checkpoint import fingerprint
 from ..version import VERSION
 from . import link
@@ -45,7 +46,7 @@ class Service:
         self.rank = Rank(connection, number)
         self.rank.routes += [PipelineCalls(self.rank), DropinCalls(self.rank)]
         self.address = connection.channel.socket.getsockname()[0]
-        self._store: dist.TCPStore | None = None
+        self._joiner = link.Joiner(number, self.rank.device, self.address)
         self._answers = dict(self.handlers())
         for route in self.rank.routes:
             self._answers.update(route.handlers())
@@ -53,7 +54,7 @@ class Service:
     def handlers(self) -> list[Handler]:
         return [
             Introduce.answered_by(self.introduce),
-            OpenStore.answered_by(self.open_store),
+            OpenVenue.answered_by(self.open_venue),
             Connect.answered_by(self.connect),
             Status.answered_by(self.status),
             Compare.answered_by(self.compare),
@@ -88,19 +89,16 @@ class Service:
             card, nccl, dtype = self.address, False, "fp32"
         return About(str(device), os.getpid(), versions, name, card, nccl, dtype)
 
-    def open_store(self, call: OpenStore) -> Store:
-        self._store = link.open_store(self.address, call.size)
-        return Store(self.address, self._store.port)
+    def open_venue(self, call: OpenVenue) -> Venue:
+        return self._joiner.open(call.backend, call.size)
 
     def connect(self, call: Connect) -> Speeds:
-        os.environ.update(call.environment)
-        rank, size = self.rank, len(call.hosts)
-        self._store = self._store or dist.TCPStore(call.store.address, call.store.port, size, use_libuv=False)
-        link.join(self._store, rank.number, size, call.backend, self.address)
+        rank = self.rank
+        rank.groups = Groups(rank.number, len(call.hosts), self._joiner.join(call))
         machines: dict[str, tuple[int, ...]] = {}
         for number, host in enumerate(call.hosts):
             machines[host] = (*machines.get(host, ()), number)
-        near = far = link.check_link(rank.groups.mine([tuple(range(size))]), rank.device)
+        near = far = link.check_link(rank.groups.everyone(), rank.device)
         if len(machines) > 1:
             near = link.check_link(rank.groups.mine(list(machines.values())), rank.device)
         return Speeds(link.measure_flops(rank.device), near, far)

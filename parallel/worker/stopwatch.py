@@ -1,9 +1,9 @@
 """Times phases without holding the device up: CUDA events on a GPU, read once the results are on the host anyway."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
 
 import torch
 
@@ -11,23 +11,25 @@ import torch
 class Stopwatch:
     def __init__(self, device: torch.device) -> None:
         self._cuda = device.type == "cuda"
-        self._phases: list[tuple[str, Any, Any]] = []
-
-    def _now(self) -> Any:
-        if not self._cuda:
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+        self._readings: dict[str, Callable[[], float]] = {}
 
     @contextmanager
     def phase(self, name: str) -> Iterator[None]:
-        start = self._now()
-        yield
-        self._phases.append((name, start, self._now()))
+        if self._cuda:
+            start, stop = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+            start.record()
+            yield
+            stop.record()
+            self._readings[name] = partial(_seconds_between, start, stop)
+        else:
+            began = time.perf_counter()
+            yield
+            self._readings[name] = partial(float, time.perf_counter() - began)
 
     def seconds(self) -> dict[str, float]:
-        if not self._cuda:
-            return {name: stop - start for name, start, stop in self._phases}
-        self._phases[-1][2].synchronize()
-        return {name: start.elapsed_time(stop) / 1000 for name, start, stop in self._phases}
+        return {name: read() for name, read in self._readings.items()}
+
+
+def _seconds_between(start: torch.cuda.Event, stop: torch.cuda.Event) -> float:
+    stop.synchronize()
+    return start.elapsed_time(stop) / 1000

@@ -1,14 +1,14 @@
 """Attention on split tensors: chooses what to exchange, and calls the given kernel on plain tensors.
 
 q, k and v are [batch, heads, tokens, width], and any of them may be whole. Self-attention without a mask uses the
-layout's Ulysses and ring. Anything else keeps its own queries and gathers the keys, which suits any mask, grouped
+layout's Ulysses and ring. All else keeps its own queries and gathers the keys, which suits any mask, grouped
 keys and short contexts.
 """
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any, TypeGuard
+from functools import lru_cache, partial
+from typing import TypeGuard
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ..attention import Attention
 from ..exchange import Group, Team
-from ..kernels import Kernel, sdpa
+from ..kernels import Attended, Kernel, sdpa
 from .rows import Rows, orders
 from .tensor import Form, Scope, Split, cut, find_form, gathered, settled, wrap
 
@@ -90,7 +90,7 @@ def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
     if team.ring.size > 1 and kernels.merging is None:
         team = replace(team, ulysses=team.context, ring=Group(1, 0, team.ring.traffic))
 
-    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> tuple[Tensor, Any]:
+    def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> Attended:
         if lse and kernels.merging:
             return kernels.merging(q, k, v, bias, scale, lse)
         if kernels.ordered and not rows.in_order:
@@ -131,14 +131,16 @@ def scaled_dot_product_attention(
     attn_mask: Tensor | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
-    **options: Any,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     """torch's own, where an operand is split."""
     tensors = query, key, value
+    plain = partial(F.scaled_dot_product_attention, scale=scale, enable_gqa=enable_gqa)
     if dropout_p or is_causal or any(x.ndim != 4 for x in tensors):
         q, k, v = map(gathered, tensors)
         mask = None if attn_mask is None else gathered(attn_mask)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal, **options)
+        return plain(q, k, v, mask, dropout_p, is_causal)
     scope = next(x.scope for x in (*tensors, attn_mask) if isinstance(x, Split))
-    kernels = Kernels(lambda *plain: F.scaled_dot_product_attention(*plain, **options), sdpa, options.get("scale"))
-    return attend(query, key, value, attn_mask, kernels, scope)
+    return attend(query, key, value, attn_mask, Kernels(plain, sdpa, scale), scope)

@@ -4,7 +4,7 @@ Linear layers then run their own forward on plain rows, so whatever product they
 """
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -13,10 +13,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...common.loose import Function, Keywords, Positionals
 from ...common.survey import find_blocks, is_linear
 from .tensor import Scope, Split, cut, on_rows, settled
 
 _SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
+Outputs = Tensor | Sequence["Outputs"] | None  # of a block
 Layer = Callable[[Tensor], Tensor]
 
 
@@ -40,6 +42,24 @@ def _token_count(x: Tensor) -> int:
     return x.shape[start:stop].numel()
 
 
+def _treats_tokens_alone(layer: nn.Module) -> bool:
+    """These would run by their rules too, but a forward has hundreds, and this way takes the host less time."""
+    if not type(layer).__module__.startswith(("torch.nn.", "comfy.ops")):
+        return False
+    if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
+        return len(layer.normalized_shape) == 1
+    return isinstance(layer, nn.GELU)
+
+
+def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
+    """Looked up at each call, for a node pack may replace it."""
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def _on_own_rows(forward: Layer, x: Tensor) -> Tensor:
+    return on_rows(forward, x) if type(x) is Split else forward(x)
+
+
 class Splitter:
     def __init__(self, model: nn.Module, prepare: Callable[[nn.Module, Layer, Split], Layer]) -> None:
         """`prepare` gets a linear layer, its forward and its split input, and gives what to run on the rows."""
@@ -48,8 +68,12 @@ class Splitter:
         self._stream_ndim = 0  # inside a block
         self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
         self._in_blocks = {layer for _, block in find_blocks(model) for layer in block.modules()}
-        for layer in filter(is_linear, model.modules()):
-            layer.forward = partial(self._linear, layer, layer.forward)
+        for layer in model.modules():
+            own_forward = vars(layer).get("forward") or partial(_class_forward, layer)
+            if is_linear(layer):
+                layer.forward = partial(self._linear, layer, own_forward)
+            elif _treats_tokens_alone(layer):
+                layer.forward = partial(_on_own_rows, own_forward)
 
     @contextmanager
     def running(self, scope: Scope | None) -> Iterator[Tally]:
@@ -60,7 +84,7 @@ class Splitter:
         finally:
             self.scope = None
 
-    def block(self, block: nn.Module, call: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def block(self, block: nn.Module, call: Function, args: Positionals, kwargs: Keywords) -> Outputs:
         """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
         names, widths = self._entry(block)
         positional, keywords = list(args), dict(kwargs)

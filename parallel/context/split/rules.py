@@ -14,8 +14,11 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
+from ...common.loose import Function
 from .rows import Rows, between, joined, unchanged
 
+Values = list[Any]  # an operation's arguments, with the values of its keywords last
+Step = Callable[[Values], Any]  # from those to its result
 _local = attrgetter("local")
 
 
@@ -40,7 +43,7 @@ class Call:
     """One operation. `values` are its arguments and then its keywords, with an Operand for each tensor."""
 
     op: OpOverload
-    values: list[Any]
+    values: Values
     keywords: tuple[str, ...]
     operands: list[Operand]
     results: list[Tensor]  # on the meta device
@@ -51,17 +54,17 @@ class Call:
         defaults = {argument.name: argument.default_value for argument in self.op._schema.arguments}
         return self.values[names.index(name)] if name in names else defaults.get(name)
 
-    def running(self, converters: dict[Operand, Callable[[Tensor], Tensor]]) -> Callable[..., Any]:
+    def running(self, converters: dict[Operand, Callable[[Tensor], Tensor]]) -> Step:
         """The operation itself, with each of those operands converted first."""
         op, keywords, positional = self.op._op, self.keywords, len(self.values) - len(self.keywords)
-        steps: list[tuple[int, Callable[[Any], Any]]] = []
+        steps: list[tuple[int, Function]] = []
         for place, value in enumerate(self.values):
             if isinstance(value, Operand) and converters.get(value, unchanged) is not unchanged:
                 steps.append((place, converters[value]))
             elif isinstance(value, list) and value and isinstance(value[0], Operand):
                 steps.append((place, _for_each([converters.get(item, unchanged) for item in value])))
 
-        def run(values: list[Any]) -> Any:
+        def run(values: Values) -> Any:
             for place, convert in steps:
                 values[place] = convert(values[place])
             if keywords:
@@ -77,7 +80,7 @@ def _for_each(converters: list[Callable[[Tensor], Tensor]]) -> Callable[[list[Te
 
 @dataclass(frozen=True)
 class Way:
-    run: Callable[[list[Any]], Any]  # from the call's real values to this rank's part of its results
+    run: Step  # from the call's real values to this rank's part of its results
     rows: Sequence[Rows]  # for each result
 
 

@@ -1,6 +1,6 @@
 """The split tensor: it reports the whole shape and strides, and holds only this rank's tokens.
 
-Model code therefore sees ordinary sizes. An operation with a rule runs on the tokens at hand. Any other gathers its
+Model code therefore sees ordinary sizes. An operation with a rule runs on the tokens at hand. One without gathers its
 operands and runs whole on every rank, which is slow but right. If that operation is a view or writes to its operand,
 the operand is *joined*: the tensor that it is a view of is made whole, and from then on all views of that tensor
 stand for views of the whole one, so that no write is lost.
@@ -8,25 +8,25 @@ stand for views of the whole one, so that no write is lost.
 All ranks must run the same operations on the same shapes, under `torch.inference_mode`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache, partial
-from operator import itemgetter
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...common.loose import Function, Keywords, Positionals
 from ..exchange import Team
 from .rows import Rows, Seat, Shape, orders
-from .rules import Call, Join, Operand, Way, find_rule, is_view_of
+from .rules import Call, Join, Operand, Step, Values, Way, find_rule, is_view_of
 
+Tree = TypeVar("Tree")
 _MAX_STEPS = 50_000
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
-_CONVERSIONS = (torch.ops.aten.to.device, torch.ops.aten.to.dtype)
-Step = Callable[[list[Any]], Any]  # from an operation's arguments, with its keywords' values last, to its result
 
 
 class NeedsMemory(RuntimeError):
@@ -70,7 +70,9 @@ class Split(Tensor):
     written = False  # set on a root once it has been written to
 
     @classmethod
-    def __torch_dispatch__(cls, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, op: OpOverload, types: Sequence[type], args: Positionals = (), kwargs: Keywords | None = None
+    ) -> Any:
         values, keywords = ([*args, *kwargs.values()], tuple(kwargs)) if kwargs else (list(args), ())
         try:
             key = (id(op), keywords, *map(_describe, values))
@@ -83,22 +85,29 @@ class Split(Tensor):
             step = _STEPS[key] = _decide(op, values, keywords)
         return step(values)
 
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        """Models ask for the dtype that a tensor has already in every attention, so that gets a short cut."""
+        other = args[0] if len(args) == 1 and not kwargs else None
+        if type(other) is Split and other.form.dtype == self.form.dtype:
+            return self
+        return super().to(*args, **kwargs)
+
     def data_ptr(self, *_: Any, **__: Any) -> NoReturn:
         raise NeedsMemory("a kernel asked for the memory of a tensor that is spread over the GPUs")
 
     __dlpack__ = untyped_storage = data_ptr
 
-    def tolist(self) -> Any:
+    def tolist(self) -> list:
         return gathered(self).tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return join(self).numpy(force=force)
 
     def __repr__(self, **_: str) -> str:  # type: ignore[override]
         return f"Split({list(self.shape)}, {self.form.rows})"
 
 
-_STEPS: dict[tuple[Any, ...], Step] = {}
+_STEPS: dict[Hashable, Step] = {}
 _make, _forbid_address = Tensor._make_wrapper_subclass, torch._C._set_throw_on_mutable_data_ptr
 
 
@@ -131,7 +140,7 @@ def cut(whole: Tensor, start: int, stop: int, scope: Scope) -> Split:
 
 
 def settled(x: Tensor) -> Tensor:
-    """The whole tensor that a joined one stands for. Any other is returned as it is."""
+    """The whole tensor that a joined one stands for. Others are returned as they are."""
     if not isinstance(x, Split):
         return x
     whole = (x if x.root is None else x.root).whole
@@ -190,8 +199,8 @@ class _Joined(Exception):
     """An operand has been made whole since it was made."""
 
 
-def _describe(value: Any) -> Any:
-    kind = type(value)
+def _describe(value: Any) -> Hashable:
+    kind: Hashable = type(value)
     if kind is Split:
         if (value if value.root is None else value.root).whole is not None:
             raise _Joined
@@ -205,11 +214,11 @@ def _describe(value: Any) -> Any:
     return kind if kind is float else (kind, value)
 
 
-def _map_splits(function: Callable[[Split], Tensor], value: Any) -> Any:
+def _map_splits(function: Callable[[Split], Tensor], value: Tree) -> Tree:
     return tree_map_only(Split, function, value)
 
 
-def _call(op: Callable[..., Any], values: Sequence[Any], keywords: Sequence[str]) -> Any:
+def _call(op: Function, values: Values, keywords: Sequence[str]) -> Any:
     positional = len(values) - len(keywords)
     return op(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
@@ -218,21 +227,19 @@ def _meta(x: Tensor) -> Tensor:
     return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
 
 
-def _aliasing(op: OpOverload, count: int, keywords: Sequence[str]) -> list[Any]:
+def _aliasing(op: OpOverload, count: int, keywords: Sequence[str]) -> "list[torch._C.AliasInfo | None]":
     """For each value of a call, the schema's word on whether it is viewed or written to; else None."""
     by_name = {argument.name: argument.alias_info for argument in op._schema.arguments}
     return list(by_name.values())[: count - len(keywords)] + [by_name[name] for name in keywords]
 
 
-def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Step:
+def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
     if op is _SDPA:
         return lambda values: _call(_scope_of(values).attend, values, keywords)
     if op._schema.name.startswith("aten::new_"):  # these take only the dtype and the device from their operand
         return lambda values: _call(op, [values[0].local, *values[1:]], keywords)
     if torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} changes the shape of a tensor that is spread over the GPUs")
-    if op in _CONVERSIONS and _converts_nothing(op, values, keywords):
-        return itemgetter(0)
     rule = find_rule(op)
     call = _on_meta(op, values, keywords) if rule else None
     answer = rule(call) if rule and call else None
@@ -245,22 +252,16 @@ def _decide(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ste
     return _whole(op, keywords, _aliasing(op, len(values), keywords))
 
 
-def _converts_nothing(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> bool:
-    x = values[0]
-    stand_in = torch.empty(0, dtype=x.dtype, device=x.device)
-    return "memory_format" not in keywords and _call(op, [stand_in, *values[1:]], keywords) is stand_in
-
-
 @cache
 def _is_composite(op: OpOverload) -> bool:
     return op.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
 
 
-def _tensors(values: list[Any]) -> list[Tensor]:
+def _tensors(values: Values) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-def _scope_of(values: list[Any]) -> Scope:
+def _scope_of(values: Values) -> Scope:
     for value in values:
         for item in value if type(value) is list else (value,):
             if type(item) is Split:
@@ -268,7 +269,7 @@ def _scope_of(values: list[Any]) -> Scope:
     raise AssertionError("torch came here for a split tensor")
 
 
-def _on_meta(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Call | None:
+def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Call | None:
     """None if the operation cannot run on meta tensors. Run whole, it then gives its result or its own error."""
 
     def operand(x: Tensor, written: bool) -> Operand:
@@ -288,8 +289,8 @@ def _on_meta(op: OpOverload, values: list[Any], keywords: tuple[str, ...]) -> Ca
     return Call(op, described, keywords, operands, results)
 
 
-def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: list[Any]) -> Step:
-    def step(values: list[Any]) -> Any:
+def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.AliasInfo | None]") -> Step:
+    def step(values: Values) -> Any:
         if op.namespace != "aten" and _scope_of(values).refuses_kernels:
             raise NeedsMemory(f"{op} is a kernel of its own")
         for value, alias in zip(values, aliasing, strict=True):
@@ -301,7 +302,7 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: list[Any]) -> St
 
 
 def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> Step:
-    def step(values: list[Any]) -> Any:
+    def step(values: Values) -> Any:
         _map_splits(join, _tensors(values)[number])
         return _call(op, values, keywords)
 
@@ -323,7 +324,7 @@ def _by_rule(call: Call, way: Way) -> Step:
     returns = call.op._schema.returns
     single = len(returns) == 1 and str(returns[0].type) == "Tensor"
 
-    def step(values: list[Any]) -> Any:
+    def step(values: Values) -> Any:
         first = values[0]
         scope = first.scope if type(first) is Split else _scope_of(values)
         parts = run(values)
@@ -335,7 +336,7 @@ def _by_rule(call: Call, way: Way) -> Step:
     return step
 
 
-def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, values: list[Any]) -> list[Tensor]:
+def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, values: Values) -> list[Tensor]:
     """Stands for an operation on a rank that owns no tokens, for few kernels take an empty tensor."""
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
 
@@ -343,7 +344,7 @@ def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, val
 def _writing(call: Call, way: Way, written: list[int]) -> Step:
     has_tokens, returns = call.values[written[0]].rows.mine > 0, len(call.op._schema.returns)
 
-    def step(values: list[Any]) -> Any:
+    def step(values: Values) -> Any:
         targets = [values[place] for place in written]
         for target in targets:
             (target if target.root is None else target.root).written = True

@@ -7,12 +7,13 @@ list gives that block's output plus what its other blocks added when they last r
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from ...common.loose import Positionals
+from ...context.split.model import Outputs
 from ...context.split.tensor import Split, settled
 
 _MAIN_LIST = 0.2  # a list with less than this part of the blocks' weights is a refiner, and always runs
@@ -38,12 +39,12 @@ def cached_places(blocks: Sequence[tuple[str, nn.Module]]) -> dict[str, Place]:
     return places
 
 
-def _copy(tree: Any) -> Any:
+def _copy(tree: Outputs) -> Outputs:
     """Blocks write to their inputs."""
     return tree_map_only(Tensor, Tensor.clone, tree)
 
 
-def _combined(combine: Callable[[Tensor, Tensor], Tensor], outputs: Any, firsts: Any) -> Any:
+def _combined(combine: Callable[[Tensor, Tensor], Tensor], outputs: Outputs, firsts: Outputs) -> Outputs:
     """A last block may leave a stream out, or give it another shape. That one is reused as it was."""
     leaves, structure = tree_flatten(outputs)
     for place, (leaf, first) in enumerate(zip(leaves, tree_leaves(firsts), strict=False)):
@@ -69,10 +70,10 @@ class BlockCache:
     skipping: bool = False
     _deciding: str = ""  # the list whose first block is watched
     _effect: Tensor | None = None  # of that block, when the others last ran
-    _firsts: dict[str, Any] = field(default_factory=dict)
-    _rests: dict[str, Any] = field(default_factory=dict)
+    _firsts: dict[str, Outputs] = field(default_factory=dict)
+    _rests: dict[str, Outputs] = field(default_factory=dict)
 
-    def block(self, place: Place, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    def block(self, place: Place, run: Callable[[], Outputs], arguments: Positionals) -> Outputs:
         if place.first:
             self._deciding = self._deciding or place.listing
             outputs = self._watch(run, arguments) if place.listing == self._deciding else run()
@@ -86,9 +87,9 @@ class BlockCache:
             self._rests[place.listing] = _combined(torch.sub, outputs, firsts)
         return outputs
 
-    def _watch(self, run: Callable[[], Any], arguments: Sequence[Any]) -> Any:
+    def _watch(self, run: Callable[[], Outputs], arguments: Positionals) -> Outputs:
         streams = [leaf for leaf in tree_leaves(list(arguments[:2])) if isinstance(leaf, Tensor)]
-        streams = _copy([stream for stream in streams if stream.ndim == streams[0].ndim])
+        streams = [stream.clone() for stream in streams if stream.ndim == streams[0].ndim]
         outputs = run()
         results = [leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
         pairs = [(result, stream) for stream in streams for result in results if result.shape == stream.shape]

@@ -11,15 +11,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ...context.exchange import Group, Team
+from ...common.loose import Function, Keywords, Options, Positionals
+from ...common.patcher import Edit
+from ...context.exchange import Team
 from ...context.split.attention import scaled_dot_product_attention
-from ...context.split.model import Layer, Splitter, Tally
+from ...context.split.model import Layer, Outputs, Splitter, Tally
 from ...context.split.tensor import Scope, Split, gathered
 from . import kernels
 from .block_cache import BlockCache, cached_places
 from .held import Held
 from .meeting import Meeting
-from .unpacking import Edit, Fingerprint, edited
+from .unpacking import Fingerprint, edited
 
 _OVERRIDE = "optimized_attention_override"
 
@@ -28,12 +30,12 @@ _OVERRIDE = "optimized_attention_override"
 class Invocation:
     """What nodes/dropin/sending.py packs for a branch."""
 
-    function: Callable[..., Any] | None  # None stands for the whole diffusion model
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    options: dict[str, Any]  # the transformer_options among those
+    function: Function | None  # None stands for the whole diffusion model
+    args: Positionals
+    kwargs: Keywords
+    options: Options  # the transformer_options among those
     edits: list[Edit]
-    compile_options: dict[str, Any] | None
+    compile_options: Keywords | None
     autocast: torch.dtype | None
 
 
@@ -42,7 +44,6 @@ class Company:
     """The other ranks, as one forward needs them."""
 
     team: Team
-    everyone: Group  # for sharded weights
     meeting: Meeting
 
 
@@ -59,16 +60,16 @@ class Runner:
         self.held, self._device, self._tick = held, device, tick
         self._splitter = Splitter(held.layers["diffusion_model"], self._prepare_linear)
         self._places = cached_places(held.blocks)
-        self._compiled: dict[tuple[nn.Module, str], Callable[..., Any]] = {}
+        self._compiled: dict[tuple[nn.Module, str], Function] = {}
         self._now: tuple[Company, BlockCache | None] | None = None  # during a forward, outside its blocks
-        self._compile_options: dict[str, Any] | None = None
+        self._compile_options: Keywords | None = None
         for number, (name, block) in enumerate(held.blocks):
             block._compiled_call_impl = partial(self._block, number, name, block)  # torch calls it if it is set
 
     def run(self, call: Invocation, company: Company, cache: BlockCache | None, watch_layers: bool) -> Outcome:
         scope = Scope(company.team, scaled_dot_product_attention)
         splitting = company.team.context.size > 1
-        patches = [list(call.options.values()), [value for _, _, value in call.edits]]
+        patches = *call.options.values(), *(value for _, _, value in call.edits)
         call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic()
         if splitting and _OVERRIDE in call.options:
             call.options[_OVERRIDE] = kernels.guard_override(call.options[_OVERRIDE], scope)
@@ -88,7 +89,7 @@ class Runner:
                 raise TypeError("the model's result is not made of tensors")
         return Outcome(output, tally, scope.gathers, changed)
 
-    def _state(self, patches: list[Any], watch_layers: bool) -> Fingerprint:
+    def _state(self, patches: Positionals, watch_layers: bool) -> Fingerprint:
         """All that a forward could leave behind for ComfyUI's side: in patches, on layers, or in a generator."""
         generators = [torch.get_rng_state()]
         if self._device.type == "cuda":
@@ -98,12 +99,10 @@ class Runner:
             for name, settings in self.held.settings.items():
                 own = vars(self.held.layers[name])
                 on_layers.append({key: own[key] for key in own if key not in _NOT_STATE and settings.get(key) != ""})
-        return Fingerprint([patches, on_layers, [state.numpy().tobytes() for state in generators]], self.held.layers)
+        return Fingerprint((patches, on_layers, [state.numpy().tobytes() for state in generators]), self.held.layers)
 
     @contextmanager
-    def _running(
-        self, company: Company, cache: BlockCache | None, compile_options: dict[str, Any] | None
-    ) -> Iterator[None]:
+    def _running(self, company: Company, cache: BlockCache | None, compile_options: Keywords | None) -> Iterator[None]:
         self._now, self._compile_options = (company, cache), compile_options
         gc.disable()  # a pause on one rank holds up all
         try:
@@ -112,7 +111,7 @@ class Runner:
             gc.enable()
             self._now = None
 
-    def _block(self, number: int, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def _block(self, number: int, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Outputs:
         if self._now is None:  # one block calls another
             return block._call_impl(*args, **kwargs)
         (company, cache), now, shards = self._now, self._now, self.held.shards
@@ -121,9 +120,9 @@ class Runner:
         call = block._call_impl if self._splitter.scope else self._compiled_if_asked(block, block._call_impl)
         run = partial(self._splitter.block, block, call, args, kwargs)
         self._now = None
-        with shards.present(number, company.everyone) if shards else nullcontext():
+        with shards.present(number) if shards else nullcontext():
             if cache and name in self._places:
-                result = cache.block(self._places[name], run, [*args, *kwargs.values()])
+                result = cache.block(self._places[name], run, (*args, *kwargs.values()))
             else:
                 result = run()
         self._now = now
@@ -133,7 +132,7 @@ class Runner:
         """The compiler cannot see through a split tensor, so on one it gets the linear layers alone."""
         return kernels.with_agreed_scale(layer, self._compiled_if_asked(layer, forward), x)
 
-    def _compiled_if_asked(self, module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _compiled_if_asked(self, module: nn.Module, call: Function) -> Function:
         options = self._compile_options
         if options is None:
             return call

@@ -2,26 +2,26 @@
 
 import inspect
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from typing import Any
 from unittest import mock
 
 import comfy.hooks
 import comfy.model_management as management
-import torch
+from torch import Tensor, nn
 
 from ...common import survey
+from ...common.loose import Keywords, Positionals
 from ...common.messages import OpenModel, PlaceModel
-from ...common.patcher import Patcher, limited
-from .shards import Shards
+from ...common.patcher import Patcher, WeightPatches, limited
+from ...context.shards import Shards
+from ..rank import Rank
 
 _MAX_HOOK_GROUPS = 4  # each may have a patched copy of the weights
-WeightPatches = dict[str, list[Any]]  # as ComfyUI's patcher lists them
 
 
 class Held:
-    def __init__(self, call: OpenModel, recipe: tuple[Any, ...]) -> None:
+    def __init__(self, call: OpenModel, recipe: Positionals) -> None:
         (loader, arguments, *index), dtype, cast_dtype = recipe
         can_choose = "disable_dynamic" in inspect.signature(loader).parameters
         keywords = {"disable_dynamic": True} if can_choose and not call.dynamic else {}
@@ -41,7 +41,7 @@ class Held:
         self.shards: Shards | None = None
         self._state: tuple[str, str] | None = None  # the patches and the placement
         self._limit = ExitStack()
-        self._hook_groups: dict[Sequence[tuple[str, float]], Any] = {}
+        self._hook_groups: dict[Sequence[tuple[str, float]], comfy.hooks.HookGroup] = {}
 
     @property
     def nbytes(self) -> int:
@@ -51,9 +51,8 @@ class Held:
     def patches_key(self) -> str:
         return self._state[0] if self._state else ""
 
-    def patch(self, call: PlaceModel, patches: dict[str, Any], tick: Callable[[], None]) -> None:
+    def patch(self, call: PlaceModel, patches: Keywords, rank: Rank) -> None:
         """Brings the patcher and the shards to the call's state. `patches` are attributes of ComfyUI's patcher."""
-        rank, count = torch.distributed.get_rank(), torch.distributed.get_world_size()
         self._limit.close()
         if self._state != (call.patches, call.placement):
             self.unload()
@@ -62,12 +61,30 @@ class Held:
                 setattr(self.patcher, attribute, value)
             self.patcher.patches_uuid = uuid.uuid4()
             if call.placement == "shard":
-                self.shards = Shards(self.patcher, [name for name, _ in self.blocks], rank, count, tick)
+                self.shards = self._shard(rank)
             self._state = call.patches, call.placement
         if call.placement == "shard" or call.parallel.weights == "offload":
             self._limit.enter_context(limited(self.patcher, 0))
         elif call.parallel.memory_gb:
-            self._limit.enter_context(limited(self.patcher, call.budgets[rank] - call.working[rank]))
+            self._limit.enter_context(limited(self.patcher, call.budgets[rank.number] - call.working[rank.number]))
+
+    def _shard(self, rank: Rank) -> Shards:
+        """LoRAs are merged first, as ComfyUI merges them, so quantised layers keep their fast products.
+
+        The model keeps its own weights in RAM, for any layer that is called from outside its block.
+        """
+        shards = Shards(rank.groups.everyone(), rank.device)
+        for name, block in self.blocks:
+            shards.add_block(self._merged_weights(f"diffusion_model.{name}", block))
+            rank.check()
+        return shards
+
+    def _merged_weights(self, prefix: str, block: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        patcher = self.patcher
+        for path, layer in block.named_modules(prefix=prefix):
+            for name, _ in layer.named_parameters() if not layer._modules else ():
+                merged = patcher.patch_weight_to_device(f"{path}.{name}", patcher.load_device, return_weight=True)
+                yield layer, name, merged
 
     def use_hooks(self, hooks: Sequence[tuple[str, float]], patches_of: Callable[[str], WeightPatches]) -> None:
         if hooks and hooks not in self._hook_groups:
@@ -75,7 +92,8 @@ class Held:
                 self.forget_hooks()
             group = self._hook_groups[hooks] = comfy.hooks.HookGroup()
             for key, strength in hooks:
-                group.add(hook := comfy.hooks.WeightHook())
+                hook = comfy.hooks.WeightHook()
+                group.add(hook)
                 self.patcher.hook_patches[hook.hook_ref] = {
                     name: [(weight * strength, *rest) for weight, *rest in patches]
                     for name, patches in patches_of(key).items()

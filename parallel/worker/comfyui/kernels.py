@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.errors import LockstepError
+from ...common.loose import Keywords
 from ...context.kernels import KERNELS, Kernel, sdpa
 from ...context.split.attention import Kernels, attend
 from ...context.split.model import Layer
@@ -84,7 +85,7 @@ def _spread(function: Attention, is_override: bool = False) -> Attention:
     return attention
 
 
-def _kernels(function: Attention, is_override: bool, options: dict[str, Any]) -> Kernels:
+def _kernels(function: Attention, is_override: bool, options: Keywords) -> Kernels:
     chosen, scale = None if is_override else CHOICES.kernel, options.get("scale")
     if options.get("low_precision_attention") is False and chosen is KERNELS["sage"]:
         chosen = sdpa

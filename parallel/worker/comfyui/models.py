@@ -81,7 +81,8 @@ class Models:
             if not call.files_unchanged:
                 return Opened("its file has been replaced since ComfyUI read it")
             held = None  # so that it can be freed
-            self._evict([key for key in self._runners if key == call.key] or list(self._runners)[: 1 - _MAX_MODELS])
+            oldest = list(self._runners)[: 1 - _MAX_MODELS]
+            self._evict([call.key] if call.key in self._runners else oldest)
             try:
                 held = Held(call, unpack(call.recipe, Surroundings(self.rank.device)))
             except Exception as error:
@@ -131,7 +132,7 @@ class Models:
         self.rank.free(self.rank.nbytes + wanted - call.budgets[number], spare=self._route)
         self.free(self.rank.nbytes + wanted - call.budgets[number], spare=held)
         with edited(unpack(call.edits, Surroundings(self.rank.device))):
-            held.patch(call, self._use(call.patches), self.rank.check)
+            held.patch(call, self._use(call.patches), self.rank)
             management.load_models_gpu([held.patcher, *run.helpers.values()], memory_required=call.working[number])
         run.placed = True
 
@@ -171,11 +172,10 @@ class Models:
         """Every rank must ask for the groups, also one that the layout leaves out."""
         groups, layout, sharded = self.rank.groups, call.layout, self.placing.placement == "shard"
         team = groups.team(layout)
-        everyone = groups.mine([layout.ranks])
-        meeting = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), "gloo")
+        meeting = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), on_host=True)
         if team is None:
             return None
-        return Company(team, everyone, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
+        return Company(team, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
         threshold, caches = self.placing.parallel.step_cache, self.run.caches

@@ -17,11 +17,11 @@ import cloudpickle
 import torch
 from torch import Tensor, nn
 
+from ...common.loose import Positionals
 from ...common.messages import Parcel
-from ...common.patcher import Patcher
+from ...common.patcher import Edit, Patcher
 
 _ENGINE_PACKAGE = __package__.rsplit(".", 2)[0]
-Edit = tuple[Any, str, Any]  # a layer, class or Python module; the name of an attribute; and its value
 
 
 @dataclass
@@ -40,7 +40,7 @@ class _Unpickler(pickle.Unpickler):
         self._parcel, self._around = parcel, surroundings
         self._tensors: dict[int, Tensor] = {}
 
-    def persistent_load(self, reference: tuple[Any, ...]) -> Any:
+    def persistent_load(self, reference: Positionals) -> Any:
         match reference:
             case "tensor", number, key, on_device, is_parameter:
                 if number not in self._tensors:
@@ -85,14 +85,16 @@ def edited(edits: list[Edit]) -> Iterator[None]:
 class Fingerprint(cloudpickle.Pickler):
     """Equal for the same objects as long as nothing in them has changed. Models and patchers are not looked into."""
 
-    def __init__(self, objects: Any, layers: Mapping[str, nn.Module]) -> None:
+    def __init__(self, objects: Positionals, layers: Mapping[str, nn.Module]) -> None:
         self._bytes = io.BytesIO()
         super().__init__(self._bytes)
         self._layers = set(map(id, layers.values()))
-        self._alive: list[Any] = []  # so that no other object can get one of their ids
+        self._alive: list[
+            Tensor | nn.Module | ModuleType | Patcher
+        ] = []  # so that no other object can get one of their ids
         self.dump(objects)
 
-    def persistent_id(self, value: Any) -> Any:
+    def persistent_id(self, value: Any) -> tuple[int, int] | None:
         managed = id(value) in self._layers or hasattr(type(value), "partially_load")
         if isinstance(value, nn.Module):
             managed = managed or hasattr(value, "model_loaded_weight_memory")

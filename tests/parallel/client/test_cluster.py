@@ -30,7 +30,12 @@ def found(tmp_path_factory):
             for command in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {command}")
         environment = os.environ | {"LOCKSTEP_ADDRESS": "10.77.0.1:29400", "LOCKSTEP_SECRET": "a secret for this test"}
-        script = [sys.executable, Path(__file__).with_name("two_hosts.py"), names[1], tmp_path_factory.mktemp("hosts")]
+        script = [
+            sys.executable,
+            Path(__file__).parents[2] / "two_hosts.py",
+            names[1],
+            tmp_path_factory.mktemp("hosts"),
+        ]
         output = subprocess.check_output(["ip", "netns", "exec", names[0], *script], env=environment, timeout=600)
         return json.loads(output)
     finally:

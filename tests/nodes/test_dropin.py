@@ -4,17 +4,13 @@ import json
 import os
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
+from cases import DROP_IN
 from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON, needs_comfy
 
 pytestmark = [pytest.mark.host, needs_comfy]
-JOBS = (
-    *("flux", "schnell", "kontext", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
-    *("wan", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v", "ltx2_guides"),
-    *("minimax_h3", "krea2", "flux2", "wan_vace", "wan_animate", "wan_first_last", "wan_causal"),
-    *("hunyuan_video15", "chroma", "anima", "sdxl"),
-)
 PRODUCTS = {
     "int8_tensorwise": "int8_linear",
     "int8 with a LoRA": "int8_linear",
@@ -38,7 +34,7 @@ class Results(dict):
 
 
 def run(folder, *names, device="cpu", arguments=""):
-    output, script = folder / "results.json", Path(__file__).parent / "host" / "run.py"
+    output, script = folder / "results.json", Path(__file__).parents[1] / "host" / "run.py"
     environment = {"COMFYUI_DIR": str(COMFYUI_DIR), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
     subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=1800)
     return Results(json.loads(output.read_text()))
@@ -46,7 +42,9 @@ def run(folder, *names, device="cpu", arguments=""):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("results"), arguments="--supports-fp8-compute")
+    """With gloo unable to start, as on some builds of torch for Windows."""
+    with mock.patch.dict(os.environ, GLOO_DEVICE_TRANSPORT="none"):
+        return run(tmp_path_factory.mktemp("results"), arguments="--supports-fp8-compute")
 
 
 def check_family(found, job, ranks, tolerance=1e-4):
@@ -67,7 +65,7 @@ def check_products(found, product, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 3])
-@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("job", DROP_IN)
 def test_a_family_matches_stock_with_and_without_a_lora(results, job, ranks):
     check_family(results(f"family {job} {ranks}"), job, ranks)
 
@@ -193,7 +191,7 @@ def test_a_changed_internal_breaks_this_route_alone(results):
 def test_on_a_card(tmp_path):
     found = run(tmp_path, "family", "products", device="cuda:0", arguments="--fp32-unet")
     for ranks in (1, 2, 3):
-        for job in JOBS:
+        for job in DROP_IN:
             check_family(found(f"family {job} {ranks}"), job, ranks)
     for form, product in PRODUCTS.items():
         # Older cards have no fp8 product. A last bit's difference can also round an activation the other way.

@@ -15,7 +15,7 @@ from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.context.attention import Attention
 from comfyui_lockstep.parallel.context.exchange import Group, Team, Traffic
 from comfyui_lockstep.parallel.context.kernels import MASKED, find_kernel, sdpa
-from comfyui_lockstep.parallel.context.plan import Attend
+from comfyui_lockstep.parallel.context.plan import Attend, Cut
 from comfyui_lockstep.parallel.context.sharding import Sharding
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -26,8 +26,8 @@ class Mailboxes(Group):
     boxes: Any = None
 
     def exchange(self, flat, send, receive):
-        assert flat.is_contiguous()
-        number = self.handle[self.index] = self.handle.get(self.index, 0) + 1
+        flat = flat.reshape(-1)
+        number = self.carrier[self.index] = self.carrier.get(self.index, 0) + 1
         for member, part in enumerate(flat.split(list(send))):
             self.boxes[number, self.index, member].put(part)
         self.traffic.bytes += (sum(send) - send[self.index]) * flat.element_size()
@@ -128,3 +128,38 @@ def test_each_cuda_kernel_gives_attention_and_its_log_sum_exp(name, masked):
     out, sums = kernel(q, k, v, bias, 128**-0.5, True)
     torch.testing.assert_close(out.float(), scores.softmax(-1) @ v.float(), atol=0.05, rtol=0)
     torch.testing.assert_close(sums, scores.logsumexp(-1), atol=0.05, rtol=0)
+
+
+def test_a_pattern_or_argument_that_the_model_lacks_fails_at_load():
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2))
+    with pytest.raises(RuntimeError, match=r"no layer blocks\.\*\.attn"):
+        Sharding(model, (Attend("blocks.*.attn", ("image",)),))
+    with pytest.raises(RuntimeError, match="takes no hidden_states"):
+        Sharding(model, (Cut("0", "hidden_states", "image"),))
+
+
+class OneAttention(torch.nn.Module):
+    def forward(self, x, key_heads=4, **options):
+        return F.scaled_dot_product_attention(x, x[:, :key_heads], x[:, -key_heads:], **options)
+
+
+def intercepted(x, **options):
+    def run(team):
+        model = OneAttention()
+        with Sharding(model, (Cut("", "x", "image", dim=2), Attend("", ("image",)))).running(team, sdpa):
+            return model(x, **options)
+
+    with ThreadPoolExecutor(2) as threads:
+        return torch.cat(list(threads.map(run, teams(Layout((0, 1), ulysses=2)))), 2)
+
+
+@pytest.mark.parametrize("options", [{"key_heads": 2, "enable_gqa": True}, {"scale": 0.1}])
+def test_an_intercepted_call_keeps_its_grouped_keys_and_its_scale(options):
+    x = torch.randn(1, 4, 7, 8)
+    torch.testing.assert_close(intercepted(x, **options), OneAttention()(x, **options))
+
+
+@pytest.mark.parametrize("options", [{"is_causal": True}, {"dropout_p": 0.1}])
+def test_an_intercepted_call_that_is_causal_or_drops_out_fails_loudly(options):
+    with pytest.raises(RuntimeError, match="causal or has dropout"):
+        intercepted(torch.randn(1, 4, 7, 8), **options)

@@ -2,7 +2,7 @@
 
 import pytest
 from comfyui_lockstep import InputError, Parallel
-from comfyui_lockstep.parallel.client.cost import Hardware, choose_layouts
+from comfyui_lockstep.parallel.client.cost import Costs, Hardware, choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout, check_degrees, degrees, split, split_tokens
 from comfyui_lockstep.parallel.common.work import Link, Shape, Work
 from hypothesis import given, settings
@@ -25,7 +25,7 @@ def machine(flops, link=PCIE, hosts=None, far=None):
 
 def choose(hardware, *branches, parallel=None, shape=FLUX, tokens=4608):
     works = [Work("stage", tokens, count, 20) for count in branches]
-    return choose_layouts(parallel or Parallel(), works, shape, 2, hardware, fewer=True)
+    return choose_layouts(parallel or Parallel(), works, Costs(shape, 2, hardware), fewer=True)
 
 
 @seeded

@@ -3,7 +3,6 @@
 import json
 from functools import cache, partial
 from importlib import import_module
-from pathlib import Path
 
 import graphs
 import numpy as np
@@ -15,7 +14,7 @@ from comfyui_lockstep.nodes import sidebar
 from comfyui_lockstep.parallel.files.folder import model_name
 from graphs import ROOT, START, inputs_of
 
-RECORD = json.loads(Path(__file__).with_name("node_record.json").read_bytes())
+RECORD = json.loads((ROOT / "tests/node_record.json").read_bytes())
 each_node = pytest.mark.parametrize("name", NODE_CLASS_MAPPINGS)
 
 

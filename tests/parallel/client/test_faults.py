@@ -144,7 +144,7 @@ def test_an_error_in_stage_two_leaves_no_lora_behind(frail, faults):
 
 def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monkeypatch):
     on_gloo = [replace(transport, backend="gloo") for transport in (startup.NCCL, startup.NCCL_NO_P2P, startup.GLOO)]
-    monkeypatch.setattr(startup, "transports", lambda ranks: on_gloo)
+    monkeypatch.setattr(startup, "transports", lambda *_: on_gloo)
     engine_of(frail).deadlines = Deadlines(link=DEADLINE)
     faults.arm("exchange", 1, "hang", "wrong")
     hang, wrong = frail.check("flux", 2, SPLIT).report.notes
@@ -159,7 +159,7 @@ def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monke
     ("cards", "nccl", "first"), [("ab", True, "NCCL"), ("aa", True, "gloo"), ("ab", False, "gloo")]
 )
 def test_nccl_is_for_distinct_cards(cards, nccl, first):
-    assert startup.transports([SimpleNamespace(card=card, nccl=nccl) for card in cards])[0].name == first
+    assert startup.transports([SimpleNamespace(card=card, nccl=nccl) for card in cards], False, "auto")[0].name == first
 
 
 @pytest.mark.parametrize("case", ["flux", "qwen", "z_image-turbo", "chronoedit", "ltx2"])

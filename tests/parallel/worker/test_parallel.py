@@ -88,7 +88,7 @@ def test_two_jobs_in_a_row_where_one_ranks_shard_alone_changes(pools, models):
 def test_exact_with_overlap_and_unequal_shards(jobs, hardware, monkeypatch, case, layout):
     ranks, parallel = LAYOUTS[layout]
     hardware(ranks, flops=(9e10, 3e10, 6e10, 2e10)[:ranks])
-    monkeypatch.setattr(cost, "step_seconds", lambda layout, *_: 1 / layout.chunks)
+    monkeypatch.setattr(cost.Costs, "step_seconds", lambda self, layout, *_: 1 / layout.chunks)
     stage = jobs.check(case, ranks, parallel).report.stages[-1]
     assert stage.layout.chunks > 1 or ranks > 2
     assert stage.tokens[0] > 1.5 * stage.tokens[1]

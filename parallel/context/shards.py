@@ -1,10 +1,10 @@
 """Sharded weights: each rank keeps 1/N of every block's bytes on its device, and a block is gathered as it runs.
 
-LoRAs are merged first, as ComfyUI merges them, so quantised layers keep their fast products. Making the shards needs no
-collective. Running needs all ranks to enter the same blocks in the same order.
+Making the shards needs no collective. Running needs all ranks to enter the same blocks in the same order.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from ...common.patcher import Patcher
-from ...context.exchange import Group
+from .exchange import Group
+from .links import Arrival
 
 _ALIGNMENT = 256  # bytes, which suits every kernel
 Rebuild = Callable[[Tensor], Tensor]  # from a block's bytes to one of its weights
@@ -41,11 +41,11 @@ class _Packer:
             return lambda flat: unflatten({name: part(flat) for name, part in parts.items()}, context, shape, strides)
         start, stop = self.size, self.size + tensor.nbytes
         self.pieces.append((start, tensor.detach().reshape(-1).view(torch.uint8)))
-        self.size = stop + -stop % _ALIGNMENT
+        self.size = math.ceil(stop / _ALIGNMENT) * _ALIGNMENT
         return lambda flat: flat[start:stop].view(dtype).view(shape)
 
     def share(self, index: int, count: int, device: torch.device) -> Tensor:
-        length = -(-self.size // count)
+        length = math.ceil(self.size / count)
         mine = torch.zeros(length, dtype=torch.uint8, device=device)
         for start, piece in self.pieces:
             start -= index * length
@@ -61,39 +61,33 @@ def _swap(table: dict, key: str, value: Tensor | list[Callable], undo: ExitStack
 
 
 class Shards:
-    def __init__(
-        self, patcher: Patcher, blocks: Sequence[str], index: int, count: int, tick: Callable[[], None]
-    ) -> None:
-        """The model must hold its unpatched weights. They stay usable for a layer that is called outside its block."""
+    def __init__(self, everyone: Group, device: torch.device) -> None:
+        self._everyone, self.device = everyone, device
         self._blocks: list[_Block] = []
-        self._coming: tuple[int, Callable[[], Tensor]] | None = None
-        for name in blocks:
-            packer, weights = _Packer(), []
-            prefix = f"diffusion_model.{name}"
-            for layer_name, layer in patcher.model.get_submodule(prefix).named_modules(prefix=prefix):
-                for parameter, _ in layer.named_parameters() if not layer._modules else ():
-                    key = f"{layer_name}.{parameter}"
-                    merged = patcher.patch_weight_to_device(key, patcher.load_device, return_weight=True)
-                    weights.append((layer, parameter, packer.add(merged)))
-            self._blocks.append(_Block(packer.share(index, count, patcher.load_device), weights))
-            tick()
+        self._coming: tuple[int, Arrival] | None = None
+
+    def add_block(self, weights: Iterable[tuple[nn.Module, str, Tensor]]) -> None:
+        """Takes this rank's share of the next block's weights: each with its layer and its name there."""
+        packer = _Packer()
+        rebuilt = [(layer, name, packer.add(weight)) for layer, name, weight in weights]
+        self._blocks.append(_Block(packer.share(self._everyone.index, self._everyone.size, self.device), rebuilt))
 
     @property
     def nbytes(self) -> int:
         return sum(block.mine.nbytes for block in self._blocks)
 
     @contextmanager
-    def present(self, number: int, everyone: Group) -> Iterator[None]:
+    def present(self, number: int) -> Iterator[None]:
         """The block has its weights within this, and the next block's are on their way."""
         flat = self._arrived(number)
         if flat is None:
-            flat = self._fetch(number, everyone)()
+            flat = self._fetch(number)()
         if number + 1 < len(self._blocks):
-            self._coming = number + 1, self._fetch(number + 1, everyone)
+            self._coming = number + 1, self._fetch(number + 1)
         with ExitStack() as undo:
             for layer, name, rebuild in self._blocks[number].weights:
                 _swap(layer._parameters, name, rebuild(flat), undo)
-                if functions := vars(layer).get(f"{name}_function"):  # those that apply LoRAs must not do so again
+                if functions := vars(layer).get(f"{name}_function"):  # ComfyUI's LoRAs are merged already
                     others = [function for function in functions if not getattr(function, "is_lowvram_patch", False)]
                     _swap(vars(layer), f"{name}_function", others, undo)
             yield
@@ -113,7 +107,6 @@ class Shards:
         flat = wait()
         return flat if coming == number else None
 
-    def _fetch(self, number: int, everyone: Group) -> Callable[[], Tensor]:
+    def _fetch(self, number: int) -> Arrival:
         mine = self._blocks[number].mine
-        sizes = [len(mine)] * everyone.size
-        return everyone.exchange(mine.repeat(everyone.size), sizes, sizes)
+        return self._everyone.share(mine, [len(mine)] * self._everyone.size)

@@ -21,7 +21,7 @@ def on_ranks(shares, function):
 
     class Threads(Group):
         def exchange(self, flat, send, receive):
-            posted[self.index] = flat.split(list(send))
+            posted[self.index] = flat.reshape(-1).split(list(send))
             barrier.wait()
             arrived = torch.cat([parts[self.index] for parts in posted])
             assert [len(parts[self.index]) for parts in posted] == list(receive)

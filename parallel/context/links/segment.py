@@ -1,0 +1,55 @@
+"""Host memory that the ranks of one machine all map, cut into a lane for each sender and receiver.
+
+The memory has no name in any file system, so it needs no room in /dev/shm and goes when its last process does.
+A lane is a header of 64-bit words and a ring of slots. Each word has one writer, who writes it after what it announces.
+"""
+
+import ctypes
+import mmap
+import os
+import secrets
+import sys
+
+SLOTS = 16
+_HEADER = 4096  # bytes
+_BUDGET, _SMALLEST_SLOT, _LARGEST_SLOT = 256 * 2**20, 64 * 2**10, 4 * 2**20  # bytes
+# The words of a header. Those of different writers lie in different cache lines.
+PUBLISHED, RELEASED = 0, 8  # how many pieces the sender has put in slots, and the receiver has taken out
+MEETINGS, MEETING_VALUES, MEETING_SIZE = 16, 32, 16  # a count, and two sets of values that are used in turn
+TOTALS, DUE = 64, 64 + SLOTS  # for each slot: the size of the whole message, and when the piece may be taken
+
+
+def slot_size(ranks: int) -> int:
+    share = _BUDGET // (ranks * (ranks - 1) * SLOTS)
+    return max(_SMALLEST_SLOT, min(_LARGEST_SLOT, share - share % _SMALLEST_SLOT))
+
+
+def _lane_size(ranks: int) -> int:
+    return _HEADER + SLOTS * slot_size(ranks)
+
+
+def create(ranks: int) -> str:
+    """On one rank. Gives the name under which all ranks, this one too, can map the memory."""
+    if sys.platform == "win32":  # the first process to ask for a name makes it
+        return f"lockstep-{secrets.token_hex(16)}"
+    descriptor = os.memfd_create("lockstep")
+    os.ftruncate(descriptor, ranks * (ranks - 1) * _lane_size(ranks))
+    return f"/proc/{os.getpid()}/fd/{descriptor}"
+
+
+class Segment:
+    def __init__(self, name: str, ranks: int) -> None:
+        self.ranks, self.slot_size = ranks, slot_size(ranks)
+        size = ranks * (ranks - 1) * _lane_size(ranks)
+        if sys.platform == "win32":
+            self.memory = mmap.mmap(-1, size, tagname=name)
+        else:
+            with open(name, "r+b") as file:
+                self.memory = mmap.mmap(file.fileno(), size)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))
+
+    def lane(self, sender: int, receiver: int) -> tuple[memoryview, int]:
+        """Its header, and the offset of its first slot."""
+        others_before = receiver if receiver < sender else receiver - 1
+        start = (sender * (self.ranks - 1) + others_before) * _lane_size(self.ranks)
+        return memoryview(self.memory)[start : start + _HEADER].cast("q"), start + _HEADER
