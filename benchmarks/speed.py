@@ -3,7 +3,8 @@
     python benchmarks/speed.py [--ranks 2] [--repeats 7] [--models flux small ...] [--links loopback slow]
 
 On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random and
-blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root.
+blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root. The
+link through shared memory is slowed to the same rate.
 """
 
 import argparse
@@ -209,6 +210,7 @@ def main():
             measure(arguments, "loopback", Path(scratch))
         if "slow" in arguments.links:
             again = [sys.executable, __file__, *sys.argv[1:], "--inside", scratch]
+            os.environ["LOCKSTEP_LINK_RATE"] = str(500e6 / 8 / 2)  # loopback's two directions share its rate
             if subprocess.run(["unshare", "-n", "sh", "-c", f'{THROTTLE} && exec "$@"', "sh", *again]).returncode:
                 sys.exit("The slow link was not measured. It needs Linux, root and iproute2.")
 

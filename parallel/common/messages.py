@@ -295,6 +295,7 @@ class Counts:
     exchanges: int
     bytes_sent: int
     gathers: int = 0  # of split tensors, for operations that have no rule
+    shortcuts: int = 0  # blocks that ran on plain tensors of this rank's tokens
     linear_work: int = 0  # multiplications in linear layers
     whole_linear_work: int = 0  # those that one GPU would have made for the same branches
 

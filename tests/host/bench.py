@@ -98,6 +98,7 @@ def how_it_ran():
     return {
         "notes": report.notes,
         "layouts": [str(stage.layout) for stage in report.stages],
+        "shortcuts": sum(stage.shortcuts for stage in report.stages),
         "share": max((stage.busiest_share for stage in report.stages), default=1),
     }
 

@@ -29,11 +29,12 @@ class Row:
     difference: float
     gathers: int = 0
     share: float = 0.0  # of the linear layers' work, which was split
+    shortcut: bool = False
     cause: str = ""  # why ComfyUI ran it
 
     def __str__(self):
         split = "yes" if self.share >= MOSTLY else f"no: {self.cause}" if self.cause else "in part"
-        figures = " | " if self.cause else f"{self.gathers} | {self.share:.0%}"
+        figures = " | | " if self.cause else f"{self.gathers} | {self.share:.0%} | {'yes' if self.shortcut else 'no'}"
         return f"| {self.name} | {split} | {figures} | {self.difference:.0e} |".replace("0e+00", "0")
 
 
@@ -44,7 +45,8 @@ def measure(name, ranks):
     if not ENGINE.report.stages:
         return Row(name, found, cause=ENGINE.report.notes[0].partition("because ")[2].rstrip("."))
     stage = ENGINE.report.stages[0]
-    return Row(name, found, round(stage.gathers / stage.forwards[0]), (1 - stage.busiest_share) / (1 - 1 / ranks))
+    share = (1 - stage.busiest_share) / (1 - 1 / ranks)
+    return Row(name, found, round(stage.gathers / stage.forwards[0]), share, stage.shortcuts > 0)
 
 
 def page(rows, unbuilt, ranks):
@@ -53,8 +55,8 @@ def page(rows, unbuilt, ranks):
         f"ComfyUI {__version__}, on {ranks} ranks: {split} of {len(rows)} classes are split, and the largest",
         f"difference is {max(row.difference for row in rows):.0e}.",
         "",
-        "| Class | Split | Gathers | Share split | Difference |",
-        "|---|---|---|---|---|",
+        "| Class | Split | Gathers | Share split | Shortcut | Difference |",
+        "|---|---|---|---|---|---|",
         *map(str, rows),
         "",
         "Not built:",

@@ -70,6 +70,11 @@ def test_a_family_matches_stock_with_and_without_a_lora(results, job, ranks):
     check_family(results(f"family {job} {ranks}"), job, ranks)
 
 
+@pytest.mark.parametrize("job", ["flux", "flux2", "qwen", "z_image", "wan", "krea2", "hunyuan_video15", "chroma"])
+def test_the_blocks_of_most_families_take_the_shortcut(results, job):
+    assert results(f"family {job} 2")["shortcuts"] > 0
+
+
 def test_patches_run_split_on_three_ranks(results):
     for name, found in results.all("patch", 18).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name

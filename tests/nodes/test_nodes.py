@@ -3,6 +3,7 @@
 import json
 from functools import cache, partial
 from importlib import import_module
+from pathlib import Path
 
 import graphs
 import numpy as np

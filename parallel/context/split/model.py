@@ -4,7 +4,7 @@ Linear layers then run their own forward on plain rows, so whatever product they
 """
 
 import inspect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ...common.loose import Function, Keywords, Positionals
-from ...common.survey import find_blocks, is_linear
-from .tensor import Scope, Split, cut, on_rows, settled
+from ...common.survey import find_blocks, is_linear, settings, structure
+from .shortcut import Shortcuts, Work
+from .tensor import Scope, Split, call_with, cut, on_rows, settled
 
+_FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
 _SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
 Outputs = Tensor | Sequence["Outputs"] | None  # of a block
 Layer = Callable[[Tensor], Tensor]
@@ -30,6 +32,7 @@ class Tally:
     longest: int = 0
     done: int = 0  # multiplications in linear layers, on this rank
     whole: int = 0  # and on one GPU
+    shortcuts: int = 0  # blocks that took one
 
 
 def _token_axes(x: Tensor) -> tuple[int, int]:
@@ -67,7 +70,10 @@ class Splitter:
         self.tally, self._prepare = Tally(), prepare
         self._stream_ndim = 0  # inside a block
         self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
-        self._in_blocks = {layer for _, block in find_blocks(model) for layer in block.modules()}
+        blocks = [block for _, block in find_blocks(model)]
+        self._in_blocks: set[nn.Module] = set().union(*(block.modules() for block in blocks))
+        self._kinds, self._shortcuts = _kinds(blocks), Shortcuts()
+        self._setting: Hashable = None
         for layer in model.modules():
             own_forward = vars(layer).get("forward") or partial(_class_forward, layer)
             if is_linear(layer):
@@ -76,16 +82,23 @@ class Splitter:
                 layer.forward = partial(_on_own_rows, own_forward)
 
     @contextmanager
-    def running(self, scope: Scope | None) -> Iterator[Tally]:
-        """Surrounds one forward. Without a scope nothing is cut."""
+    def running(self, scope: Scope | None, setting: Hashable = None) -> Iterator[Tally]:
+        """Surrounds one forward. Without a scope nothing is cut.
+
+        `setting` is equal for forwards whose blocks behave alike. Without one, no block takes the shortcut.
+        """
+        self._setting = setting
         self.scope, self.tally, self._stream_ndim = scope, Tally(), 0
         try:
             yield self.tally
         finally:
             self.scope = None
 
-    def block(self, block: nn.Module, call: Function, args: Positionals, kwargs: Keywords) -> Outputs:
-        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
+    def block(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
+        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens.
+
+        `on_plain` stands for the block where it gets plain tensors.
+        """
         names, widths = self._entry(block)
         positional, keywords = list(args), dict(kwargs)
         copies: list[tuple[Tensor, Split]] = []
@@ -112,12 +125,20 @@ class Splitter:
             elif name in keywords:
                 keywords[name] = enter(keywords[name])
         self._stream_ndim = self._stream_ndim or 3
-        result = call(*positional, **keywords)
+        result = self._call(_Ways(self, block, on_plain, tuple(keywords)), (*positional, *keywords.values()))
         self._stream_ndim = outer_ndim
         for original, copy in copies:
             if copy.written:  # the caller may still hold the original, and expect the block's writes in it
                 original.copy_(copy)
         return result
+
+    def _call(self, ways: "_Ways", arguments: Positionals) -> Outputs:
+        if self.scope is None:
+            return ways.on_plain_tensors(ways.on_plain, arguments, self.tally)
+        if self._setting is None or ways.block not in self._kinds:
+            return ways.split(arguments)
+        kind = self._kinds[ways.block], self._setting, ways.keywords
+        return self._shortcuts.run(kind, ways, arguments, self.scope)
 
     def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:
         if block not in self._entries:
@@ -152,3 +173,51 @@ class Splitter:
         if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
         return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
+
+
+def _kinds(blocks: Sequence[nn.Module]) -> dict[nn.Module, int]:
+    """A number for each block, equal for those of the same layers and settings. Empty if too few are alike."""
+    numbers: dict[str, int] = {}
+    kinds = {}
+    for block in blocks:
+        description = repr([type(block), structure(block), settings(block)])
+        kinds[block] = numbers.setdefault(description, len(numbers))
+    return kinds if len(numbers) <= max(_FEW_KINDS, len(blocks) // _FEW_KINDS) else {}
+
+
+@dataclass
+class _Ways:
+    """Runs one block for the shortcuts, and keeps the splitter's count of the work right."""
+
+    splitter: Splitter
+    block: nn.Module
+    on_plain: Function
+    keywords: tuple[str, ...]  # the names of the last arguments
+    _whole: int = 0  # the linear layers' work on one GPU
+
+    def split(self, arguments: Positionals) -> Outputs:
+        tally = self.splitter.tally
+        before = tally.whole
+        result = call_with(self.block._call_impl, arguments, self.keywords)
+        self._whole = tally.whole - before
+        return result
+
+    def trial(self, arguments: Positionals) -> tuple[Outputs, Work]:
+        tally = Tally()
+        return self.on_plain_tensors(self.block._call_impl, arguments, tally), Work(tally.done, self._whole)
+
+    def plain(self, arguments: Positionals, work: Work) -> Outputs:
+        tally = self.splitter.tally
+        tally.done += work.done
+        tally.whole += work.whole
+        tally.shortcuts += 1
+        return self.on_plain_tensors(self.on_plain, arguments, Tally())
+
+    def on_plain_tensors(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
+        splitter = self.splitter
+        before = splitter.scope, splitter.tally
+        splitter.scope, splitter.tally = None, tally
+        try:
+            return call_with(block, arguments, self.keywords)
+        finally:
+            splitter.scope, splitter.tally = before

@@ -77,7 +77,7 @@ class Split(Tensor):
         try:
             key = (id(op), keywords, *map(_describe, values))
         except _Joined:
-            return _call(op, [_map_splits(settled, value) for value in values], keywords)
+            return call_with(op, [_map_splits(settled, value) for value in values], keywords)
         step = _STEPS.get(key)
         if step is None:
             if len(_STEPS) > _MAX_STEPS:
@@ -218,7 +218,7 @@ def _map_splits(function: Callable[[Split], Tensor], value: Tree) -> Tree:
     return tree_map_only(Split, function, value)
 
 
-def _call(op: Function, values: Values, keywords: Sequence[str]) -> Any:
+def call_with(op: Function, values: Values | Positionals, keywords: Sequence[str]) -> Any:
     positional = len(values) - len(keywords)
     return op(*values[:positional], **dict(zip(keywords, values[positional:], strict=True)))
 
@@ -235,9 +235,9 @@ def _aliasing(op: OpOverload, count: int, keywords: Sequence[str]) -> "list[torc
 
 def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
     if op is _SDPA:
-        return lambda values: _call(_scope_of(values).attend, values, keywords)
+        return lambda values: call_with(_scope_of(values).attend, values, keywords)
     if op._schema.name.startswith("aten::new_"):  # these take only the dtype and the device from their operand
-        return lambda values: _call(op, [values[0].local, *values[1:]], keywords)
+        return lambda values: call_with(op, [values[0].local, *values[1:]], keywords)
     if torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} changes the shape of a tensor that is spread over the GPUs")
     rule = find_rule(op)
@@ -248,7 +248,7 @@ def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
     if call and isinstance(answer, Join):
         return _joining_first(op, keywords, call.operands.index(answer.operand))
     if rule is None and _is_composite(op):
-        return lambda values: _call(op.decompose, values, keywords)
+        return lambda values: call_with(op.decompose, values, keywords)
     return _whole(op, keywords, _aliasing(op, len(values), keywords))
 
 
@@ -282,7 +282,7 @@ def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Call 
     metas = tree_map_only(Operand, lambda operand: operand.meta, described)
     metas = tree_map_only(torch.device, lambda _: torch.device("meta"), metas)
     try:
-        results = _tensors([_call(op, metas, keywords)])
+        results = _tensors([call_with(op, metas, keywords)])
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
         return None
     operands = [leaf for leaf in tree_leaves(described) if isinstance(leaf, Operand)]
@@ -296,7 +296,7 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.A
         for value, alias in zip(values, aliasing, strict=True):
             if alias:
                 _map_splits(join, value)
-        return _call(op, _map_splits(gathered, values), keywords)
+        return call_with(op, _map_splits(gathered, values), keywords)
 
     return step
 
@@ -304,7 +304,7 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.A
 def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> Step:
     def step(values: Values) -> Any:
         _map_splits(join, _tensors(values)[number])
-        return _call(op, values, keywords)
+        return call_with(op, values, keywords)
 
     return step
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...common.loose import Function, Keywords, Options, Positionals
 from ...common.patcher import Edit
@@ -23,6 +23,7 @@ from .held import Held
 from .meeting import Meeting
 from .unpacking import Fingerprint, edited
 
+_NOT_STATE = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 _OVERRIDE = "optimized_attention_override"
 
 
@@ -76,7 +77,7 @@ class Runner:
         with ExitStack() as stack:
             stack.enter_context(edited(call.edits))
             stack.enter_context(self._running(company, cache, call.compile_options))
-            tally = stack.enter_context(self._splitter.running(scope if splitting else None))
+            tally = stack.enter_context(self._splitter.running(scope if splitting else None, _setting(call)))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             before = self._state(patches, watch_layers)
@@ -117,8 +118,7 @@ class Runner:
         (company, cache), now, shards = self._now, self._now, self.held.shards
         self._tick()
         company.meeting.before(number)
-        call = block._call_impl if self._splitter.scope else self._compiled_if_asked(block, block._call_impl)
-        run = partial(self._splitter.block, block, call, args, kwargs)
+        run = partial(self._splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
         self._now = None
         with shards.present(number) if shards else nullcontext():
             if cache and name in self._places:
@@ -129,13 +129,15 @@ class Runner:
         return result
 
     def _prepare_linear(self, layer: nn.Module, forward: Layer, x: Split) -> Layer:
-        """The compiler cannot see through a split tensor, so on one it gets the linear layers alone."""
+        """The compiler cannot see through a split tensor, so a block without a shortcut compiles these alone."""
         return kernels.with_agreed_scale(layer, self._compiled_if_asked(layer, forward), x)
 
     def _compiled_if_asked(self, module: nn.Module, call: Function) -> Function:
         options = self._compile_options
         if options is None:
             return call
+        if self._splitter.scope:
+            options = options | {"fullgraph": False}  # the exchange for attention breaks the graph
         key = module, repr([options.get(name) for name in ("backend", "mode", "fullgraph", "dynamic")])
         if key not in self._compiled:
             torch._dynamo.config.recompile_limit = 64  # layers share their code, and each size makes a new graph
@@ -143,4 +145,11 @@ class Runner:
         return self._compiled[key]
 
 
-_NOT_STATE = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
+def _setting(call: Invocation) -> str | None:
+    """The sizes and options that could change what a block does. None if a node's code may run inside one."""
+    options = call.options
+    if call.edits or options.get("patches") or options.get("patches_replace") or _OVERRIDE in options:
+        return None
+    plain = {name: value for name, value in options.items() if name != "uuids" and not isinstance(value, Tensor)}
+    shapes = [leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor)]
+    return repr([plain, shapes, call.autocast])

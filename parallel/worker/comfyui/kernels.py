@@ -20,6 +20,7 @@ from ...common.loose import Keywords
 from ...context.kernels import KERNELS, Kernel, sdpa
 from ...context.split.attention import Kernels, attend
 from ...context.split.model import Layer
+from ...context.split.shortcut import DETOUR
 from ...context.split.tensor import Scope, Split, gathered, on_rows
 
 Attention = Callable[..., Tensor]  # with the arguments of ComfyUI's `optimized_attention`
@@ -72,14 +73,18 @@ def _spread(function: Attention, is_override: bool = False) -> Attention:
     ) -> Tensor:
         options["attn_precision"] = attn_precision
         scope = next((x.scope for x in (q, k, v) if isinstance(x, Split)), None)
-        if (scope is None and CHOICES.kernel is None) or q.ndim != (4 if skip_reshape else 3):
+        detour = DETOUR.attend
+        if not (scope or detour or CHOICES.kernel) or q.ndim != (4 if skip_reshape else 3):
             options |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return function(gathered(q), gathered(k), gathered(v), heads, mask=mask, **options)
         if not skip_reshape:
             width = q.shape[-1] // heads
             q, k, v = (x.unflatten(-1, (-1, width)).transpose(1, 2) for x in (q, k, v))
         kernels = _kernels(function, is_override, options)
-        out = attend(q, k, v, mask, kernels, scope) if scope else kernels.plain(q, k, v, mask)
+        if detour:
+            out = detour(q, k, v, mask, kernels)
+        else:
+            out = attend(q, k, v, mask, kernels, scope) if scope else kernels.plain(q, k, v, mask)
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
     return attention

@@ -202,6 +202,7 @@ class Models:
         counts = replace(
             self.rank.counts(len(done), max(outcome.tally.tokens for outcome in done)),
             gathers=sum(outcome.gathers for outcome in done),
+            shortcuts=sum(outcome.tally.shortcuts for outcome in done),
             linear_work=sum(outcome.tally.done for outcome in done),
             whole_linear_work=sum(outcome.tally.whole for outcome in done),
         )

@@ -1,0 +1,255 @@
+"""Runs blocks on plain tensors of this rank's tokens, where that is proved to give what split tensors give.
+
+That takes the host half the time, and torch.compile can see the whole block. The first block of each kind and size
+runs on split tensors, under a witness. It then runs again on plain ones, with its attentions' results handed back to
+it. If the witness had no objection and every rank got the same results, such blocks take the shortcut from then on.
+"""
+
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from ...common.loose import Positionals
+from .attention import Kernels, attend
+from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
+from .witness import Witness
+
+_MAX_KNOWN = 256
+_SCALARS = (bool, int, float, str, type(None))
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
+
+
+class Detour(threading.local):
+    """While `attend` is set, whoever intercepts the model's attention must call it."""
+
+    attend: Attend | None = None
+
+    @contextmanager
+    def through(self, attend: Attend) -> Iterator[None]:
+        self.attend = attend
+        try:
+            yield
+        finally:
+            self.attend = None
+
+
+DETOUR = Detour()
+
+
+class Work(NamedTuple):
+    """Multiplications in one block's linear layers."""
+
+    done: int = 0  # on this rank
+    whole: int = 0  # on one GPU
+
+
+class Ways(Protocol):
+    """The ways in which one block can run, given its arguments."""
+
+    def split(self, arguments: Positionals) -> Any: ...
+
+    def trial(self, arguments: Positionals) -> tuple[Any, Work]:
+        """On plain tensors, after `split`."""
+
+    def plain(self, arguments: Positionals, work: Work) -> Any:
+        """The same, but compiled if that was asked for."""
+
+
+@dataclass(frozen=True)
+class _Attended:
+    inputs: tuple[Tensor, ...]  # copies of q, k and v
+    mask: Tensor | None
+    output: Tensor
+
+
+@dataclass
+class _Recipe:
+    takers: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # for tables, by their place
+    written: list[int] = field(default_factory=list)  # the places of the streams that the block writes to
+    attentions: list[list[Form | None]] = field(default_factory=list)  # of each one's q, k and v; None if whole
+    outputs: list[Form | None] = field(default_factory=list)
+    work: Work = field(default_factory=Work)
+
+    def plain(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [self.takers.get(place, _own)(tensor) for place, tensor in enumerate(tensors)]
+
+
+def _own(x: Tensor) -> Tensor:
+    return x.local if isinstance(x, Split) else x
+
+
+def _form(x: Tensor) -> Form | None:
+    return contiguous_form(tuple(x.shape), x.dtype, x.device, x.form.rows) if isinstance(x, Split) else None
+
+
+def _tensors(value: Any, found: list[Tensor]) -> Hashable:
+    """Adds the tensors in nested lists and tuples to `found`, and describes the whole."""
+    if isinstance(value, Tensor):
+        found.append(settled(value))
+        return found[-1].form if isinstance(found[-1], Split) else (value.shape, value.dtype)
+    if type(value) in (list, tuple):
+        return tuple([_tensors(item, found) for item in value])
+    if type(value) is dict:  # ComfyUI's options, in which a model may tell its blocks where things lie
+        return tuple([(name, _plain_part(item)) for name, item in value.items() if name != "block_index"])
+    return _plain_part(value)
+
+
+def _plain_part(value: Any) -> Hashable:
+    if type(value) in (list, tuple):
+        return tuple(map(_plain_part, value))
+    return value if type(value) in _SCALARS else id(type(value))
+
+
+def _with(value: Any, tensors: Iterator[Tensor]) -> Any:
+    """The same nested lists and tuples, with other tensors."""
+    if isinstance(value, Tensor):
+        return next(tensors)
+    return type(value)([_with(item, tensors) for item in value]) if type(value) in (list, tuple) else value
+
+
+class Shortcuts:
+    """For one model."""
+
+    def __init__(self) -> None:
+        self._recipes: dict[Hashable, _Recipe | None] = {}
+
+    def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
+        """`kind` is equal for blocks that do the same with the same arguments."""
+        tensors: list[Tensor] = []
+        key = kind, _tensors(arguments, tensors)
+        if key not in self._recipes:
+            if len(self._recipes) >= _MAX_KNOWN:
+                self._recipes.clear()
+            result, self._recipes[key] = _learn(ways, arguments, tensors, scope)
+            return result
+        recipe = self._recipes[key]
+        return ways.split(arguments) if recipe is None else _follow(recipe, ways, arguments, tensors, scope)
+
+
+def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
+    plain, outputs = recipe.plain(tensors), list[Tensor]()
+    with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
+        result = ways.plain(_with(arguments, iter(plain)), recipe.work)
+    for place in recipe.written:
+        stream = tensors[place]
+        assert isinstance(stream, Split)
+        (stream if stream.root is None else stream.root).written = True
+    _tensors(result, outputs)
+    given = {id(own): tensor for own, tensor in zip(plain, tensors, strict=True)}
+    for place, (output, form) in enumerate(zip(outputs, recipe.outputs, strict=True)):
+        if id(output) in given:
+            outputs[place] = given[id(output)]
+        elif form:
+            outputs[place] = wrap(output.contiguous(), form, scope)
+    return _with(result, iter(outputs))
+
+
+@torch.compiler.disable
+def _attend_plain(
+    forms: Iterator[list[Form | None]],
+    scope: Scope,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    kernels: Kernels,
+) -> Tensor:
+    q, k, v = (wrap(x, form, scope) if form else x for x, form in zip((q, k, v), next(forms), strict=True))
+    return _own(attend(q, k, v, mask, kernels, scope))
+
+
+def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> tuple[Any, _Recipe | None]:
+    """The block's result on split tensors, and the recipe if there is one. All ranks come to the same answer."""
+    before, gathers, attended = [x.clone() for x in tensors], scope.gathers, list[_Attended]()
+
+    def record(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
+        inputs = q.clone(), k.clone(), v.clone()
+        output = attend(q, k, v, mask, kernels, scope)
+        attended.append(_Attended(inputs, mask, output.clone()))
+        return output
+
+    with DETOUR.through(record), Witness(tensors) as witness:
+        result = ways.split(arguments)
+    if witness.minds or scope.gathers > gathers or not any(isinstance(x, Split) for x in tensors):
+        return result, None
+    recipe = _Recipe()
+    for place, rows in witness.tables.items():
+        taker = rows.taker(tuple(tensors[place].shape), tensors[place].ndim)
+        assert taker is not None  # the table has an entry for each token
+        recipe.takers[place] = taker
+    try:
+        with mock.patch.object(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
+            _try(recipe, ways, arguments, _Seen(before, tensors, attended, result))
+        same = True
+    except Exception:
+        same = False
+    verdicts = scope.team.context.gather(torch.tensor([same], dtype=torch.uint8, device=tensors[0].device))
+    return result, recipe if verdicts.all() else None
+
+
+@dataclass(frozen=True)
+class _Seen:
+    """Of the run on split tensors."""
+
+    before: list[Tensor]  # the arguments' tensors
+    after: list[Tensor]
+    attended: list[_Attended]
+    result: Any
+
+
+def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> None:
+    """Completes the recipe. Raises if the block does anything else on plain tensors."""
+    waiting = list(seen.attended)
+
+    def hand_back(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
+        attended, forms = waiting.pop(0), list[Form | None]()
+        for found, expected in zip((q, k, v), attended.inputs, strict=True):
+            # A linear layer cuts a long prompt that it gets whole. On plain tensors that stays whole.
+            stayed_whole = found is not q and isinstance(expected, Split) and found.shape == expected.shape
+            if not stayed_whole:
+                _check(found, expected)
+            forms.append(None if stayed_whole else _form(expected))
+        if mask is not None or attended.mask is not None:
+            _check(mask, attended.mask)
+        recipe.attentions.append(forms)
+        return _own(attended.output)
+
+    for place, after in enumerate(seen.after):
+        if isinstance(after, Split) and (after if after.root is None else after.root).written:
+            recipe.written.append(place)
+    plain, found, expected = recipe.plain(seen.before), list[Tensor](), list[Tensor]()
+    with DETOUR.through(hand_back):
+        result, recipe.work = ways.trial(_with(arguments, iter(plain)))
+    _tensors(result, found)
+    _tensors(seen.result, expected)
+    for own, other in zip([*found, *plain], [*expected, *recipe.plain(seen.after)], strict=True):
+        _check(own, other)
+    if waiting or any(_is_view_of_any(output, seen.after) for output in expected):
+        raise RuntimeError("the block skipped an attention, or gave a view of an argument")
+    recipe.outputs = [_form(output) for output in expected]
+
+
+def _is_view_of_any(output: Tensor, arguments: list[Tensor]) -> bool:
+    if any(output is argument for argument in arguments):
+        return False
+    memory = _own(output).untyped_storage()
+    return any(_own(argument).untyped_storage() is memory for argument in arguments)
+
+
+def _check(found: Tensor | None, expected: Tensor | None) -> None:
+    """A kernel may round otherwise for a tensor that lies otherwise in memory."""
+    assert found is not None and expected is not None
+    expected = _own(expected)
+    if found.shape != expected.shape or found.dtype != expected.dtype:
+        raise RuntimeError("the block gave another shape")
+    if not torch.equal(found, expected):
+        rounding = 4 * torch.finfo(found.dtype).eps * expected.abs().amax()
+        if not (found - expected).abs().amax() <= rounding:
+            raise RuntimeError("the block gave other values")

@@ -1,0 +1,58 @@
+"""Watches a block run on split tensors, to learn whether it ever minds which tokens it has. shortcut.py asks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from ...common.loose import Keywords, Positionals
+from .rows import Rows
+from .tensor import Split
+
+_READING = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default, torch.ops.aten.is_nonzero.default)
+
+
+class Witness(TorchDispatchMode):
+    """A block may join its streams and part them again, and may use an argument that has an entry for each token.
+
+    It minds if it picks out any other run of tokens, works such a table out for itself, or reads a value to steer by.
+    """
+
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._arguments = arguments
+        self._streams = {x.form.rows.runs for x in arguments if isinstance(x, Split)}
+        self.minds = False
+        self.tables: dict[int, Rows] = {}  # by the argument's place, with the rows along its own token axis
+
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Positionals = (), kwargs: Keywords | None = None
+    ) -> Any:
+        result = op(*args, **kwargs or {})
+        self.minds |= op in _READING
+        if Split in types:
+            operands = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
+            for made in tree_leaves(result):
+                if isinstance(made, Split):
+                    self._judge(op, operands, made.form.rows)
+        return result
+
+    def _judge(self, op: OpOverload, operands: list[Tensor], rows: Rows) -> None:
+        wholes = [x for x in operands if not isinstance(x, Split)]
+        if op is torch.ops.aten.cat.default:
+            self.minds |= bool(wholes)
+        else:
+            known = self._streams | {x.form.rows.runs for x in operands if isinstance(x, Split)}
+            self.minds |= rows.runs not in known
+        self.minds |= len(rows.tokens) > 1 or 0 in rows.sizes
+        for whole in wholes:
+            if rows.tokens[0] in whole.shape:
+                self._note_table(whole, rows.moved(whole.shape.index(rows.tokens[0]) - rows.start))
+
+    def _note_table(self, table: Tensor, rows: Rows) -> None:
+        places = [place for place, argument in enumerate(self._arguments) if argument is table]
+        self.minds |= len(places) != 1 or self.tables.setdefault(places[0], rows) != rows

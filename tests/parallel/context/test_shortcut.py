@@ -1,0 +1,89 @@
+"""A block takes the shortcut only if that gives the one-rank result, in later forwards too."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from comfyui_lockstep.parallel.context.split.attention import Kernels, attend
+from comfyui_lockstep.parallel.context.split.model import Splitter
+from comfyui_lockstep.parallel.context.split.shortcut import DETOUR
+from comfyui_lockstep.parallel.context.split.tensor import Split, gathered
+from thread_ranks import on_ranks
+from torch import nn
+
+TOKENS, WIDTH, KERNELS = 24, 8, Kernels(F.scaled_dot_product_attention)
+
+
+def attention(x, keys):
+    """Intercepted, as ComfyUI's is in a worker."""
+    q, k = (tensor.unflatten(-1, (2, -1)).transpose(1, 2) for tensor in (x, keys))
+    if DETOUR.attend:
+        out = DETOUR.attend(q, k, k, None, KERNELS)
+    else:
+        out = attend(q, k, k, None, KERNELS, q.scope) if isinstance(q, Split) else KERNELS.plain(q, k, k, None)
+    return out.transpose(1, 2).flatten(2)
+
+
+class Block(nn.Module):
+    def __init__(self, extra):
+        super().__init__()
+        self.first, self.second, self.extra = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), extra
+
+    def forward(self, x, scale, table, prompt):
+        x += attention(self.first(x), x)
+        return self.second(self.extra(self, x, table, prompt) * scale)
+
+
+def _first_tokens_apart(block, x, table, prompt):
+    x[:, :5] *= table[0, 0]
+    return x
+
+
+# What a block does besides, and whether it may take the shortcut. The table is all ones in the first forward.
+EXTRAS = {
+    "nothing": (lambda block, x, table, prompt: x, True),
+    "a table for each token": (lambda block, x, table, prompt: x * table, True),
+    "a long prompt": (lambda block, x, table, prompt: attention(x, block.first(prompt)), True),
+    "a table that it works out": (lambda block, x, table, prompt: x * table[:, : x.shape[1]].abs(), False),
+    "the first tokens apart": (_first_tokens_apart, False),
+    "the number of tokens": (lambda block, x, table, prompt: x / x.shape[1], False),
+    "a mean of the tokens": (lambda block, x, table, prompt: x - (table[0, 0] - 1) * x.mean(1, True), False),
+    "frames": (lambda block, x, table, prompt: (x.unflatten(1, (2, -1)) * table[:, :2, None]).flatten(1, 2), False),
+    "a value": (lambda block, x, table, prompt: x if table[0, 0, 0].item() == 1 else x.cumsum(1), False),
+    "an attention that we do not see": (
+        lambda block, x, table, prompt: F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0],
+        False,
+    ),
+}
+
+
+@pytest.mark.parametrize("shares", [(1, 1), (1, 0.5, 0.8)])
+@pytest.mark.parametrize("name", EXTRAS)
+def test_a_block_gives_the_one_rank_result(name, shares):
+    extra, may = EXTRAS[name]
+    torch.manual_seed(0)
+    blocks = nn.ModuleList([Block(extra), Block(extra)])
+    start, prompt = torch.randn(1, TOKENS, WIDTH), torch.randn(1, 17, WIDTH)
+    tables = torch.ones(1, TOKENS, WIDTH), torch.randn(1, TOKENS, WIDTH)
+
+    def forward(blocks, table, call):
+        x = given = start.clone()
+        for block in blocks:
+            x = call(block, (x, 0.5, table, prompt))
+        return gathered(x), given
+
+    def run(scope):
+        own = copy.deepcopy(blocks)
+        splitter = Splitter(own, lambda layer, forward, x: forward)
+        for table in tables:
+            with splitter.running(scope, "the same") as tally:
+                found = forward(own, table, lambda block, arguments: splitter.block(block, block, arguments, {}))
+        return found, tally
+
+    with torch.inference_mode():
+        expected = forward(blocks, tables[1], lambda block, arguments: block(*arguments))
+    for found, tally in on_ranks(shares, run):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+        assert tally.shortcuts == (2 if may else 0)
+        assert tally.done < 0.7 * tally.whole
