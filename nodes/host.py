@@ -58,13 +58,12 @@ def find(kind: str, name: str) -> Path:
 
 
 class HostWatcher(Watcher):
-    def __init__(self, sampling: bool = False) -> None:
-        """With `sampling`, a stock sampler is running: it shows the progress, and its models must stay."""
+    def __init__(self) -> None:
         import comfy.cli_args
         import comfy.model_management
         import comfy.utils
 
-        self._management, self._sampling, self._bar = comfy.model_management, sampling, comfy.utils.ProgressBar(1)
+        self._management, self._bar = comfy.model_management, comfy.utils.ProgressBar(1)
         self._previewers: dict[str, LatentPreviewer | None] = {}
         self.wants_previews = comfy.cli_args.args.preview_method.value != "none"
 
@@ -97,11 +96,11 @@ class HostWatcher(Watcher):
     def make_room(self, needs: Mapping[str, float]) -> None:
         from .memory import free_core_models
 
-        free_core_models(needs, self._sampling)
+        free_core_models(needs)
 
 
 @contextmanager
-def job(sampling: bool = False) -> Iterator[Watcher]:
+def job() -> Iterator[Watcher]:
     """Surrounds work in the pool. A cancel becomes ComfyUI's own, and ComfyUI learns of the memory that we hold."""
     check_dependencies()
     if not present():
@@ -110,7 +109,7 @@ def job(sampling: bool = False) -> Iterator[Watcher]:
     import comfy.model_management
 
     try:
-        yield HostWatcher(sampling)
+        yield HostWatcher()
     except Cancelled:
         comfy.model_management.throw_exception_if_processing_interrupted()
         raise

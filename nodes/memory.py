@@ -46,6 +46,8 @@ class _PoolEntry(management.LoadedModel):
             ENGINE.free(str(self.device), memory_to_free)
             management.soft_empty_cache()
             return False
+        if ENGINE.state == "working":  # with --disable-smart-memory, every load asks for this, also our own job's
+            return False
         ENGINE.unload()
         return super().model_unload(None, unpatch_weights)
 
@@ -72,8 +74,8 @@ def register_pool() -> None:
     _entries()[0].device = device
 
 
-def free_core_models(needs: Mapping[str, float], sampling: bool) -> None:
-    keep = _entries() + [loaded for loaded in management.current_loaded_models if sampling and loaded.currently_used]
+def free_core_models(needs: Mapping[str, float]) -> None:
+    """Comes before a sampler has loaded models of its own, so none need stay."""
     for device, need in needs.items():
-        management.free_memory(need, torch.device(device), keep_loaded=keep)
+        management.free_memory(need, torch.device(device), keep_loaded=_entries())
     management.soft_empty_cache()  # what torch has cached is free to ComfyUI, but not to another process

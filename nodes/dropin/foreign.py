@@ -1,5 +1,6 @@
 """Tells node packs' code, which the workers never import, from other code, and finds what packs have changed."""
 
+import re
 import sys
 import sysconfig
 import types
@@ -18,6 +19,8 @@ from ...parallel.common.survey import attributes
 _ALWAYS_USED = ("comfy.ops", "comfy.lora", "comfy.ldm.modules.attention")
 _HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 SEAM = "_compiled_call_impl"  # torch calls this attribute, if a module has it, in place of its hooks and forward
+# What ComfyUI's memory manager, torch's compiler and we ourselves note on a layer. None of it is a node's change.
+_BOOKKEEPING = re.compile(rf"_v$|_v_|_pin|_prefetch|seed_key|.*comfy_|_is_torch_compile|{SEAM}")
 
 
 @cache
@@ -78,5 +81,5 @@ def edits_to_layers(layers: Mapping[str, nn.Module], fresh: Mapping[str, Mapping
         for attribute, text in attributes(layer).items():
             replaces_method = callable(own[attribute]) and hasattr(type(layer), attribute)
             differs = known is not None and known.get(attribute) != text
-            if (replaces_method or differs or is_foreign(own[attribute])) and attribute != SEAM:
+            if (replaces_method or differs or is_foreign(own[attribute])) and not _BOOKKEEPING.match(attribute):
                 yield layer, attribute, own[attribute]

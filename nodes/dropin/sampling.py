@@ -58,7 +58,7 @@ class Spread:
         guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
         branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
         work = Work("sample", 1, branches, len(sigmas) - 1, len(noise))
-        with host.job(sampling=True) as watcher, ENGINE.job(report), ExitStack() as ending:
+        with host.job() as watcher, ENGINE.job(report), ExitStack() as ending:
             ending.callback(ENGINE.tidy)
             sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
             ending.callback(sampling.leave_options)

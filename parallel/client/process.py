@@ -21,6 +21,7 @@ from ..common.heap import KEEP_FREED_MEMORY, trim_heap
 from ..common.messages import Beat, Envelope, Gone, Join
 from ..common.protocol import Channel, Frames, ProtocolError, decode
 from ..common.settings import Cluster, read_cluster
+from .comfy_start import find_comfy_start
 
 log = logging.getLogger(__name__)
 COMMAND = (sys.executable, str(Path(__file__).parents[1] / "worker" / "entry.py"))
@@ -111,7 +112,10 @@ def stop(peers: Sequence[Peer], processes: Sequence[Process]) -> None:
 def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[str, str]:
     local = sum(device != "remote" for device in devices)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    allocator = "backend:native" + (",expandable_segments:True" if sys.platform == "linux" else "")
+    comfyui = find_comfy_start()
+    # Dynamic VRAM makes room when torch calls cudaMalloc, which expandable segments never do.
+    expandable = sys.platform == "linux" and not (comfyui and comfyui.dynamic)
+    allocator = "backend:native,expandable_segments:True" if expandable else "backend:native"
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // local)), "TRANSFORMERS_VERBOSITY": "error"}
     if devices[rank] == "cpu":
         defaults |= KEEP_FREED_MEMORY
@@ -122,6 +126,7 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
             "WORLD_SIZE": str(len(devices)),
+            "LOCAL_WORLD_SIZE": str(local),
             "LOCKSTEP_DEVICE": devices[rank],
             "LOCKSTEP_ADDRESS": f"{cluster.host}:{cluster.port}",
             "LOCKSTEP_SECRET": cluster.secret,

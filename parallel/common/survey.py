@@ -46,14 +46,18 @@ def settings(model: nn.Module) -> dict[str, dict[str, str]]:
 
 
 def sample_weights(model: nn.Module, patched_layers: Collection[str] = ()) -> dict[str, list[float]]:
-    """A few values of each weight, with its bytes for a value last. Those of `patched_layers` are left out."""
+    """A few values of each weight, with its dtype's precision last. Those of `patched_layers` are left out."""
     samples = {}
     for name, weight in model.state_dict().items():
         if name.rpartition(".")[0] not in patched_layers and type(weight) is Tensor and not weight.is_meta:
             step = weight.numel() // _SAMPLE | 1  # odd, so that the values do not all lie in one column
             values = weight.reshape(-1)[::step].tolist()
-            samples[name] = [*(value if math.isfinite(value) else 0.0 for value in values), weight.element_size()]
+            samples[name] = [*(value if math.isfinite(value) else 0.0 for value in values), _precision(weight)]
     return samples
+
+
+def _precision(weight: Tensor) -> float:
+    return torch.finfo(weight.dtype).eps if weight.is_floating_point() else 0.0
 
 
 def first_difference(wanted: Mapping[str, list[float]], found: Mapping[str, list[float]]) -> str | None:
@@ -63,7 +67,7 @@ def first_difference(wanted: Mapping[str, list[float]], found: Mapping[str, list
         if other is None or len(other) != len(sample):
             return name
         if sample != other:
-            rounded = sample[-1] != other[-1]
-            if not rounded or not torch.allclose(Tensor(sample[:-1]), Tensor(other[:-1]), 0.13, 2e-3):
+            rounded, coarsest = sample[-1] != other[-1], max(sample[-1], other[-1])
+            if not rounded or not torch.allclose(Tensor(sample[:-1]), Tensor(other[:-1]), coarsest, coarsest / 64):
                 return name
     return None

@@ -108,7 +108,8 @@ class Service:
         held = self.rank.nbytes
         if device.type == "cuda":
             free, total = torch.cuda.mem_get_info(device)
-            ours = torch.cuda.memory_reserved(device)
+            paged = max(0, held - torch.cuda.memory_allocated(device))  # dynamic VRAM's, which torch does not see
+            ours = torch.cuda.memory_reserved(device) + paged
         else:
             host = psutil.virtual_memory()
             free, total, ours = host.available, host.total, held

@@ -2,12 +2,16 @@
 
 import itertools
 import sys
+from itertools import product
 
 import av
 import PIL.Image
 import pytest
+import sparse
 import torch
+from comfyui_lockstep import Pipeline
 from comfyui_lockstep.cli import commands, main
+from comfyui_lockstep.cli.plan import plan_for
 from comfyui_lockstep.parallel.client import check
 from comfyui_lockstep.parallel.files.folder import DEMO
 
@@ -125,3 +129,17 @@ def test_plan_takes_imagined_cards(lockstep, cards):
     assert "weights: replicate" in lines[0]
     assert lines[1] == "sample: 1,036 tokens, cfg 2 × ring 1 × ulysses 1"
     assert [line[:19] for line in lines[2:]] == ["Rank 0 (16 GB card ", "Rank 1 (16 GB card "]
+
+
+def test_plan_reads_a_single_file(tmp_path):
+    """Some of Wan 2.1 14B's layers, in fp8."""
+    sizes = {"self_attn.q": 5120, "self_attn.o": 5120, "ffn.0": 13824}
+    weights = {"head.modulation": torch.empty(1, 2, 5120, device="meta")}
+    for block, (layer, rows) in product(range(40), sizes.items()):
+        weights[f"blocks.{block}.{layer}.weight"] = torch.empty(rows, 5120, device="meta")
+    file = sparse.write(tmp_path / "wan.safetensors", weights, torch.float8_e4m3fn)
+    job, _, plan = plan_for(Pipeline(str(file)), {}, [24, 24])
+    assert job.works[0].tokens == 21 * 30 * 52, "Wan's usual 832 × 480 × 81"
+    assert (job.shape.blocks, job.shape.heads) == (40, 40)
+    assert plan.placement == "replicate"
+    assert plan.weights == pytest.approx(40 * 5120 * sum(sizes.values()), rel=0.01)

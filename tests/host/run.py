@@ -1,9 +1,12 @@
 """Runs the drop-in scenarios in ComfyUI's Python, and writes what each gave to a JSON file. test_dropin.py judges them.
 
-python run.py RESULTS.json [PART_OF_A_NAME ...]
+python run.py RESULTS.json [PATTERN]
+
+Only the scenarios in whose names that regular expression is found are run.
 """
 
 import json
+import re
 import sys
 import time
 import traceback
@@ -21,9 +24,9 @@ SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.
 SCENARIOS |= samplers.SCENARIOS | files.SCENARIOS | faults.SCENARIOS
 
 if __name__ == "__main__":
-    results, (output, *wanted) = {}, sys.argv[1:]
+    results, (output, *pattern) = {}, sys.argv[1:]
     for name, scenario in SCENARIOS.items():
-        if not wanted or any(part in name for part in wanted):
+        if re.search("|".join(pattern), name):
             start = time.monotonic()
             try:
                 with torch.inference_mode():

@@ -19,6 +19,7 @@ PRODUCTS = {
     "fp8_e4m3fn_fast": "_scaled_mm",
     "fp8_e4m3fn": "addmm",
 }
+LONG = "family .* [12]$|compiled"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
@@ -42,9 +43,14 @@ def run(folder, *names, device="cpu", arguments=""):
 
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
-    """With gloo unable to start, as on some builds of torch for Windows."""
+    """All but the long ones, with gloo unable to start, as on some builds of torch for Windows."""
     with mock.patch.dict(os.environ, GLOO_DEVICE_TRANSPORT="none"):
-        return run(tmp_path_factory.mktemp("results"), arguments="--supports-fp8-compute")
+        return run(tmp_path_factory.mktemp("results"), f"^(?!{LONG})", arguments="--supports-fp8-compute")
+
+
+@pytest.fixture(scope="module")
+def long_results(tmp_path_factory):
+    return run(tmp_path_factory.mktemp("long results"), f"^({LONG})")
 
 
 def check_family(found, job, ranks, tolerance=1e-4):
@@ -64,15 +70,29 @@ def check_products(found, product, tolerance=1e-4):
     assert product is None or sum(count for name, count in found["stock"].items() if product in name) >= 18
 
 
-@pytest.mark.parametrize("ranks", [1, 2, 3])
 @pytest.mark.parametrize("job", DROP_IN)
-def test_a_family_matches_stock_with_and_without_a_lora(results, job, ranks):
-    check_family(results(f"family {job} {ranks}"), job, ranks)
+def test_a_family_matches_stock_with_and_without_a_lora(results, job):
+    check_family(results(f"family {job} 3"), job, 3)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("job", DROP_IN)
+def test_a_family_matches_stock_on_fewer_ranks(long_results, job, ranks):
+    check_family(long_results(f"family {job} {ranks}"), job, ranks)
+
+
+@pytest.mark.long
+def test_compiled_blocks_match_stock(long_results):
+    for name, found in long_results.all("compiled", 3).items():
+        assert found["difference"] < 1e-4, name
+        assert found["notes"] == [], name
+        assert (found["shortcuts"] > 0) == (name != "with a patch"), name
 
 
 @pytest.mark.parametrize("job", ["flux", "flux2", "qwen", "z_image", "wan", "krea2", "hunyuan_video15", "chroma"])
 def test_the_blocks_of_most_families_take_the_shortcut(results, job):
-    assert results(f"family {job} 2")["shortcuts"] > 0
+    assert results(f"family {job} 3")["shortcuts"] > 0
 
 
 def test_patches_run_split_on_three_ranks(results):
@@ -91,7 +111,7 @@ def test_what_cannot_be_sent_runs_as_stock_with_one_warning(results):
 
 
 def test_stock_nodes_and_config_inputs_work_unchanged(results):
-    for name, found in results.all("stock", 20).items():
+    for name, found in results.all("stock", 19).items():
         assert found["difference"] < 1e-4, name
         assert found["notes"] == [] != found["layouts"], name
 

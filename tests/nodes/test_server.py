@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import time
 
 import av
 import graphs
@@ -88,8 +89,13 @@ def test_free_releases_the_workers_weights(server, route, cached):
         blank = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
         server.run({"a": blank, "b": {"class_type": "PreviewImage", "inputs": {"images": ["a", 0]}}})
     assert min(held(server)) > 0
-    server.call("/free", {"unload_models": True})
-    until(lambda: held(server) == [0, 0], 20)
+
+    def freed():
+        server.call("/free", {"unload_models": True})  # again, for ComfyUI misses one that comes as a job ends
+        return held(server) == [0, 0]
+
+    until(freed, 20)
+    time.sleep(0.5)  # or the last of those could hit the next test's job
     assert server.status()["state"] == "idle"
 
 

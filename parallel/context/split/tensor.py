@@ -200,7 +200,7 @@ class _Joined(Exception):
 
 
 def _describe(value: Any) -> Hashable:
-    kind: Hashable = type(value)
+    kind: type = type(value)
     if kind is Split:
         if (value if value.root is None else value.root).whole is not None:
             raise _Joined

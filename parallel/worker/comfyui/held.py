@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from unittest import mock
 
 import comfy.hooks
+import comfy.memory_management
 import comfy.model_management as management
 from torch import Tensor, nn
 
@@ -26,8 +27,11 @@ class Held:
         can_choose = "disable_dynamic" in inspect.signature(loader).parameters
         keywords = {"disable_dynamic": True} if can_choose and not call.dynamic else {}
         # On another kind of card, ComfyUI's loader would choose other dtypes than the sampler's side has.
-        with mock.patch.multiple(
-            management, unet_dtype=lambda *_, **__: dtype, unet_manual_cast=lambda *_, **__: cast_dtype
+        lazily = call.dynamic and comfy.memory_management.aimdo_enabled  # such layers keep the file's dtype
+        with (
+            mock.patch.object(management, "unet_dtype", return_value=dtype),
+            mock.patch.object(management, "unet_manual_cast", return_value=cast_dtype),
+            mock.patch.object(comfy.memory_management, "aimdo_enabled", lazily),
         ):
             loaded = loader(*arguments, **keywords)
         self.name, self.dynamic = call.name, call.dynamic

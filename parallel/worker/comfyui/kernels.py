@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
-from unittest import mock
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy_kitchen
@@ -139,7 +138,10 @@ def with_agreed_scale(layer: nn.Module, forward: Layer, x: Split) -> Layer:
     scale = x.scope.team.context.gather(largest).amax() / _NVFP4_LARGEST
 
     def scaled(rows: Tensor) -> Tensor:
-        with mock.patch.dict(vars(layer), input_scale=scale):
+        vars(layer)["input_scale"] = scale
+        try:
             return forward(rows)
+        finally:
+            del vars(layer)["input_scale"]
 
     return scaled

@@ -10,7 +10,9 @@ from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import comfy.memory_management
 import comfy.model_management as management
+import comfy.model_prefetch
 import torch
 from comfy.model_patcher import ModelPatcher
 from safetensors.torch import load_file
@@ -39,6 +41,16 @@ _MAX_CACHES = 16
 def describe(error: BaseException) -> str:
     log.info("%s", "".join(traceback.format_exception(error)))
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+
+
+def _clean_up_streaming() -> None:
+    """As ComfyUI does after each node, under dynamic VRAM."""
+    if comfy.memory_management.aimdo_enabled:
+        import comfy_aimdo.model_vbar
+
+        management.reset_cast_buffers()
+        comfy.model_prefetch.cleanup_prefetch_queues()
+        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
 
 
 @dataclass
@@ -216,6 +228,7 @@ class Models:
             wanted = self._run.used | {held.patches_key for held in self.held}
             self._delivered = {key: content for key, content in self._delivered.items() if key in wanted}
             self._run = None
+            _clean_up_streaming()
             management.soft_empty_cache()
 
     def free(self, size: float, spare: Held | None = None) -> None:
@@ -230,7 +243,7 @@ class Models:
         management.soft_empty_cache()
 
     def unload(self) -> None:
-        management.unload_all_models()
+        management.free_memory(1e30, self.rank.device)  # unload_all_models would open every card
         self._delivered.clear()
         self._evict(list(self._runners))
 

@@ -28,6 +28,9 @@ def before_torch(start: ComfyStart, remote: bool) -> None:
         args.cuda_malloc = False  # the workers use torch's own allocator
         args.enable_dynamic_vram = start.dynamic
         if start.dynamic:
+            args.fast_disk = (
+                args.fast_disk or not args.high_ram
+            )  # or each worker pins a copy of weights that fit its card
             import comfy_aimdo.control
 
             headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GB)
@@ -47,9 +50,12 @@ def import_comfyui(device: "torch.device") -> None:
 
         kernels.install()  # before the models' modules take their own references to what it replaces
         import comfy.memory_management
+        import comfy.model_management
         import comfy.model_patcher
         import comfy.sd
 
+    if comfy.model_management.MAX_PINNED_MEMORY > 0:  # it is meant for the whole machine
+        comfy.model_management.MAX_PINNED_MEMORY /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     if args.enable_dynamic_vram and device.type == "cuda":
         import comfy_aimdo.control
 

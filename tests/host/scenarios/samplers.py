@@ -6,9 +6,9 @@ from itertools import pairwise
 import comfy.controlnet
 import comfy.samplers
 import torch
-from bench import JOBS, compare, core, sample, save, text, with_lora
+from bench import JOBS, compare, core, how_it_ran, sample, save, text, third_party, with_lora
 from comfy_extras import nodes_cfg, nodes_custom_sampler, nodes_lt, nodes_torch_compile
-from comfyui import ENGINE, spread
+from comfyui import ENGINE, difference, spread
 from zoo import CASES
 from zoo.case import random
 
@@ -98,9 +98,11 @@ def blocks_entered_by_another_method():
     return compare(with_lora(case.load()), case.sample, 2, weights="shard")
 
 
-def compiled():
-    model = nodes_torch_compile.TorchCompileModel.execute(core("wan"), "eager")[0]
-    return compare(model, partial(sample, name="wan"), 2)
+def compiled(backend, patch=lambda model: model):
+    """Against the model as it is without the compiler."""
+    model = patch(core("wan"))
+    found = sample(spread(nodes_torch_compile.TorchCompileModel.execute(model, backend)[0], 2, ulysses=2), "wan")
+    return how_it_ran() | {"difference": difference(found, sample(model, "wan"))}
 
 
 _BRANCHES_APART = {"ulysses": 1, "cfg_parallel": "on"}
@@ -124,7 +126,6 @@ _STOCK = {
     "offload": partial(on_two, stacked, weights="offload"),
     "memory_gb": partial(on_two, stacked, memory_gb=0.005),
     "attention sdpa": partial(on_two, stacked, attention="sdpa"),
-    "TorchCompileModel": compiled,
 }
 
 
@@ -146,3 +147,8 @@ def step_cache():
 
 
 SCENARIOS = {f"stock {name}": run for name, run in _STOCK.items()} | {"layouts": layouts, "step cache": step_cache}
+SCENARIOS |= {
+    "compiled by TorchCompileModel": partial(compiled, "inductor"),
+    "compiled with a patch": partial(compiled, "eager", third_party.sharper_attention),
+    "compiled by the config": partial(on_two, partial(sample, name="wan"), "wan", compile=True),
+}

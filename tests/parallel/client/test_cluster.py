@@ -43,22 +43,26 @@ def found(tmp_path_factory):
             ip(f"netns delete {name}")
 
 
+@pytest.mark.long
 def test_two_hosts_give_the_one_rank_result_with_ulysses_inside_each(found):
     assert found["difference"] < 1e-4
     assert found["forwards"] == [12] * 4
     assert set(found["ulysses hosts"]) == {1}
 
 
+@pytest.mark.long
 def test_a_wrong_secret_is_turned_away(found):
     assert "has another LOCKSTEP_SECRET" in found["stranger"]
 
 
+@pytest.mark.long
 def test_a_model_that_differs_is_refused_and_the_pool_stays(found):
     kind, message, state = found["changed"]
     assert (kind, state) == ("InputError", "idle")
     assert "diffusion_pytorch_model.safetensors is missing or different on 10.77.0.2" in message
 
 
+@pytest.mark.long
 def test_a_cut_link_is_an_error(found):
     kind, message, _ = found["lost"]
     assert kind == "WorkerError"

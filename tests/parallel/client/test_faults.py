@@ -48,14 +48,14 @@ def frail(frail):
     return frail
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.long), 1])
 @pytest.mark.parametrize("phase", DOING)
 @pytest.mark.parametrize("fault", ["kill", "stop", "raise"])
 def test_a_fault_is_reported_and_the_next_job_is_exact(frail, faults, fault, phase, rank):
     engine_of(frail).deadlines = replace(Deadlines(), **{phase: DEADLINE} if fault == "stop" else {})
     faults.arm(phase, rank, *[None] * 5 * (phase in ("load", "sample")), fault)
     with pytest.raises(WorkerError) as caught:
-        frail.run("flux", 2, TILED)
+        frail.run("flux", 2, TILED | {"transport": "shared"})
     assert time.time() - faults.fired < (DEADLINE + 2 if fault == "stop" else 5)
     cause = {"kill": "it was killed", "stop": "it has not answered", "raise": "ValueError: a planted fault"}[fault]
     assert str(caught.value).startswith(f"Rank {rank} (cpu) failed while {DOING[phase]}: {cause}")

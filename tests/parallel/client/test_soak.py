@@ -36,6 +36,7 @@ def own_use():
 
 
 @needs_fork
+@pytest.mark.long
 def test_soak(frail, faults, make_lora):
     chance, seen, engine = random.Random(2026), Counter(), frail.pools.of(3)[1]
     layouts = [{}, {"weights": "shard"}, {"weights": "offload"}, LAYOUTS["3-ring"][1], LAYOUTS["3-ulysses"][1]]

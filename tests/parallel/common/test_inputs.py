@@ -7,6 +7,7 @@ import socket
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing import AuthenticationError
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -198,3 +199,22 @@ def test_no_header_crashes_the_lora_reader(tmp_path_factory, data):
     path.write_bytes(data)
     with contextlib.suppress(InputError):
         assert all(min(patch.shape) > 0 for patches in read_lora(Lora(str(path))).values() for patch in patches)
+
+
+@pytest.mark.parametrize("sent", ["as it was", "changed", "twice", "with another secret"])
+def test_a_signed_channel_takes_only_what_its_peer_has_signed(sent):
+    server, worker = map(Channel, socket.socketpair())
+    with ThreadPoolExecutor(1) as threads, contextlib.closing(server), contextlib.closing(worker):
+        signing = threads.submit(worker.sign_messages, "a secret", serving=False)
+        server.sign_messages("another" if sent == "with another secret" else "a secret", serving=True)
+        signing.result()
+        frames, wire = (b"a pickle", b"tensors"), []
+        with mock.patch.object(server, "socket", SimpleNamespace(sendall=wire.append)):
+            server.send(frames)
+        data = b"".join(wire)
+        server.socket.sendall(data.replace(b"pickle", b"Pickle") if sent == "changed" else 2 * data)
+        if sent in ("as it was", "twice"):
+            assert worker.receive() == frames
+        if sent != "as it was":
+            with pytest.raises(ProtocolError, match="not signed"):
+                worker.receive()

@@ -4,7 +4,12 @@ import pytest
 from cases import BASE, CASES, LAYOUTS, MATRIX
 
 
-@pytest.mark.parametrize(("case", "layout"), MATRIX)
+def _marks(case, layout):
+    quick = ("1", "2-ulysses", "2-cfg", "3-ring", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
+    return () if layout in quick else pytest.mark.long
+
+
+@pytest.mark.parametrize(("case", "layout"), [pytest.param(*pair, marks=_marks(*pair)) for pair in MATRIX])
 def test_matches_stock(jobs, case, layout):
     ranks, parallel = LAYOUTS[layout]
     report = jobs.check(case, ranks, parallel).report
@@ -19,7 +24,7 @@ def test_matches_stock(jobs, case, layout):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("case", BASE)
 def test_matches_stock_on_cuda(jobs, case, layout, monkeypatch):
-    """With as many cards as ranks this runs NCCL; with fewer, ranks share cards over gloo."""
+    """With as many cards as ranks this runs NCCL; with fewer, ranks share cards through shared memory."""
     import torch
 
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")

@@ -43,9 +43,13 @@ def unpipelined(monkeypatch):
     monkeypatch.setattr("comfyui_lockstep.parallel.client.cost._CHUNKS", (1,))
 
 
-@pytest.mark.parametrize(
-    ("case", "ranks"), [(c, n) for c in BASE for n in LAYOUTS] + [(c, n) for c in VARIANTS for n in (2, 8)]
-)
+def _steps():
+    for case in BASE | VARIANTS:
+        for ranks in LAYOUTS if case in BASE else (2, 8):
+            yield pytest.param(case, ranks, marks=() if case in BASE and ranks == 2 else pytest.mark.long)
+
+
+@pytest.mark.parametrize(("case", "ranks"), list(_steps()))
 def test_a_step_at_full_size(root, case, ranks):
     (name, settings), (parallel, cfg) = (BASE | VARIANTS)[case], LAYOUTS[ranks]
     folder, settings = full_size.write_folder(root, name), settings | {"cfg": cfg}

@@ -1,5 +1,6 @@
 """Blocks compiled by Inductor stay exact as the layout, the LoRAs and the size change."""
 
+import pytest
 import stock
 from cases import CASES, LAYOUTS
 from comfyui_lockstep import Lora
@@ -7,6 +8,7 @@ from faults import needs_fork
 from safetensors.torch import load_file, save_file
 
 
+@pytest.mark.long
 @needs_fork
 def test_no_stale_graph_is_replayed(frail, make_lora, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))

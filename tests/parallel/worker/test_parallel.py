@@ -145,8 +145,8 @@ def test_progress_and_previews_reach_the_watcher(jobs):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_a_local_pool_listens_on_loopback_alone(jobs):
-    jobs.run("flux", 2)
-    processes = [psutil.Process(rank.pid) for rank in jobs.pools.of(2)[1].pool.ranks]
+def test_a_local_pool_listens_on_loopback_alone(frail):
+    frail.run("flux", 2, {"transport": "gloo"})
+    processes = [psutil.Process(rank.pid) for rank in frail.pools.of(2)[1].pool.ranks]
     listening = [c.laddr.ip for process in processes for c in process.net_connections() if c.status == "LISTEN"]
     assert set(listening) == {"127.0.0.1"}

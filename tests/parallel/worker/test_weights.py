@@ -44,7 +44,7 @@ def fp8_expected():
     return {}
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
 @pytest.mark.parametrize("weights", ["replicate", "shard", "offload"])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_every_placement_is_exact_with_a_lora_and_with_fp8(jobs, make_lora, fp8_expected, case, weights, ranks):
