@@ -1,7 +1,8 @@
 """The time that the host needs for one FLUX step, in stock ComfyUI and with two ranks. Run it with ComfyUI's Python.
 
 A GPU waits if this is longer than its own work. The model has FLUX.1's 19 + 38 blocks and 24 heads, but is so narrow
-that its arithmetic takes next to no time. Lockstep's figure includes the call to the workers and all exchanges.
+that its arithmetic takes next to no time. A rank's own time leaves out its waits for the other rank. The whole
+step includes those, and the call from ComfyUI to the workers.
 """
 
 import os
@@ -14,7 +15,7 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "COMFYUI_ARGUMENTS": "--use-pytorch-cross-attention"}
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
 
-from comfyui import spread
+from comfyui import ENGINE, spread
 
 # isort: split
 import comfy.sample
@@ -45,14 +46,19 @@ def with_a_patch(model):
     return model
 
 
+def one_round(stock, models):
+    found = {"Stock": step_seconds(stock)}
+    for name, model in models.items():
+        found[f"Whole step, {name}"] = step_seconds(model)
+        found[f"A rank's own time, {name}"] = ENGINE.report.stages[0].busy_seconds / STEPS
+    return found
+
+
 if __name__ == "__main__":
     with torch.inference_mode():
         stock = load("Flux", core_files.FLUX | NARROW)
-        models = {"Stock": stock, "Two ranks": spread(stock, 2, ulysses=2)}
-        models["Two ranks, with a patch"] = with_a_patch(models["Two ranks"])
-        _, *rounds = ({name: step_seconds(model) for name, model in models.items()} for _ in range(ROUNDS + 1))
-    seconds = {name: [found[name] for found in rounds] for name in models}
+        plain = spread(stock, 2, ulysses=2)
+        _, *rounds = (one_round(stock, {"plain": plain, "patched": with_a_patch(plain)}) for _ in range(ROUNDS + 1))
+    seconds = {name: [found[name] for found in rounds] for name in rounds[0]}
     for name, times in seconds.items():
-        print(
-            f"{name}: {1000 * statistics.median(times):.0f} ms, {ratio(ratios(times, seconds['Stock']))} times stock's"
-        )
+        print(f"{name}: {1000 * statistics.median(times):.0f} ms, {ratio(ratios(times, seconds['Stock']))} of stock's")

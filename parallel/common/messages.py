@@ -294,6 +294,7 @@ class Counts:
     forwards: int
     exchanges: int
     bytes_sent: int
+    busy_seconds: float  # of its host, when it was not waiting for another rank
     gathers: int = 0  # of split tensors, for operations that have no rule
     shortcuts: int = 0  # blocks that ran on plain tensors of this rank's tokens
     linear_work: int = 0  # multiplications in linear layers

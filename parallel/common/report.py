@@ -23,6 +23,7 @@ class StageReport:
     skipped: int = 0  # forwards that the step cache cut short, on the first rank
     gathers: int = 0  # on the first rank, for operations that the split tensor has no rule for
     shortcuts: int = 0  # blocks that the first rank ran on plain tensors of its tokens
+    busy_seconds: float = 0.0  # of the busiest rank's host in each call, without its waits for the others
     busiest_share: float = 0.0  # the most that a rank did of its branches' linear layers, in the last call
 
     def count(self, ranks: Sequence[Counts]) -> None:
@@ -32,6 +33,7 @@ class StageReport:
         self.tokens = [counts.tokens for counts in ranks]
         self.gathers += ranks[self.layout.ranks[0]].gathers
         self.shortcuts += ranks[self.layout.ranks[0]].shortcuts
+        self.busy_seconds += max(counts.busy_seconds for counts in ranks)
         self.busiest_share = max(counts.linear_work / max(1, counts.whole_linear_work) for counts in ranks)
         for rank, counts in enumerate(ranks):
             self.exchanges[rank] += counts.exchanges

@@ -3,6 +3,7 @@
 Callers work out every size from lengths that they already know, so no size is ever sent. A failure is a LinkError.
 """
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
@@ -20,20 +21,22 @@ Result = TypeVar("Result")
 
 @dataclass
 class Traffic:
-    """What this rank has sent to other ranks."""
+    """What this rank has sent to other ranks in the present call, and how long it has waited for them."""
 
     exchanges: int = 0
     bytes: int = 0
+    waited: float = 0.0  # seconds
     waiting: bool = False  # tells the supervisor that this rank is not the one that stalls
 
     def wait_for(self, others: Callable[[], Result]) -> Result:
-        self.waiting = True
+        self.waiting, start = True, time.perf_counter()
         try:
             return others()
         except RuntimeError as error:
             raise LinkError(str(error)) from error
         finally:
             self.waiting = False
+            self.waited += time.perf_counter() - start
 
 
 @dataclass(frozen=True)

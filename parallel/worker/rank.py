@@ -2,6 +2,7 @@
 
 import gc
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TypeVar
@@ -22,6 +23,7 @@ Tree = TypeVar("Tree")
 class Rank:
     def __init__(self, connection: Connection, number: int) -> None:
         self.connection, self.number, self.groups = connection, number, Groups()
+        self._started = time.perf_counter()
         self.routes: list[Route] = []
         on_card = connection.remote and torch.cuda.is_available()
         found = f"cuda:{os.environ.get('LOCAL_RANK', '0')}" if on_card else "cpu"
@@ -52,10 +54,16 @@ class Rank:
         """The same lists, tuples and dicts, with their tensors on this rank's device."""
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.device), tree)
 
+    def start_counting(self) -> None:
+        traffic = self.groups.traffic
+        traffic.exchanges, traffic.bytes, traffic.waited = 0, 0, 0.0
+        self._started = time.perf_counter()
+
     def counts(self, forwards: int, tokens: int) -> Counts:
         """For the report, of the present call."""
         traffic = self.groups.traffic
-        return Counts(tokens=tokens, forwards=forwards, exchanges=traffic.exchanges, bytes_sent=traffic.bytes)
+        busy = time.perf_counter() - self._started - traffic.waited
+        return Counts(tokens, forwards, traffic.exchanges, bytes_sent=traffic.bytes, busy_seconds=busy)
 
     @contextmanager
     def importing(self) -> Iterator[None]:

@@ -65,8 +65,7 @@ class Service:
         ]
 
     def answer(self, call: Call[Reply]) -> Reply:
-        traffic = self.rank.groups.traffic
-        traffic.exchanges = traffic.bytes = 0
+        self.rank.start_counting()
         try:
             with torch.no_grad():
                 return self._answers[type(call)](call)

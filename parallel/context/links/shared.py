@@ -19,7 +19,8 @@ from .copying import CardCopier, HostCopier
 from .lanes import Message, Receiver, Sender, Transfer
 from .segment import MEETING_SIZE, MEETING_VALUES, MEETINGS, SLOTS, Segment
 
-_SPIN = {"cpu": 0.0005, "cuda": 0.005}  # seconds. A CPU rank's core may be wanted by the rank that it waits for
+# Seconds. A core that has slept wakes late, so a rank spins at first; but not long if it must share its core.
+_SPIN, _SPIN_WHEN_CROWDED = 0.02, 0.0005
 _LONGEST_SLEEP, _THREAD_SLEEP = 0.001, 0.0001
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
@@ -35,6 +36,7 @@ class SharedLink:
         for sender in self.senders.values():
             sender.rate = rate
         self._ends: list[Sender | Receiver] = [*self.senders.values(), *self.receivers.values()]
+        self._spin = _SPIN if ranks <= (os.cpu_count() or 1) else _SPIN_WHEN_CROWDED
         self._lock, self._wanted = threading.Lock(), threading.Event()
         threading.Thread(target=self._in_background, daemon=True).start()
 
@@ -60,7 +62,7 @@ class SharedLink:
                 self._wanted.set()
 
     def wait_until(self, condition: Callable[[], bool], patience: timedelta | None = None) -> None:
-        start, spin = time.perf_counter(), _SPIN[self._device.type]
+        start = time.perf_counter()
         while not condition():
             with self._lock:
                 self._advance()
@@ -69,7 +71,7 @@ class SharedLink:
             waited = time.perf_counter() - start
             if patience and waited > patience.total_seconds():
                 raise RuntimeError("another rank did not come")
-            if waited < spin:
+            if waited < self._spin:
                 _give_way()
             else:
                 time.sleep(min(waited / 50, _LONGEST_SLEEP))
