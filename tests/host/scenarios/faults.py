@@ -95,8 +95,8 @@ def in_turn():
 def room_for_the_vae():
     """ComfyUI is 2 MB short. The second rank stands for another card."""
     management.unload_all_models()
-    model, supervisor = spread(core("flux"), 2), ENGINE.pool.supervisor
-    before, held = sample(model, "flux"), _held()
+    model = spread(core("flux"), 2)
+    before, held, supervisor = sample(model, "flux"), _held(), ENGINE.pool.supervisor
     device, wanted = management.get_torch_device(), 2 * 2**20
     others = [loaded for loaded in management.current_loaded_models if "Lockstep" not in str(type(loaded.model.model))]
     with (

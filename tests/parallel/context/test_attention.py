@@ -163,3 +163,24 @@ def test_an_intercepted_call_keeps_its_grouped_keys_and_its_scale(options):
 def test_an_intercepted_call_that_is_causal_or_drops_out_fails_loudly(options):
     with pytest.raises(RuntimeError, match="causal or has dropout"):
         intercepted(torch.randn(1, 4, 7, 8), **options)
+
+
+class JointAttention(torch.nn.Module):
+    def forward(self, text, keep, image):
+        x = torch.cat([text, image], 2)
+        mask = torch.cat([keep, keep.new_ones(1, image.shape[2])], 1)[:, None, None]
+        return F.scaled_dot_product_attention(x, x, x, mask)[:, :, text.shape[2] :]
+
+
+def test_a_key_mask_follows_its_tokens_when_two_streams_are_sharded():
+    arguments = torch.randn(1, 2, 6, 8), torch.tensor([[1, 0, 1, 1, 0, 0]]).bool(), torch.randn(1, 2, 7, 8)
+    cuts = Cut("", "text", "text", dim=2), Cut("", "keep", "text", mask=True), Cut("", "image", "image", dim=2)
+
+    def run(team):
+        model = JointAttention()
+        with Sharding(model, (*cuts, Attend("", ("text", "image")))).running(team, sdpa):
+            return model(*arguments)
+
+    with ThreadPoolExecutor(2) as threads:
+        found = torch.cat(list(threads.map(run, teams(Layout((0, 1), ulysses=2)))), 2)
+    torch.testing.assert_close(found, JointAttention()(*arguments))

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
@@ -34,7 +35,9 @@ def test_no_byte_is_stale_or_torn(ranks, device, count):
     commands = [[sys.executable, script, name, str(rank), str(ranks), device, str(count)] for rank in range(ranks)]
     processes = [subprocess.Popen(command) for command in commands]
     try:
-        assert [process.wait(600) for process in processes] == [0] * ranks
+        while (codes := [process.poll() for process in processes]) != [0] * ranks:
+            assert not any(codes), "a rank has failed, and the others would wait for it"
+            time.sleep(0.1)
     finally:
         for process in processes:
             process.kill()
@@ -59,6 +62,14 @@ def test_ranks_that_disagree_on_a_size_fail(pair):
     pair[0].exchange(torch.zeros(3), [0, 3], [0, 0])
     with pytest.raises(LinkError, match="12 bytes where 16"):
         pair[1].exchange(torch.zeros(0), [0, 0], [4, 0])()
+
+
+def test_a_rank_that_is_slow_to_read_a_meeting_does_not_get_the_next_ones_values(pair, monkeypatch):
+    quick, slow = pair
+    monkeypatch.setattr(slow.carrier.link, "wait_until", lambda *_: time.sleep(0.3))
+    with ThreadPoolExecutor(1) as thread:
+        meetings = thread.submit(lambda: [quick.largest([5]), quick.largest([9])])
+        assert [slow.largest([1]), slow.largest([2])] == meetings.result() == [[5], [9]]
 
 
 def test_a_meeting_with_patience_gives_up(pair):

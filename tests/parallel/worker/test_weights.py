@@ -166,10 +166,12 @@ def test_a_kohya_lora_with_fused_layers_and_a_text_encoder_is_its_merge(pools, m
     stock.assert_matches(result, stock.run(None, "a fox", pipe=pipe, **ODD))
 
 
-def test_the_alpha_in_a_peft_header_counts(pools, models, tmp_path):
+@pytest.mark.parametrize("rslora", [False, True])
+def test_the_alpha_in_a_peft_header_counts(pools, models, tmp_path, rslora):
     tensors, path = tiny.lora_tensors(stock.load(models["flux"]).transformer), tmp_path / "peft.safetensors"
     targets = sorted({key.removeprefix("transformer.").split(".lora_")[0] for key in tensors})
     header = {"transformer.r": 4, "transformer.lora_alpha": 6, "transformer.target_modules": targets}
+    header["transformer.use_rslora"] = rslora
     result = run_with(
         pools, models["flux"], path, tensors, {"lora_adapter_metadata": json.dumps(header), "format": "pt"}
     )
