@@ -2,7 +2,6 @@
 
 import shutil
 import subprocess
-import time
 
 import av
 import graphs
@@ -18,6 +17,14 @@ from safetensors.torch import save_file
 from stock import picture
 
 pytestmark = [pytest.mark.host, needs_comfy]
+QUICK = (
+    START,
+    "drop-in-flux1-dev",
+    "drop-in-ltx2-two-stage",
+    "drop-in-wan2.2-image-to-video",
+    "pipeline-ltx2-two-stage",
+)
+WORKFLOW_CASES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in NAMES]
 MARKUP = "<img src=x onerror=window.injected=1>"
 
 
@@ -49,11 +56,16 @@ def demo(**settings):
     return prompt
 
 
+def blank(color):
+    image = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": color}}
+    return {"a": image, "b": {"class_type": "PreviewImage", "inputs": {"images": ["a", 0]}}}
+
+
 def held(server):
     return [rank["held"] for rank in server.status()["ranks"]]
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", WORKFLOW_CASES)
 def test_workflow_runs_on_two_ranks_and_saves(server, name):
     drop_in = name.startswith("drop-in")
     prompt = graphs.on_tiny_files(name) if drop_in else graphs.on_tiny_folder(name)
@@ -86,16 +98,11 @@ def test_free_releases_the_workers_weights(server, route, cached):
     inputs_of(prompt, "Sampler")[0]["seed"] = int(cached)
     server.run(prompt)
     if not cached:
-        blank = {"class_type": "EmptyImage", "inputs": {"width": 8, "height": 8, "batch_size": 1, "color": 0}}
-        server.run({"a": blank, "b": {"class_type": "PreviewImage", "inputs": {"images": ["a", 0]}}})
+        server.run(blank(0))
     assert min(held(server)) > 0
-
-    def freed():
-        server.call("/free", {"unload_models": True})  # again, for ComfyUI misses one that comes as a job ends
-        return held(server) == [0, 0]
-
-    until(freed, 20)
-    time.sleep(0.5)  # or the last of those could hit the next test's job
+    server.call("/free", {"unload_models": True})
+    server.run(blank(1))  # ComfyUI leaves a request that comes just as a job ends until after the next job
+    until(lambda: held(server) == [0, 0], 20)
     assert server.status()["state"] == "idle"
 
 
@@ -165,7 +172,7 @@ def on_canvas(page):
     return page.evaluate("app.graphToPrompt()")
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", WORKFLOW_CASES)
 def test_dropped_workflow_gives_its_twins_prompt(page, name):
     drop(page, name)
     kinds = [node["type"] for node in graphs.ui(name)["nodes"]]

@@ -50,7 +50,7 @@ def frail(frail):
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.long), 1])
 @pytest.mark.parametrize("phase", DOING)
-@pytest.mark.parametrize("fault", ["kill", "stop", "raise"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("stop", marks=pytest.mark.long), "raise"])
 def test_a_fault_is_reported_and_the_next_job_is_exact(frail, faults, fault, phase, rank):
     engine_of(frail).deadlines = replace(Deadlines(), **{phase: DEADLINE} if fault == "stop" else {})
     faults.arm(phase, rank, *[None] * 5 * (phase in ("load", "sample")), fault)
@@ -179,7 +179,7 @@ generate(Pipeline("demo", quantize="fp8", parallel=parallel), "a red circle", st
 """
 
 
-@pytest.mark.parametrize("moment", ["importing", "load"])
+@pytest.mark.parametrize("moment", [pytest.param("importing", marks=pytest.mark.long), "load"])
 def test_workers_and_their_files_go_when_the_parent_is_killed(tmp_path, moment):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(

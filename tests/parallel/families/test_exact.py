@@ -5,7 +5,7 @@ from cases import BASE, CASES, LAYOUTS, MATRIX
 
 
 def _marks(case, layout):
-    quick = ("1", "2-ulysses", "2-cfg", "3-ring", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
+    quick = ("2-ulysses", "2-cfg", "3-ring", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
     return () if layout in quick else pytest.mark.long
 
 

@@ -83,7 +83,7 @@ def test_two_jobs_in_a_row_where_one_ranks_shard_alone_changes(pools, models):
     assert shards == [[12, 12, 11], [12, 12, 12]]
 
 
-@pytest.mark.parametrize("layout", ["2-ring", "3-ulysses", "4-ring2-ulysses2"])
+@pytest.mark.parametrize("layout", ["2-ring", "3-ulysses", pytest.param("4-ring2-ulysses2", marks=pytest.mark.long)])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_exact_with_overlap_and_unequal_shards(jobs, hardware, monkeypatch, case, layout):
     ranks, parallel = LAYOUTS[layout]

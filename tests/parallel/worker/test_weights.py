@@ -45,7 +45,7 @@ def fp8_expected():
 
 
 @pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
-@pytest.mark.parametrize("weights", ["replicate", "shard", "offload"])
+@pytest.mark.parametrize("weights", [pytest.param("replicate", marks=pytest.mark.long), "shard", "offload"])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_every_placement_is_exact_with_a_lora_and_with_fp8(jobs, make_lora, fp8_expected, case, weights, ranks):
     (model, prompt, settings), parallel, loads = CASES[case], {"weights": weights}, Loads()
