@@ -4,7 +4,7 @@
 
 On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random and
 blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root. The
-link through shared memory is slowed to the same rate.
+link through shared memory is slowed to the same rate. The variable TRANSPORT sets Parallel Config's transport.
 """
 
 import argparse
@@ -100,6 +100,7 @@ class Peer:
 
 
 def lockstep(engine, ranks, **config):
+    config["transport"] = os.environ.get("TRANSPORT", "auto")
     parallel = Parallel(",".join(f"cuda:{rank}" if CUDA else "cpu" for rank in range(ranks)), **config)
 
     def run(folder, settings):
