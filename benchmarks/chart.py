@@ -12,7 +12,8 @@ BARS = {"diffusers": ("diffusers", "#999999", -0.2), "auto": ("Lockstep, auto", 
 
 lines = (DOCS / "performance.md").read_text(encoding="utf-8").splitlines()
 tables = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if line.startswith("| ")]
-rows = [dict(zip(tables[0], cells, strict=True)) for cells in tables if cells[0] in ("loopback", "slow")]
+heading = next(cells for cells in tables if cells[:2] == ["Link", "Model"])
+rows = [dict(zip(heading, cells, strict=True)) for cells in tables if cells[0] in ("loopback", "slow")]
 
 figure, panels = plt.subplots(2, 2, figsize=(10, 6), sharey=True, layout="constrained")
 cases = [(link, guided) for link in ("loopback", "slow") for guided in ("no", "yes")]

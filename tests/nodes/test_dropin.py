@@ -19,7 +19,7 @@ PRODUCTS = {
     "fp8_e4m3fn_fast": "_scaled_mm",
     "fp8_e4m3fn": "addmm",
 }
-LONG = "family .* [12]$|compiled"
+LONG = "family .* [12]$|compiled|another machine"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
@@ -83,6 +83,14 @@ def test_a_family_matches_stock_on_fewer_ranks(long_results, job, ranks):
 
 
 @pytest.mark.long
+def test_a_slower_worker_on_another_machine_gets_the_patches_and_fewer_tokens(long_results):
+    found = long_results("another machine")
+    assert found["difference"] < 1e-4
+    assert found["notes"] == []
+    assert found["tokens"][0] > 1.5 * found["tokens"][1] > 0
+
+
+@pytest.mark.long
 def test_compiled_blocks_match_stock(long_results):
     for name, found in long_results.all("compiled", 3).items():
         assert found["difference"] < 1e-4, name
@@ -96,7 +104,7 @@ def test_the_blocks_of_most_families_take_the_shortcut(results, job):
 
 
 def test_patches_run_split_on_three_ranks(results):
-    for name, found in results.all("patch", 18).items():
+    for name, found in results.all("patch", 19).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
         assert found["notes"] == [], name
         assert found["share"] < 0.5, name

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from ...common.loose import Positionals
 from ...common.messages import Parcel
 from ...common.patcher import Edit, Patcher
+from ...context.split.model import Splitter
 
 _ENGINE_PACKAGE = __package__.rsplit(".", 2)[0]
 
@@ -96,6 +97,7 @@ class Fingerprint(cloudpickle.Pickler):
 
     def persistent_id(self, value: Any) -> tuple[int, int] | None:
         managed = id(value) in self._layers or hasattr(type(value), "partially_load")
+        managed = managed or isinstance(value, Splitter)  # a patch that keeps a layer's forward keeps ours
         if isinstance(value, nn.Module):
             managed = managed or hasattr(value, "model_loaded_weight_memory")
         if not (managed or isinstance(value, Tensor | ModuleType)):

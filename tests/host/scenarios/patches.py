@@ -83,6 +83,13 @@ def hooked(model):
     return text(7, 1, hooks=first) + text(7, 3, hooks=second)
 
 
+def bypass_lora(model):
+    """It runs beside the layers, through hooks that ComfyUI injects when it loads the model."""
+    key = "diffusion_model.blocks.1.ffn.2"
+    lora = {f"{key}.lora_down.weight": random(4, 128) / 8, f"{key}.lora_up.weight": random(256, 4, seed=1)}
+    return comfy.sd.load_bypass_lora_for_models(model, None, lora, 1.0, 0)[0]
+
+
 def merged(model):
     other = with_lora(JOBS["qwen"].load(), 2.0)
     return nodes_model_merging.ModelMergeSimple().merge(model, other, 0.4)[0]
@@ -133,6 +140,7 @@ _SPLIT = {
     "context windows": partial(patched, "wan", windows, latent={"samples": random(1, 16, 6, 6, 10)}),
     "areas and masks": partial(conditioned, "flux", areas_and_masks),
     "hook LoRAs": partial(conditioned, "wan", hooked),
+    "bypass LoRA": partial(patched, "wan", bypass_lora),
     "merged model": partial(patched, "qwen", merged),
     "object patch": partial(patched, "wan", third_party.chunked_feed_forward),
     "object patch with weights": partial(patched, "wan", third_party.wrapped_layer),
