@@ -5,7 +5,7 @@ dropped, from the solver's history too, so the second stage has fewer tokens.
 """
 
 from dataclasses import replace
-from typing import ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from torch import Tensor
 
@@ -18,6 +18,9 @@ from .base import Arguments, Stage
 from .parts import Parts
 from .solvers import Latents, edit_history
 from .wan import Wan
+
+if TYPE_CHECKING:
+    from diffusers import AutoencoderKL
 
 
 def _ends(latents: Tensor) -> Tensor:
@@ -63,7 +66,7 @@ class ChronoEdit(Wan):
             replace(edit, solver=reasoning.solver, steps=edit.steps[request.reasoning_steps :], enter=enter),
         ]
 
-    def vae_arguments(self, vae: object, latents: Latents) -> tuple[Tensor]:
+    def vae_arguments(self, vae: "AutoencoderKL", latents: Latents) -> tuple[Tensor]:
         return (_ends(latents[0]),)
 
     def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
