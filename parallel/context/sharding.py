@@ -32,7 +32,9 @@ _plan: ContextVar[Plan] = ContextVar("plan")
 def find_modules(model: nn.Module, pattern: str) -> list[nn.Module]:
     expression = re.escape(pattern).replace(r"\*", "[^.]+").replace(r"\-1", "[0-9]+")
     found = [module for name, module in model.named_modules() if re.fullmatch(expression, name)]
-    if not found:
+    listing = dict(model.named_modules()).get(pattern.partition(".*")[0])
+    has_no_such_blocks = isinstance(listing, nn.ModuleList) and len(listing) == 0
+    if not found and not has_no_such_blocks:
         raise RuntimeError(
             f"{type(model).__name__} has no layer {pattern}. Its version of diffusers may have renamed it"
         )

@@ -16,7 +16,7 @@ from comfyui_lockstep.parallel.context.attention import Attention
 from comfyui_lockstep.parallel.context.exchange import Group, Team, Traffic
 from comfyui_lockstep.parallel.context.kernels import MASKED, find_kernel, sdpa
 from comfyui_lockstep.parallel.context.plan import Attend, Cut
-from comfyui_lockstep.parallel.context.sharding import Sharding
+from comfyui_lockstep.parallel.context.sharding import Sharding, find_modules
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -136,6 +136,10 @@ def test_a_pattern_or_argument_that_the_model_lacks_fails_at_load():
         Sharding(model, (Attend("blocks.*.attn", ("image",)),))
     with pytest.raises(RuntimeError, match="takes no hidden_states"):
         Sharding(model, (Cut("0", "hidden_states", "image"),))
+
+
+def test_a_model_may_have_no_blocks_of_one_kind():
+    assert find_modules(torch.nn.ModuleDict({"blocks": torch.nn.ModuleList()}), "blocks.*.attn") == []
 
 
 class OneAttention(torch.nn.Module):
