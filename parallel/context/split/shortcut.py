@@ -1,6 +1,6 @@
-"""Runs blocks on plain tensors of this rank's tokens, where that is proved to give what split tensors give.
+"""Runs blocks on plain tensors of this rank's tokens, where a trial shows that to give what split tensors give.
 
-That takes the host half the time, and torch.compile can see the whole block. The first block of each kind and size
+That takes the host less time, and torch.compile can see the whole block. The first block of each kind and size
 runs on split tensors, under a witness. It then runs again on plain ones, with its attentions' results handed back to
 it. If the witness had no objection and every rank got the same results, such blocks take the shortcut from then on.
 """
@@ -140,7 +140,7 @@ def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[T
     for place in recipe.written:
         stream = tensors[place]
         assert isinstance(stream, Split)
-        (stream if stream.root is None else stream.root).written = True
+        stream.origin.written = True
     _tensors(result, outputs)
     given = {id(own): tensor for own, tensor in zip(plain, tensors, strict=True)}
     for place, (output, form) in enumerate(zip(outputs, recipe.outputs, strict=True)):
@@ -222,7 +222,7 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
         return _own(attended.output)
 
     for place, after in enumerate(seen.after):
-        if isinstance(after, Split) and (after if after.root is None else after.root).written:
+        if isinstance(after, Split) and after.origin.written:
             recipe.written.append(place)
     plain, found, expected = recipe.plain(seen.before), list[Tensor](), list[Tensor]()
     with DETOUR.through(hand_back):

@@ -85,6 +85,11 @@ class Split(Tensor):
             step = _STEPS[key] = _decide(op, values, keywords)
         return step(values)
 
+    @property
+    def origin(self) -> "Split":
+        """The root, or this tensor if it is no view."""
+        return self if self.root is None else self.root
+
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
         """Models ask for the dtype that a tensor has already in every attention, so that gets a short cut."""
         other = args[0] if len(args) == 1 and not kwargs else None
@@ -143,7 +148,7 @@ def settled(x: Tensor) -> Tensor:
     """The whole tensor that a joined one stands for. Others are returned as they are."""
     if not isinstance(x, Split):
         return x
-    whole = (x if x.root is None else x.root).whole
+    whole = x.origin.whole
     if whole is None:
         return x
     view = whole.new_empty(0, dtype=x.dtype)
@@ -170,7 +175,7 @@ def gathered(x: Tensor) -> Tensor:
 
 
 def join(x: Split) -> Tensor:
-    root = x if x.root is None else x.root
+    root = x.origin
     if root.whole is None:
         root.whole, root.written = gathered(root), True
     return settled(x)
@@ -202,7 +207,7 @@ class _Joined(Exception):
 def _describe(value: Any) -> Hashable:
     kind: type = type(value)
     if kind is Split:
-        if (value if value.root is None else value.root).whole is not None:
+        if value.origin.whole is not None:
             raise _Joined
         return value.form
     if kind is int:
@@ -347,7 +352,7 @@ def _writing(call: Call, way: Way, written: list[int]) -> Step:
     def step(values: Values) -> Any:
         targets = [values[place] for place in written]
         for target in targets:
-            (target if target.root is None else target.root).written = True
+            target.origin.written = True
         if has_tokens:
             way.run(values)
         if returns > 1:
@@ -369,7 +374,7 @@ def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) ->
 
         def view(local: Tensor, viewed: Split, scope: Scope) -> Tensor:
             x = wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)
-            x.root, x.offset = viewed if viewed.root is None else viewed.root, viewed.offset + offset
+            x.root, x.offset = viewed.origin, viewed.offset + offset
             return x
 
         return view
