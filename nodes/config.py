@@ -52,6 +52,9 @@ class LockstepParallelConfig:
                     "The link between ranks. auto takes the fastest that works.",
                     advanced=True,
                 ),
+                "wire": choice(
+                    specs.WIRES, "8-bit is lossy: attention's exchanges take half the bytes or fewer.", advanced=True
+                ),
             },
             "hidden": {"node": "UNIQUE_ID"},
         }

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 
 
 _NO_LORA = "none"
+_SHIFT = number(0.0, 0, 100, "The schedule's shift, which some LoRAs set. 0 is the model's own.", advanced=True)
 
 
 class Audio(TypedDict):
@@ -86,6 +87,7 @@ class LockstepImageSampler:
                 "denoise": number(1.0, 0, 1, "Image-to-image: how much of the image is redrawn.", step=0.01),
                 "image2": socket("IMAGE", "Qwen-Image-Edit-2509 and -2511: a second reference."),
                 "image3": socket("IMAGE", "Qwen-Image-Edit-2509 and -2511: a third reference."),
+                "shift": _SHIFT,
             },
         }
 
@@ -126,6 +128,7 @@ class LockstepVideoSampler:
                 "rescale": number(0.0, 0, 1, "LTX-2: counters guidance's excess contrast. 0 is off.", advanced=True),
                 "stg_block": number(-1, -1, 1000, "LTX-2: the block that stg skips. -1 is the makers'.", advanced=True),
                 "distilled": value(False, "LTX-2: the distilled models' own schedule, of 8 steps."),
+                "shift": _SHIFT,
             },
         }
 

@@ -31,6 +31,7 @@ WEIGHTS = ("auto", "replicate", "shard", "offload")
 ATTENTION = ("auto", "sdpa", "cudnn", "flash", "sage")
 DECODE = ("auto", "whole", "tiled")
 TRANSPORTS = ("auto", "nccl", "shared", "gloo")
+WIRES = ("exact", "8-bit")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
 QUANTIZE = ("none", "fp8", "nf4")
 # Which transformers of a folder a LoRA applies to; Wan 2.2 has two.
@@ -95,6 +96,7 @@ class Parallel(_Spec):
     decode: str = "auto"
     memory_gb: float = 0.0
     transport: str = "auto"
+    wire: str = "exact"
 
     def __post_init__(self) -> None:
         self._set("devices", ",".join(parse_devices(str(self.devices))) or "auto")
@@ -108,6 +110,7 @@ class Parallel(_Spec):
         self._choice("decode", DECODE)
         self._number("memory_gb", 0, 4096)
         self._choice("transport", TRANSPORTS)
+        self._choice("wire", WIRES)
 
 
 @dataclass(frozen=True)
@@ -168,6 +171,7 @@ class Request(_Spec):
     rescale: float = 0.0
     stg_block: int = -1
     distilled: bool = False
+    shift: float = 0.0
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list | tuple):
@@ -187,7 +191,7 @@ class Request(_Spec):
         self._number("seed", 0, 2**64, int)
         self._set("seed", self.seed % 2**64)  # JavaScript rounds the largest seed up to 2**64
         self._number("reasoning_steps", 0, MAX_STEPS, int)
-        for name in ("cfg", "guidance", "cfg_normalization", "audio_cfg", "stg", "modality_scale"):
+        for name in ("cfg", "guidance", "cfg_normalization", "audio_cfg", "stg", "modality_scale", "shift"):
             self._number(name, 0, 100)
         for name in ("denoise", "cfg_truncation", "rescale"):
             self._number(name, 0, 1)
