@@ -8,7 +8,8 @@ Only the one-card time is fitted. The links are assumed.
 from dataclasses import replace
 
 from comfyui_lockstep import Parallel
-from comfyui_lockstep.parallel.client.cost import Costs, Hardware, choose_layouts
+from comfyui_lockstep.parallel.client.cost import Costs, Hardware
+from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.common.work import Link, Work
 from comfyui_lockstep.parallel.families import FAMILIES

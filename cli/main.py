@@ -7,7 +7,7 @@ import sys
 from dataclasses import fields
 
 from ..parallel.common import specs
-from ..parallel.common.dependencies import check_dependencies
+from ..parallel.common.dependencies import DROP_IN, PIPELINE, check_dependencies
 from ..parallel.common.errors import LockstepError
 
 _BY_HAND = ("prompt", "images", "stage2_lora", "width", "height")
@@ -66,6 +66,9 @@ def _parser() -> argparse.ArgumentParser:
     demo.add_argument("-o", "--output", default="out/demo.png")
     check = commands.add_parser("check", help="test the devices and their link, and print a report")
     check.add_argument("--devices", default="auto")
+    bench = commands.add_parser("bench", help="time one rank and each layout on random weights, with no download")
+    bench.add_argument("--cfg", type=float, default=1.0, help="above 1 for guided steps")
+    _add_fields(bench, "devices, as on Lockstep Parallel Config", specs.Parallel)
     commands.add_parser("worker", help="join another machine's pool; start it with torchrun")
     return parser
 
@@ -73,8 +76,9 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> None:
     try:
         arguments = vars(_parser().parse_args())
-        check_dependencies()
-        if (command := arguments.pop("command")) == "worker":
+        command = arguments.pop("command")
+        check_dependencies(DROP_IN if command == "worker" else PIPELINE)
+        if command == "worker":
             from ..parallel.worker.main import main as work
 
             work()

@@ -18,7 +18,7 @@ from .single_file import file_job
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
 # No pool has measured them, so the layout is chosen as for a mid-range card on PCIe 4.
-_FLOPS, _LINK = 100e12, Link(12e9, 30e-6)
+_FLOPS, _LINK, _UPLOAD = 100e12, Link(12e9, 30e-6), 10e9
 
 
 def imagined_cards(text: str) -> list[float]:
@@ -38,7 +38,8 @@ def plan_for(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> tupl
         devices = list(resolve_devices(pipeline.parallel))
         budgets = [_free(device) / (1 if device == "cpu" else devices.count(device)) for device in devices]
     budgets = capped(budgets, pipeline.parallel)
-    machine = Machine(devices, Hardware((_FLOPS,) * len(devices), ("",) * len(devices), _LINK, _LINK), budgets)
+    hardware = Hardware((_FLOPS,) * len(devices), ("",) * len(devices), _LINK, _LINK, _UPLOAD)
+    machine = Machine(devices, hardware, budgets)
     dtype = pipeline.dtype if pipeline.dtype != "auto" else "fp32" if "cpu" in devices else "bf16"
     path = Path(pipeline.model).expanduser()
     if path.is_file() and path.suffix != ".json":

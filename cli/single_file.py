@@ -22,7 +22,7 @@ _MARKERS = {
     "transformer_blocks.0.img_mod.1.weight": "Qwen-Image",
 }
 _USUAL_TOKEN, _LTX_TOKEN = (4, 16), (8, 32)  # frames in a token, and its side in pixels
-_QUANTIZED_BYTES = {"fp8": 1, "nf4": 9 / 16}  # of a value
+_QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "nf4": 9 / 16}  # of a value
 
 
 def file_job(pipeline: Pipeline, path: Path, dtype: str, settings: Keywords) -> Job:

@@ -3,32 +3,31 @@
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { createPanel } from "./panel.js";
+import { createSettings } from "./settings.js";
 
 const CONFIG = "LockstepParallelConfig";
 let chosen = new Map(); // the last job's layouts, by config node
 
-async function act(action) {
-  const response = await api.fetchApi(`/lockstep/${action}`, { method: "POST" });
-  if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log has the cause.`);
-  return (await response.json()).text;
-}
+const POLL_MILLISECONDS = 1000; // for a running job's time, and for a worker that dies while it idles
 
-const panel = createPanel(act);
+/** Posts if there is a body. */
+async function ask(path, body) {
+  const response = await api.fetchApi(path, body ? { method: "POST", body: JSON.stringify(body) } : {});
+  if (response.status === 400) throw new Error((await response.json()).error);
+  if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log has the cause.`);
+  return response.json();
+}
 
 // The id of a node inside a subgraph is a path, such as 12:3.
 function findNode(id) {
   return id.split(":").reduce((node, part) => node?.subgraph?.getNodeById(part), { subgraph: app.rootGraph });
 }
 
-function show(status) {
-  panel.show(status);
-  const layouts = [...new Set(status.job?.stages.map((stage) => stage.layout))].join(", then ");
-  chosen = new Map(status.job?.configs.map((id) => [findNode(id), layouts]));
-  app.canvas?.setDirty(true);
-}
-
-async function refresh() {
-  show(await (await api.fetchApi("/lockstep/status")).json());
+function showLayouts(status) {
+  const before = [...chosen.values()].join();
+  const layouts = [...new Set(status?.job?.stages.map((stage) => stage.layout))].join(", then ");
+  chosen = new Map(status?.job?.configs.map((id) => [findNode(id), layouts]));
+  if (before !== [...chosen.values()].join()) app.canvas?.setDirty(true);
 }
 
 app.registerExtension({
@@ -42,16 +41,42 @@ app.registerExtension({
   async setup() {
     const href = new URL("panel.css", import.meta.url);
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
+    const { required, optional } = (await ask(`/object_info/${CONFIG}`))[CONFIG].input;
+    const settings = createSettings({ ...required, ...optional }, (changes) => ask("/lockstep/settings", changes));
+    const panel = createPanel(async (action) => (await ask(`/lockstep/${action}`, {})).text, settings.element);
+    let events = 0;
+
+    function show(status) {
+      panel.show(status);
+      showLayouts(status);
+    }
+
+    async function poll() {
+      const before = events;
+      const status = await ask("/lockstep/status").catch(() => null);
+      if (events === before) show(status); // else an event has brought a newer one
+    }
+
+    async function refresh() {
+      settings.show(await ask("/lockstep/settings"));
+      await poll();
+    }
+
+    await refresh();
     app.extensionManager.registerSidebarTab({
       id: "lockstep",
       icon: "pi pi-microchip",
       title: "Lockstep",
-      tooltip: "Lockstep: what the GPUs are doing",
+      tooltip: "Lockstep: use all GPUs",
       type: "custom",
       render: (container) => container.replaceChildren(panel.element),
     });
-    api.addEventListener("lockstep.status", (event) => show(event.detail));
+    api.addEventListener("lockstep.status", (event) => {
+      events += 1;
+      show(event.detail);
+    });
+    api.addEventListener("lockstep.settings", (event) => settings.show(event.detail));
     api.addEventListener("reconnected", refresh);
-    await refresh();
+    setInterval(() => panel.element.isConnected && poll(), POLL_MILLISECONDS);
   },
 });

@@ -1,145 +1,67 @@
-// Draws the sidebar from the status that nodes/sidebar.py sends. Text goes in through textContent alone.
+// Puts the sidebar together: the switch, the state, the buttons with their output, and the status.
+import { box, text } from "./elements.js";
+import { describe, drawStatus } from "./status.js";
 
-const STATES = {
-  stopped: "No workers are running. The first job starts them.",
-  starting: "The workers are starting.",
-  working: "A job is running.",
-  idle: "The workers are waiting for a job.",
-};
 const ACTIONS = [
   {
-    action: "check",
-    label: "Check",
-    waiting: "Checking…",
-    title: "Run the demo model on one rank and on all, and compare the results.",
+    action: "measure",
+    label: "Measure",
+    title: "Time a few steps of the last job on one GPU and in each layout. auto then takes the fastest.",
   },
-  {
-    action: "unload",
-    label: "Unload",
-    waiting: "Unloading…",
-    title: "Free the workers' weights once the running job has ended.",
-  },
-  { action: "stop", label: "Stop", waiting: "Stopping…", title: "End the workers at once. A running job fails." },
+  { action: "check", label: "Check", title: "Run the demo model on one rank and on all, and compare the results." },
+  { action: "start", label: "Start", title: "Start the workers now, so that the first job does not wait for them." },
+  { action: "unload", label: "Unload", title: "Free the workers' weights once the running job has ended." },
+  { action: "stop", label: "Stop", title: "End the workers at once. A running job fails." },
 ];
 
-/** An element from a selector such as "p.quiet". */
-function text(selector, content = "") {
-  const [tag, className = ""] = selector.split(".");
-  const element = document.createElement(tag);
-  element.className = className;
-  element.textContent = content;
-  return element;
-}
-
-/** The children may be elements or lists of them. */
-function box(selector, ...children) {
-  const element = text(selector);
-  for (const child of children.flat()) {
-    element.appendChild(child);
-  }
-  return element;
-}
-
-const section = (name, title, ...children) => box(`section.${name}`, text("h3", title), ...children);
-const row = (left, right) => box("div.row", text("span", left), text("span.quiet", right));
-
-function size(bytes) {
-  const megabytes = bytes / 2 ** 20;
-  return megabytes < 1024 ? `${megabytes.toFixed(1)} MB` : `${(megabytes / 1024).toFixed(1)} GB`;
-}
-
-function inColour(element, rank) {
-  element.style.setProperty("--rank", `hsl(${205 + rank * 137} 60% 50%)`);
-  return element;
-}
-
-function bar(fraction) {
-  const fill = text("div");
-  fill.style.width = `${100 * fraction}%`;
-  return box("div.bar", fill);
-}
-
-function drawRank({ device, name, held, total, models }, rank) {
-  const memory = total ? [row("Weights", `${size(held)} of ${size(total)}`), bar(held / total)] : [];
-  const model = text("div.models", models?.join(", ") || "No model loaded");
-  return inColour(box("div.rank", row(`Rank ${rank}: ${device}`, name), model, memory), rank);
-}
-
-function drawShard({ rank, tokens }) {
-  const shard = box("div.shard", text("b", `Rank ${rank}`), text("span", tokens.toLocaleString()));
-  shard.style.flexGrow = tokens;
-  shard.title = `Rank ${rank} works on ${tokens} of the picture's tokens.`;
-  return inColour(shard, rank);
-}
-
-function drawStage({ name, layout, branches, bytes }) {
-  const rows = branches.map((shards) => box("div.branch", shards.map(drawShard)));
-  const caption = `Tokens on each rank${rows.length > 1 ? "; the rows run different guidance branches" : ""}.`;
-  const sent = `The busiest rank sent ${size(bytes)}.`;
-  return box("div.stage", row(name, layout), rows, text("p.quiet", `${caption} ${sent}`));
-}
-
-function drawPhases(seconds) {
-  let total = 0;
-  for (const [, time] of seconds) {
-    total += time;
-  }
-  const phases = seconds.map(([phase, time]) => box("div.phase", row(phase, `${time.toFixed(2)} s`), bar(time / total)));
-  return section("times", `Last job: ${total.toFixed(1)} s`, phases);
-}
-
-function drawJob({ model, placement, stages, seconds, notes }) {
-  const weights = text("p.quiet", `Weights: ${placement}`);
-  const sections = [section("layout", "Layout", text("p", model), weights, stages.map(drawStage)), drawPhases(seconds)];
-  if (notes.length > 0) {
-    const lines = notes.map((note) => text("p", note));
-    sections.push(section("notes", "Notes", lines));
-  }
-  return sections;
-}
-
-function drawStatus({ transport, ranks, job, error }) {
-  const sections = [];
-  if (error) {
-    sections.push(section("error", "Last error", text("p", error)));
-  }
-  if (ranks.length > 0) {
-    sections.push(section("ranks", `Ranks, on ${transport}`, ranks.map(drawRank)));
-  }
-  if (job) {
-    sections.push(...drawJob(job));
-  }
-  return sections;
-}
-
-function button({ action, label, waiting, title }, act, output) {
+function button({ action, label, title }, act, showOutput) {
   const element = text("button", label);
   element.title = title;
   element.onclick = async () => {
     element.disabled = true;
-    element.textContent = waiting;
-    output.textContent = await act(action).catch((error) => error.message);
+    showOutput("");
+    showOutput(await act(action).catch((error) => error.message));
     element.disabled = false;
-    element.textContent = label;
   };
   return element;
 }
 
+/** Measure's Markdown is too wide for a sidebar, so its rows are shown without the columns that they all share. */
+function drawOutput(content) {
+  if (!content) return [];
+  const lines = content.split("\n");
+  const rows = lines.filter((line) => line.startsWith("| ")).map((line) => line.slice(2, -2).split(" | ").slice(4));
+  if (rows.length === 0) return [text("pre", content)];
+  const drawRow = (cells, number) => box("tr", cells.map((cell) => text(number ? "td" : "th", cell)));
+  const markdown = box("details", text("summary", "As Markdown, to paste"), text("pre", content));
+  return [box("table", rows.map(drawRow)), text("p.quiet", lines.at(-1)), markdown];
+}
+
 /** `act` sends a button's action to the server, and gives the text to show. */
-export function createPanel(act) {
+export function createPanel(act, settings) {
   const state = text("span.state");
-  const hint = text("p.quiet");
-  const output = text("pre");
+  const hint = text("p.hint");
+  const output = text("div.output");
   const body = text("div");
   const heading = box("div.row", text("h2", "Lockstep"), state);
-  const buttons = ACTIONS.map((action) => button(action, act, output));
-  const element = box("div.lockstep", heading, hint, box("div.buttons", buttons), output, body);
+  const showOutput = (content) => output.replaceChildren(...drawOutput(content));
+  const buttons = ACTIONS.map((action) => button(action, act, showOutput));
+  const measuringText = text("span");
+  const measuring = box("div.measuring", measuringText, button({ action: "cancel", label: "Cancel", title: "" }, act, () => {}));
+  const element = box("div.lockstep", heading, settings, hint, box("div.buttons", buttons), measuring, output, body);
+  let drawn = "";
 
+  /** A status of null means that ComfyUI does not answer. */
   function show(status) {
-    state.textContent = status.state;
-    state.dataset.state = status.state;
-    hint.textContent = STATES[status.state];
-    body.replaceChildren(...drawStatus(status));
+    const now = JSON.stringify(status);
+    if (now === drawn) return; // redrawing would clear the user's selection
+    drawn = now;
+    state.textContent = state.dataset.state = status?.state ?? "unknown";
+    hint.textContent = status ? describe(status) : "ComfyUI does not answer.";
+    measuring.hidden = !status?.measuring;
+    measuringText.textContent = `Measuring: ${status?.measuring}`;
+    body.replaceChildren(...(status ? drawStatus(status) : []));
   }
+
   return { element, show };
 }

@@ -1,8 +1,8 @@
 """The nodes. They declare inputs, build specs and convert results; anything slow is imported when a node first runs."""
 
-from . import host, sidebar
+from . import host, routes
 from .config import LockstepParallelConfig
-from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel, LockstepParallelModel
+from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel, LockstepParallelModel, LockstepParallelVAE
 from .loaders import LockstepLoadLora, LockstepLoadPipeline
 from .samplers import LockstepImageSampler, LockstepVideoSampler
 
@@ -15,9 +15,10 @@ _NODES = {
     LockstepLoadDiffusionModel: "Lockstep Load Diffusion Model",
     LockstepLoadCheckpoint: "Lockstep Load Checkpoint",
     LockstepParallelModel: "Lockstep Parallel Model",
+    LockstepParallelVAE: "Lockstep Parallel VAE",
 }
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}
 
 if host.present():
-    sidebar.install()
+    routes.install()

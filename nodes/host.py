@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..parallel.client.engine import ENGINE
-from ..parallel.common.dependencies import check_dependencies
+from ..parallel.common.dependencies import PIPELINE, check_dependencies
 from ..parallel.common.errors import Cancelled, InputError
 from ..parallel.common.watcher import Watcher
 
@@ -72,6 +72,7 @@ class HostWatcher(Watcher):
 
     def progress(self, phase: str, done: int, total: int) -> None:
         self._bar.update_absolute(done, total)
+        ENGINE.advance(phase, done, total)
 
     def preview(self, latents: "Tensor", latent_format: str) -> None:
         if latent_format not in self._previewers:
@@ -100,9 +101,9 @@ class HostWatcher(Watcher):
 
 
 @contextmanager
-def job() -> Iterator[Watcher]:
+def job(requirements: tuple[str, ...] = PIPELINE) -> Iterator[Watcher]:
     """Surrounds work in the pool. A cancel becomes ComfyUI's own, and ComfyUI learns of the memory that we hold."""
-    check_dependencies()
+    check_dependencies(requirements)
     if not present():
         yield Watcher()
         return

@@ -1,16 +1,16 @@
-"""The server's side of the sidebar tab: its routes, and an event whenever the engine's state changes."""
+"""What the sidebar and the API show of the engine and its jobs, as JSON."""
 
-import asyncio
+import time
 
 from ..parallel.client.engine import ENGINE
-from ..parallel.common.dependencies import check_dependencies
-from ..parallel.common.errors import LockstepError
 from ..parallel.common.protocol import Json
 from ..parallel.common.report import Report, StageReport
 from ..parallel.common.specs import Parallel
-from . import host
+from .jobs import JOBS, NodeRun
+from .measure import MEASUREMENT
 
 CONFIGS: dict[str, Parallel] = {}  # what each config node last gave, by its id
+_SHOWN_RUNS = 8  # of one job
 
 
 def _stage(stage: StageReport) -> Json:
@@ -20,60 +20,67 @@ def _stage(stage: StageReport) -> Json:
     return {"name": stage.name, "layout": str(stage.layout), "branches": branches, "bytes": max(stage.bytes_sent)}
 
 
-def _job(report: Report) -> Json:
+def _seconds(report: Report) -> float:
+    return time.time() - report.began if report.outcome == "running" else report.total
+
+
+def _report(report: Report) -> dict[str, Json]:
     return {
         "model": report.model,
+        "outcome": report.outcome,
+        "total": _seconds(report),
         "placement": report.placement,
-        "stages": [_stage(stage) for stage in report.stages],
+        "stages": [_stage(stage) for stage in list(report.stages)],
+        "tiles": list(report.tiles),
         "seconds": [[phase, seconds] for phase, seconds in list(report.seconds.items())],
         "notes": list(report.notes),
         "configs": [node for node, parallel in list(CONFIGS.items()) if parallel == report.parallel],
     }
 
 
+def _run(run: NodeRun) -> Json:
+    return _report(run.report) | {"node": run.place.node, "title": run.title}
+
+
+def job(prompt_id: str) -> dict[str, Json]:
+    runs = JOBS.of(prompt_id)
+    return {
+        "runs": [_run(run) for run in runs if run.report.kind == "sampler"],
+        "vaes": [_run(run) for run in runs if run.report.kind == "vae"],
+    }
+
+
+def _last_prompt(runs: list[NodeRun]) -> Json:
+    """Its time runs from the start of its first run to the end of its last."""
+    first, last = runs[0].report, runs[-1].report
+    return {
+        "id": runs[0].place.prompt_id,
+        "outcome": last.outcome,
+        "total": last.began - first.began + _seconds(last),
+        "runs": [_run(run) for run in runs[-_SHOWN_RUNS:]],
+        "earlier_runs": max(0, len(runs) - _SHOWN_RUNS),
+    }
+
+
 def status() -> dict[str, Json]:
-    pool, report = ENGINE.pool if ENGINE.state != "stopped" else None, ENGINE.report
+    state, pool, report = ENGINE.state, ENGINE.pool, ENGINE.report
+    pool = None if pool is None or pool.supervisor.closed else pool
     ranks: list[Json] = []
-    memories = list(ENGINE.memory)
+    memories, runs = list(ENGINE.memory), JOBS.last()
     for number, about in enumerate(pool.ranks if pool else ()):
         rank: dict[str, Json] = {"device": about.device, "name": about.name}
         if number < len(memories):
             memory = memories[number]
             rank |= {"held": memory.held, "total": memory.total, "models": list(memory.models)}
         ranks.append(rank)
-    job = _job(report) if report else None
-    transport = pool.transport.name if pool else ""
-    return {"state": ENGINE.state, "transport": transport, "ranks": ranks, "job": job, "error": ENGINE.error}
-
-
-def _check() -> str:
-    check_dependencies()
-    from ..parallel.client.check import run_check
-
-    try:
-        return run_check(",".join(ENGINE.pool.supervisor.devices) if ENGINE.pool else "auto", ENGINE)[0]
-    finally:
-        host.share_memory()
-
-
-def install() -> None:
-    from aiohttp import web
-    from server import PromptServer
-
-    if (server := getattr(PromptServer, "instance", None)) is None:
-        return
-    actions = {"check": _check, "unload": ENGINE.unload, "stop": ENGINE.stop}
-
-    @server.routes.get("/lockstep/status")
-    async def get_status(request: web.Request) -> web.Response:
-        return web.json_response(status())
-
-    @server.routes.post("/lockstep/{action:check|unload|stop}")
-    async def act(request: web.Request) -> web.Response:
-        try:
-            text = await asyncio.to_thread(actions[request.match_info["action"]])
-        except LockstepError as error:
-            text = str(error)
-        return web.json_response({"text": text or ""})
-
-    ENGINE.listeners.append(lambda: server.send_sync("lockstep.status", status()))
+    running = report and report.outcome == "running"
+    return {
+        "state": state,
+        "progress": ENGINE.progress._asdict() | {"model": report.model} if report and running else None,
+        "measuring": MEASUREMENT.progress,
+        "transport": pool.transport.name if pool else "",
+        "ranks": ranks,
+        "job": _report(report) if report and report.kind != "start" else None,
+        "prompt": _last_prompt(runs) if runs else None,
+        "error": ENGINE.error,
+    }

@@ -4,7 +4,7 @@ import shutil
 import subprocess
 import sys
 import zipfile
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 
 import pytest
 from comfyui_lockstep import InputError
@@ -29,7 +29,6 @@ def test_the_wheel_holds_the_code_and_the_demo_model_and_no_tests(tmp_path):
         held = {name.removeprefix("comfyui_lockstep/") for name in wheel.namelist() if ".dist-info/" not in name}
     patterns = (
         "__init__.py",
-        "requirements.txt",
         "cli/**/*.py",
         "nodes/**/*.py",
         "parallel/**/*.py",
@@ -63,18 +62,29 @@ def test_a_worker_joins_without_torch_and_serves_without_diffusers(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], cwd=tmp_path, text=True).split() == ["False", "[]"]
 
 
-@pytest.mark.parametrize("installed", [None, "0.30.2"])
-def test_a_missing_or_old_dependency_gives_one_line_with_the_command(monkeypatch, installed):
-    def find(name):
-        if name == "diffusers" and not installed:
-            raise PackageNotFoundError(name)
-        return installed if name == "diffusers" else version(name)
+def with_diffusers(monkeypatch, installed):
+    monkeypatch.setattr(dependencies, "_installed", lambda name: installed if name == "diffusers" else version(name))
 
-    monkeypatch.setattr(dependencies, "version", find)
+
+@pytest.mark.parametrize("installed", ["", "0.30.2"])
+def test_a_missing_or_old_diffusers_stops_the_pipeline_route_alone_and_gives_the_command(monkeypatch, installed):
+    with_diffusers(monkeypatch, installed)
+    dependencies.check_dependencies(dependencies.DROP_IN)
     with pytest.raises(InputError) as error:
-        dependencies.check_dependencies.__wrapped__()
+        dependencies.check_dependencies()
     (line,) = str(error.value).splitlines()
-    (wanted,) = (requirement for requirement in REQUIREMENTS if requirement.startswith("diffusers"))
     assert f"diffusers is {installed or 'missing'}" in line
     assert sys.executable in line
-    assert line.endswith(f' -m pip install "{wanted}"')
+    assert line.endswith(' -m pip install "diffusers>=0.43"')
+
+
+@pytest.mark.parametrize(("installed", "warned"), [("0.43.9", False), ("0.44.0.dev0", True), ("1.0", True)])
+def test_a_newer_diffusers_runs_with_a_warning_in_the_report(monkeypatch, pools, installed, warned):
+    with_diffusers(monkeypatch, installed)
+    dependencies.check_dependencies()
+    notes = pools.run(2, "demo", "a red circle", steps=1).report.notes
+    assert any(f"diffusers is {installed}" in note for note in notes) == warned
+
+
+def test_installing_replaces_no_diffusers_or_transformers():
+    assert {"diffusers", "transformers"} <= set(REQUIREMENTS)

@@ -1,10 +1,12 @@
 """The drop-in route's nodes. The modules beside this one lean on ComfyUI's internals, and are imported only when a
 node runs, so a ComfyUI that has changed them breaks nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ...parallel.client.engine import resolve_devices
-from ...parallel.common.dependencies import check_dependencies
+from ...parallel.common.dependencies import DROP_IN, GGUF, check_dependencies
 from ...parallel.common.errors import LockstepError
 from ...parallel.common.layout import check_degrees
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
@@ -20,27 +22,38 @@ TESTED_WITH = "0.33.0"
 _WEIGHT_DTYPES = ("default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2")
 
 
-def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
-    """A clone of the MODEL that samplers run on the pool."""
-    check_dependencies()
+@contextmanager
+def leaning_on_comfyui() -> Iterator[None]:
+    check_dependencies(DROP_IN)
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        raise LockstepError(
+            f"This node was tested with ComfyUI {TESTED_WITH}, and yours differs in something that it needs ({error}). "
+            "Update Lockstep, or use Lockstep Load Pipeline, which does not depend on it."
+        ) from error
+
+
+def checked(parallel: Parallel | None) -> Parallel:
+    """Refuses devices that are not there, and degrees that no job could use."""
     parallel = parallel or Parallel()
     check_degrees(parallel, len(resolve_devices(parallel)), MAX_BRANCHES)
-    try:
+    return parallel
+
+
+def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
+    """A clone of the MODEL that samplers run on the pool."""
+    with leaning_on_comfyui():
         from comfy.patcher_extension import WrappersMP
 
         from .origin import Origin
         from .sampling import KEY, Spread
 
         earlier = model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)
-        origin = earlier[0].origin if earlier else Origin.of(model)
+        wrapper = Spread(checked(parallel), earlier[0].origin if earlier else Origin.of(model))
         model = model.clone()
         model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, Spread(parallel, origin))
-    except (ImportError, AttributeError, TypeError) as error:
-        raise LockstepError(
-            f"This node was tested with ComfyUI {TESTED_WITH}, and yours differs in something that it needs ({error}). "
-            "Update Lockstep, or use Lockstep Load Pipeline, which does not depend on it."
-        ) from error
+        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
     return model
 
 
@@ -56,8 +69,10 @@ def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
         options["dtype"] = torch.float8_e5m2 if weight_dtype == "fp8_e5m2" else torch.float8_e4m3fn
     if weight_dtype == "fp8_e4m3fn_fast":
         options["fp8_optimizations"] = True
-    load = load_gguf if path.lower().endswith(".gguf") else comfy.sd.load_diffusion_model
-    return load(path, options)
+    if not path.lower().endswith(".gguf"):
+        return comfy.sd.load_diffusion_model(path, options)
+    check_dependencies(GGUF)
+    return load_gguf(path, options)
 
 
 class LockstepParallelModel:
@@ -75,6 +90,26 @@ class LockstepParallelModel:
 
     def spread(self, model: "ModelPatcher", parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
         return (spread(model, parallel),)
+
+
+class LockstepParallelVAE:
+    CATEGORY = CATEGORY
+    DESCRIPTION = "Shares the tiles of VAE Decode (Tiled) and VAE Encode (Tiled) among several GPUs."
+    RETURN_TYPES = ("VAE",)
+    FUNCTION = "spread"
+
+    @classmethod
+    def INPUT_TYPES(cls) -> Inputs:
+        return {
+            "required": {"vae": socket("VAE", "From Load VAE or a checkpoint.")},
+            "optional": {"parallel": PARALLEL},
+        }
+
+    def spread(self, vae: "VAE", parallel: Parallel | None = None) -> tuple["VAE"]:
+        with leaning_on_comfyui():
+            from .vae import spread_vae
+
+            return (spread_vae(vae, checked(parallel)),)
 
 
 class LockstepLoadDiffusionModel:

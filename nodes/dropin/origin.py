@@ -8,15 +8,17 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import comfy.model_management as management
+from comfy.sd import VAE
 from torch import nn
 
 from ...parallel.client.any_model import Weight, job_for
 from ...parallel.client.dropin import Trouble
 from ...parallel.client.planner import Job
 from ...parallel.common import survey
-from ...parallel.common.messages import OpenModel
+from ...parallel.common.messages import OpenModel, VaeSpec
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel
+from ...parallel.common.switches import read_switches
 from ...parallel.common.work import Work
 from ...parallel.files.checkpoint import stamp
 from .packing import Packer
@@ -48,7 +50,7 @@ class Origin:
     def opening(self, patcher: Patcher, parallel: Parallel) -> OpenModel:
         """The model must have no object patches on it."""
         if patcher.cached_patcher_init is None:
-            raise Trouble("its loader does not tell ComfyUI how to load it again. Use ComfyUI's or Lockstep's loader")
+            raise Trouble("its loader does not tell ComfyUI how to load it again", "loader")
         model = patcher.model
         recipe = Packer().pack((patcher.cached_patcher_init, model.get_dtype(), model.manual_cast_dtype))
         patched = {
@@ -64,6 +66,23 @@ class Origin:
             files_unchanged=self.unchanged,
             structure=survey.structure(model.diffusion_model),
             samples=survey.sample_weights(model.diffusion_model, patched),
+        )
+
+    def vae_spec(self, vae: VAE, working: float) -> VaeSpec:
+        patcher, model = vae.patcher, vae.first_stage_model
+        if patcher.cached_patcher_init is None:
+            raise Trouble("its loader does not tell ComfyUI how to load it again. Use Load VAE")
+        if patcher.patches or patcher.object_patches:
+            raise Trouble("a node has patched it")
+        recipe = Packer().pack((patcher.cached_patcher_init, vae.vae_dtype))
+        return VaeSpec(
+            key=hashlib.sha256(recipe.pickle + self.stamp.encode()).hexdigest(),
+            name=self.name(patcher),
+            recipe=recipe,
+            structure=survey.structure(model),
+            samples=survey.sample_weights(model),
+            working=working,
+            switches=read_switches(),
         )
 
 

@@ -62,7 +62,9 @@ class Kept:
         return key
 
     def changes(self) -> tuple[dict[str, Tensor], list[str]]:
-        """What the workers must add and drop before the call that has just been packed."""
+        """What the workers must add and drop before the calls that have been packed since this was last asked."""
+        if not self._used:  # a later round of the same calls
+            return {}, []
         dropped, total = [], sum(tensor.nbytes for alike in self._by_kind.values() for tensor in alike.values())
         for alike in self._by_kind.values():
             for key in [key for key in alike if key not in self._used]:

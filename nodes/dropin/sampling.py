@@ -3,11 +3,12 @@
 The MODEL carries only `Spread`, a wrapper around the whole run. All else is put on for that run, and taken off after:
 
     prepare_sampling   the workers load and place the model, and ComfyUI's own copy rests
-    calc_cond_batch    the guidance branches are gathered, if no patch could tell
+    calc_cond_batch    the step's independent calls are sent together, if no patch could tell
     the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
 """
 
 import logging
+import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -17,32 +18,33 @@ from unittest import mock
 
 import comfy.model_management as management
 import comfy.sampler_helpers
+from comfy.context_windows import IndexListContextHandler
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
-from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
+from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
 from comfy.samplers import CFGGuider
 from torch import Tensor, nn
 
 from ...parallel.client.dropin import RemoteModel, Trouble
 from ...parallel.client.engine import ENGINE
 from ...parallel.client.run import Run
+from ...parallel.common.dependencies import DROP_IN
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.report import Report
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from ...parallel.common.watcher import Watcher
 from ...parallel.common.work import Work
 from .. import host
+from .advice import advice_on
 from .foreign import SEAM
 from .origin import Origin, planner_job
 from .resting import hooks_applied, resting
 from .sending import ModelCall, Output, Sender, StateChanged
-from .together import Gatherer
+from .steps import COMPILE_KEY, KEY, Steps
+from .together import Conditions
 
 log = logging.getLogger(__name__)
-KEY = "lockstep"
-_COMPILE_KEY = "torch.compile"
 _MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
-Conditions = list[Options]  # those of one prompt
 Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 
 
@@ -52,25 +54,27 @@ class Spread:
     origin: Origin
 
     def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
-        guider, (noise, _, _, sigmas, *_) = executor.class_obj, args
+        guider, (noise, latent, sampler, sigmas, mask, callback, *others) = executor.class_obj, args
         patcher = guider.model_patcher
         report = Report(f"{type(patcher.model).__name__} ({self.origin.name(patcher)})", self.parallel)
+
+        def after_step(step: int, *details: Tensor | int) -> None:
+            ENGINE.advance("sample", step + 1, len(sigmas) - 1)
+            if callback:
+                callback(step, *details)
+
         guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
         branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
         work = Work("sample", 1, branches, len(sigmas) - 1, len(noise))
-        with host.job() as watcher, ENGINE.job(report), ExitStack() as ending:
+        with host.job(DROP_IN) as watcher, ENGINE.job(report), ExitStack() as ending:
             ending.callback(ENGINE.tidy)
             sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
             ending.callback(sampling.leave_options)
             sampling.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
-            result = executor(*args, **kwargs)
+            result = executor(noise, latent, sampler, sigmas, mask, after_step, *others, **kwargs)
         if report.stages:
             log.info("Lockstep: %s", report)
         return result
-
-
-class _Apart(Exception):
-    """Branches that were gathered must be run again, as ComfyUI would batch them."""
 
 
 class _Sampling(ExitStack):
@@ -81,9 +85,8 @@ class _Sampling(ExitStack):
         self._spread, self._patcher, self._work = spread, guider.model_patcher, work
         self._watcher, self._report = watcher, report
         self.latent_shapes: list[Sequence[int]] = []
-        self._sender: Sender | None = None  # None while ComfyUI runs the model itself
-        self._gatherer: Gatherer | None = None  # set while branches are being gathered
-        self._may_gather, self._state_changes, self._checked_split = True, 0, False
+        self._steps: Steps | None = None  # None while ComfyUI runs the model itself
+        self._state_changes, self._checked_split = 0, False
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
         self._models: list[ModelPatcher] = []  # ControlNets and the like
         self._model_options = guider.model_options  # a copy, for this run
@@ -93,7 +96,7 @@ class _Sampling(ExitStack):
         """They and this refer to each other, and ComfyUI takes a MODEL that a cycle keeps alive for a leak."""
         for wrappers in self._model_options["transformer_options"]["wrappers"].values():
             wrappers.pop(KEY, None)
-            wrappers.pop(_COMPILE_KEY, None)
+            wrappers.pop(COMPILE_KEY, None)
 
     def _prepare(
         self,
@@ -109,19 +112,24 @@ class _Sampling(ExitStack):
             sender = self._load_on_workers(noise_shape, least)
         except Trouble as trouble:
             self._warn(trouble)
+            ENGINE.advance("sample", 0, self._work.steps)
             return executor(patcher, noise_shape, conds, **keywords)
         run = sender.remote.run
         self.enter_context(resting(patcher, min(run.budgets) * len(run.budgets)))
         with mock.patch.object(patcher.model, "memory_required", lambda *_, **__: 0):
             prepared = executor(patcher, noise_shape, conds, **keywords)
-        self._sender, self._models = sender, prepared[2]
+        steps = self._steps = Steps(sender, patcher, self._model_options)
+        self._models = prepared[2]
         sender.look_for_edits()
         model = patcher.model.diffusion_model
         self.enter_context(mock.patch.object(model, SEAM, partial(self._model_called, model)))
-        add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, self._conditions, self._model_options, True)
+        add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, steps.conditions, self._model_options, True)
+        if type(handler := self._model_options.get("context_handler")) is IndexListContextHandler:
+            self.enter_context(mock.patch.object(handler, "execute", partial(steps.windows, handler)))
         applying = self._model_options["transformer_options"]["wrappers"].get(WrappersMP.APPLY_MODEL, {})
-        if _COMPILE_KEY in applying:
-            applying[_COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[_COMPILE_KEY]]
+        if COMPILE_KEY in applying:
+            applying[COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[COMPILE_KEY]]
+        ENGINE.advance("sample", 0, self._work.steps)
         return prepared
 
     def _load_on_workers(self, noise_shape: Sequence[int], working: float) -> Sender:
@@ -140,74 +148,26 @@ class _Sampling(ExitStack):
         pool = ENGINE.pool_for(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         with run.timed("load"):
-            sender = Sender(RemoteModel.open(run, opening, origin.files, job), patcher, layers)
+            sender = Sender(RemoteModel.open(run, opening, origin.files, job), patcher, layers, math.prod(shape[1:]))
             sender.place()
         return sender
 
     def _warn(self, trouble: Trouble) -> None:
         name = self._spread.origin.name(self._patcher)
         text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
-        ENGINE.warn(self._report, text)
+        ENGINE.warn(self._report, f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip())
 
-    def _go_home(self, trouble: Trouble) -> None:
+    def _go_home(self, steps: Steps, trouble: Trouble) -> None:
         """From here on, ComfyUI runs the model as it would without us."""
         self._warn(trouble)
-        self._sender, hooks = None, self._patcher.current_hooks
+        self._steps, steps.on_workers, hooks = None, False, self._patcher.current_hooks
         self.close()
         management.load_models_gpu([self._patcher, *self._models], **self._memory)
         self._patcher.patch_hooks(hooks)
 
     def _only_at_home(self, wrapper: Function, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
         """TorchCompileModel's wrapper. The workers compile for themselves."""
-        return executor(*args, **kwargs) if self._sender else wrapper(executor, *args, **kwargs)
-
-    def _conditions(
-        self,
-        executor: WrapperExecutor,
-        model: BaseModel,
-        conds: list[Conditions | None],
-        x: Tensor,
-        time: Tensor,
-        options: Options,
-    ) -> list[Tensor]:
-        present = [index for index, cond in enumerate(conds) if cond]
-        if not (self._sender and self._worth_gathering(self._sender, len(present), options)):
-            return executor(model, conds, x, time, options)
-        outputs: dict[int, Tensor] = {}
-
-        def run(index: int) -> None:
-            alone = [cond if place == index else None for place, cond in enumerate(conds)]
-            for place, output in enumerate(executor(model, alone, x, time, options)):
-                if place == index or place not in present:
-                    outputs[place] = output
-
-        self._gatherer = Gatherer(self._sender.send)
-        try:
-            self._gatherer.run(partial(run, index) for index in present)
-            return [outputs[place] for place in range(len(conds))]
-        except (_Apart, Trouble, StateChanged):
-            self._may_gather = False
-        finally:
-            self._gatherer = None
-        return executor(model, conds, x, time, options)
-
-    def _worth_gathering(self, sender: Sender, branches: int, model_options: Options) -> bool:
-        if branches < 2 or not self._may_gather or sender.remote.layout(branches).cfg == 1:
-            return False
-        options = model_options["transformer_options"]
-        watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or _is_patched(options)
-        if not (watched or sender.edits or self._is_wrapped(options)):
-            return True
-        if self._spread.parallel.cfg_parallel == "on":
-            ENGINE.warn(self._report, "A patch may need the prompts in one batch, so cfg_parallel is off for it.")
-        return False
-
-    def _is_wrapped(self, options: Options) -> bool:
-        """Whether a node's code runs around the model's call, where it could change the model for that call."""
-        applying = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
-        others = [wrappers for key, wrappers in applying.items() if wrappers and key != _COMPILE_KEY]
-        inner = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
-        return bool(others or inner or "model_function_wrapper" in self._model_options)
+        return executor(*args, **kwargs) if self._steps else wrapper(executor, *args, **kwargs)
 
     def _model_called(self, model: nn.Module, *args: Any, **kwargs: Any) -> Output:
         options = kwargs.get("transformer_options", {})
@@ -223,29 +183,30 @@ class _Sampling(ExitStack):
         return self._forward(ModelCall(executor.original, args, kwargs), executor)
 
     def _forward(self, call: ModelCall, at_home: Callable[..., Output]) -> Output:
-        sender = self._sender
-        if sender and self._gatherer:
-            if _is_patched(call.options) or self._is_wrapped(call.options):  # by a hook on one of the conditions
-                raise _Apart
-            return self._gatherer.call(sender.pack(call))
+        if (steps := self._steps) is None:
+            return at_home(*call.args, **call.kwargs)
+        if steps.together:
+            return steps.rehearsed(steps.together, call)
         try:
-            if sender:
-                return self._on_workers(sender, call)
+            return self._on_workers(steps, call)
         except Trouble as trouble:
-            self._go_home(trouble)
+            self._go_home(steps, trouble)
         except StateChanged:
             self._state_changes += 1
             if self._state_changes == 1:  # many patches only fill a cache in their first call
                 management.load_models_gpu([self._patcher, *self._models], **self._memory)
                 with hooks_applied(self._patcher):
                     return at_home(*call.args, **call.kwargs)
-            self._go_home(Trouble("one of its patches keeps results from step to step, which ComfyUI must see"))
+            self._go_home(
+                steps, Trouble("one of its patches keeps results from step to step, which ComfyUI must see", "patch")
+            )
         return at_home(*call.args, **call.kwargs)
 
-    def _on_workers(self, sender: Sender, call: ModelCall) -> Output:
+    def _on_workers(self, steps: Steps, call: ModelCall) -> Output:
+        sender = steps.sender
         if "ar_state" in call.options:  # it would be noticed as changed state, but only after sending gigabytes
             raise Trouble("its sampler keeps the keys of earlier frames, as Causal Forcing's does")
-        if sender.edits or self._is_wrapped(call.options):
+        if sender.edits or steps.is_wrapped(call.options):
             sender.look_for_edits()
         (output,) = sender.send([sender.pack(call)])
         if not self._checked_split:
@@ -254,10 +215,6 @@ class _Sampling(ExitStack):
                 text = "The tokens of this model or size cannot be split, so it runs no faster than on one GPU."
                 ENGINE.warn(self._report, text)
         return output
-
-
-def _is_patched(options: Options) -> bool:
-    return bool(options.get("patches") or options.get("patches_replace"))
 
 
 def _runs_wrappers(model: nn.Module) -> bool:

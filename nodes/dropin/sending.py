@@ -1,9 +1,10 @@
 """Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
 
+import logging
 import pickle
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.common.layout import Layout
 from ...parallel.common.loose import Function, Keywords, Options, Positionals
 from ...parallel.common.messages import Branch, Forward, Parcel
 from ...parallel.common.patcher import Edit, Patcher
@@ -20,9 +22,13 @@ from ...parallel.common.switches import read_switches
 from .foreign import edits_to_code, edits_to_layers
 from .packing import Kept, Packer
 
+log = logging.getLogger(__name__)
+
 _SAMPLERS_OWN = ("callbacks", "easycache")  # options that only wrappers in ComfyUI's process read
 _SAMPLERS_WRAPPERS = frozenset(value for name, value in vars(WrappersMP).items() if name.isupper())
 _WEIGHT_PATCHES = ("patches", "weight_wrapper_patches", "force_cast_weights")  # attributes of the patcher
+_ALIKE = 0.8  # of the largest call's tokens
+
 Output = Tensor | list[Tensor]
 
 
@@ -43,12 +49,22 @@ class ModelCall:
         return next((value for value in arguments if isinstance(value, dict) and "wrappers" in value), {})
 
 
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """A call that is ready to send, with its size."""
+
+    branch: Branch
+    tokens: int
+    batch: int
+
+
 @contextmanager
 def _packing(what: str) -> Iterator[None]:
     try:
         yield
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError, RecursionError) as error:
-        raise Trouble(f"{what} cannot be sent to the workers ({error})") from error
+        log.info("Packing %s failed: %s", what, error)
+        raise Trouble(f"{what} holds something that cannot be sent to another process", "patch") from error
 
 
 def _pack_alone(what: str, value: Any) -> Parcel:
@@ -63,14 +79,15 @@ def _pack_alone(what: str, value: Any) -> Parcel:
 class Sender:
     """For one run of a sampler."""
 
-    def __init__(self, remote: RemoteModel, patcher: Patcher, layers: dict[str, nn.Module]) -> None:
-        """`layers` are the model's modules by name, as they are without object patches."""
+    def __init__(self, remote: RemoteModel, patcher: Patcher, layers: dict[str, nn.Module], values: int) -> None:
+        """`layers` are the model's modules without object patches. An item of the planned latent has `values`."""
         self.remote, self._patcher, self._layers = remote, patcher, layers
         self.compile_options = patcher.model_options.get("torch_compile_kwargs")
         if self.compile_options is None and remote.run.parallel.compile:
             self.compile_options = {}
         self.edits: list[Edit] = []
-        self._kept = Kept()
+        self.step_layout: Layout | None = None  # for all calls of the present step, if they go one by one
+        self._kept, self._values = Kept(), values
 
     def place(self) -> None:
         patches = {name: getattr(self._patcher, name) for name in _WEIGHT_PATCHES}
@@ -87,7 +104,7 @@ class Sender:
                 owner, _, name = path.rpartition(".")
                 self.edits.append((self._patcher.get_model_object(owner) if owner else self._layers[""], name, value))
 
-    def pack(self, call: ModelCall) -> Branch:
+    def pack(self, call: ModelCall) -> Packed:
         """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
         options = {name: value for name, value in call.options.items() if name not in _SAMPLERS_OWN}
         wrappers = options.get("wrappers", {}).items()
@@ -111,7 +128,9 @@ class Sender:
             self.remote.deliver(key, partial(_pack_alone, "a model that one of its patches runs", helper))
         window = getattr(options.get("context_window"), "index_list", None)
         name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
-        return Branch(parcel, name, self._hooks(), tuple(packer.helpers), packer.has_foreign_code)
+        branch = Branch(parcel, name, self._hooks(), tuple(packer.helpers), packer.has_foreign_code)
+        tokens = self.remote.job.works[0].tokens * latents[0][0].numel() // self._values
+        return Packed(branch, max(1, tokens), len(latents[0]))
 
     def _hooks(self) -> tuple[tuple[str, float], ...]:
         patcher, found = self._patcher, []
@@ -124,15 +143,35 @@ class Sender:
             raise Trouble("hook LoRAs cannot change sharded weights. Set weights to replicate or offload")
         return tuple(found)
 
-    def send(self, branches: Sequence[Branch]) -> list[Output]:
+    def send(self, calls: Sequence[Packed], in_parts: Layout | None = None) -> list[Output]:
+        """With `in_parts`, the calls hold the parts of each batch one after another, for that layout."""
+        if layout := in_parts or self.step_layout:
+            return self._forward(calls, layout)
+        planned, outputs = self.remote.job.works[0], dict[Packed, Output]()
+        for group in _rounds(calls, len(self.remote.run.budgets)):
+            work = replace(planned, tokens=group[0].tokens, branches=len(group), batch=group[0].batch)
+            outputs |= zip(group, self._forward(group, self.remote.layout(work)), strict=True)
+        return [outputs[call] for call in calls]
+
+    def _forward(self, calls: Sequence[Packed], layout: Layout) -> list[Output]:
         keep, drop = self._kept.changes()
-        layout, compiling = self.remote.layout(len(branches)), self.compile_options is not None
-        replies = self.remote.forward(Forward(layout, list(branches), keep, drop, read_switches(), compiling))
+        branches, compiling = [call.branch for call in calls], self.compile_options is not None
+        replies = self.remote.forward(Forward(layout, branches, keep, drop, read_switches(), compiling))
         if any(reply.changed_state for reply in replies):
             raise StateChanged
         outputs = {number: output for reply in replies for number, output in reply.outputs.items()}
         ordered = [outputs[number] for number in range(len(branches))]
         return tree_map_only(Tensor, lambda output: output.to(self._patcher.load_device), ordered)
+
+
+def _rounds(calls: Sequence[Packed], ranks: int) -> Iterator[Sequence[Packed]]:
+    """Calls of about one size go together, in numbers that leave no rank idle. Those left over then share the ranks."""
+    waiting = sorted(calls, key=lambda call: -call.tokens)
+    while waiting:
+        alike = sum(call.tokens >= _ALIKE * waiting[0].tokens for call in waiting)
+        count = alike - alike % ranks or alike
+        yield waiting[:count]
+        waiting = waiting[count:]
 
 
 def _skipped_blocks(options: Options) -> list[list[tuple[str, int]]]:

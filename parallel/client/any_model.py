@@ -44,7 +44,7 @@ def job_for(weights: Mapping[str, Weight], work: Work, itemsize: int, heads: int
     )
     outside = sum(weight.nbytes for weight in weights.values()) - sum(block_bytes)
     sizes = Sizes(outside, sum(block_bytes), max(block_bytes, default=0), max(map(math.prod, matrices)))
-    return Job(dict.fromkeys(PLACEMENTS, sizes), itemsize, shape, [work])
+    return Job(dict.fromkeys(PLACEMENTS, sizes), itemsize, shape, [work], streams_the_rest=True)
 
 
 def _matrices(block: Mapping[str, Weight]) -> list[tuple[int, ...]]:

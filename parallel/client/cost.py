@@ -1,27 +1,23 @@
-"""A model of how long a step takes, and the choice of layout by it. No torch.
+"""A model of how long a step takes, corrected by the steps that have run. No torch.
 
 A step is the blocks' matrix products and attention, divided among the ranks by their measured speed, plus whatever
-part of each attention's exchange is not hidden behind that attention.
+part of each attention's exchange, and of fetching the block's weights, is not hidden behind that work.
 """
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
-from ..common.layout import Layout, check_degrees, degrees
-from ..common.specs import Parallel
+from ..common.layout import Layout
 from ..common.work import Link, Shape, Work
+from .timings import Timing, Timings
 
-_CHUNKS = (1, 2, 3, 4, 6, 8)
 # With its norms and activations, a block reaches this part of the speed of a bare matrix product.
 _EFFICIENCY = 0.75
-# Ranks are left out only for a gain that someone would notice.
-_WORTH_FEWER_RANKS = 0.9
-_WORTH_SECONDS_A_STEP = 0.05
-# Ulysses merges nothing, so its rounding is closest to one GPU's. It wins a near tie.
-_RING_SECONDS_A_STEP, _RING_SHARE = 0.003, 0.01
 # Packing and unpacking for Ulysses, or merging a hop of the ring, costs about this many operations for each element.
 _PASSES = 400
+# A layout that has not been timed must promise this much more than one that has, or each would get its turn.
+_UNTRIED = 1.1
 
 
 @dataclass(frozen=True)
@@ -30,6 +26,8 @@ class Hardware:
     hosts: tuple[str, ...]
     near: Link  # inside one machine
     far: Link  # across all of them
+    upload: float = math.inf  # bytes a second from RAM to the slowest card
+    name: str = ""  # of the cards and the link, under which their timings are kept
 
     def link(self, groups: Sequence[Sequence[int]]) -> Link:
         return self.far if self.crosses(groups) else self.near
@@ -42,29 +40,77 @@ class Hardware:
 
 
 @dataclass(frozen=True)
+class Fetching:
+    """Bytes of one block's weights, and how many of them a rank must fetch in each forward."""
+
+    size: float = 0
+    from_ranks: float = 0
+    from_ram: float = 0
+
+
+@dataclass(frozen=True)
 class Costs:
-    """Estimates the time of one model's steps on one pool."""
+    """Estimates the time of one model's steps on one pool, under one placement."""
 
     shape: Shape
     itemsize: int
     hardware: Hardware
+    weights: Fetching = Fetching()
+    timings: Timings = field(default_factory=Timings)
+
+    def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work]) -> float:
+        stages = zip(layouts, works, strict=True)
+        return sum(work.steps * self._corrected_seconds(layout, work) for layout, work in stages)
 
     def step_seconds(self, layout: Layout, work: Work) -> float:
+        """By the model alone."""
         forwards = math.ceil(work.branches / layout.cfg)
         return forwards * self.shape.blocks * self._block_seconds(layout, work)
 
-    def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work]) -> float:
-        return sum(work.steps * self.step_seconds(layout, work) for layout, work in zip(layouts, works, strict=True))
+    def timed(self, layout: Layout, work: Work, seconds: float, busy: float) -> tuple[str, str, Timing]:
+        """What `Timings` keeps of a step. `busy` is its time without the waits, or all of it if those are unknown."""
+        instant = Link(math.inf, 0)
+        unhindered = replace(self, hardware=replace(self.hardware, near=instant, far=instant))
+        estimate = (unhindered if busy < seconds else self).step_seconds(layout, work)
+        return self._case(work), self._name(layout), Timing(seconds, busy / estimate)
+
+    def is_timed(self, layout: Layout, work: Work) -> bool:
+        return self._name(layout) in self.timings.of(self._case(work))
+
+    def _corrected_seconds(self, layout: Layout, work: Work) -> float:
+        known = self.timings.of(self._case(work))
+        if not known:
+            return self.step_seconds(layout, work)
+        if timing := known.get(self._name(layout)):
+            return timing.seconds
+        slowness = min(known.values()).slowness
+        hardware = replace(self.hardware, flops=tuple(flops / slowness for flops in self.hardware.flops))
+        return _UNTRIED * replace(self, hardware=hardware).step_seconds(layout, work)
+
+    def _case(self, work: Work) -> str:
+        size = round(16 * math.log2(work.tokens))  # so that a few more words in the prompt make no new case
+        model = self.shape.heads, self.shape.head_width, self.shape.blocks, self.itemsize, round(self.weights.size)
+        return repr((self.hardware.name, *model, size, work.batch, work.branches))
+
+    def _name(self, layout: Layout) -> str:
+        placement = "shard" if self.weights.from_ranks else "offload" if self.weights.from_ram else "replicate"
+        return f"{layout}, {placement}"
 
     def _block_seconds(self, layout: Layout, work: Work) -> float:
         shape, speed = self.shape, _EFFICIENCY * self._slowest_branch_flops(layout)
-        values = work.batch * work.tokens * shape.width
+        batch = math.ceil(work.batch / layout.batch)
+        values = batch * work.tokens * shape.width
         matrices = 2 * shape.matrices * shape.width * values / speed
-        imbalance = math.ceil(shape.heads / layout.ulysses) * layout.ulysses / shape.heads
-        attention = 4 * work.tokens * values / speed * imbalance
+        members = 1 if layout.gather else layout.ulysses
+        attention = 4 * work.tokens * values / speed * math.ceil(shape.heads / members) * members / shape.heads
         beside = matrices * shape.beside / shape.matrices
-        waiting = self._waiting_seconds(layout, values * self.itemsize, attention, beside)
-        return matrices + attention + waiting + self._handling_seconds(layout, _PASSES * values / speed)
+        size = values * (1 if layout.narrow else self.itemsize)
+        exchanging, waiting = self._exchange_seconds(layout, size, attention, beside)
+        handling = self._handling_seconds(layout, _PASSES * values / speed)
+        running = matrices + attention + waiting + handling + self._context_seconds(layout, batch, speed)
+        # The next block's weights come while this one runs, over the wires that the exchange uses too.
+        fetching = self.weights.from_ranks / self.hardware.far.bandwidth + self.weights.from_ram / self.hardware.upload
+        return max(running, fetching + exchanging)
 
     def _slowest_branch_flops(self, layout: Layout) -> float:
         totals = []
@@ -72,67 +118,33 @@ class Costs:
             totals.append(sum(self.hardware.flops[rank] for rank in group))
         return min(totals)
 
-    def _waiting_seconds(self, layout: Layout, size: float, attention: float, beside: float) -> float:
-        """The part of a block's exchanges that neither its attention nor the work `beside` that can hide."""
+    def _exchange_seconds(self, layout: Layout, size: float, attention: float, beside: float) -> tuple[float, float]:
+        """A block's exchanges, and the part of them that neither its attention nor the work `beside` that can hide."""
         ring_bytes = 2 * (layout.ring - 1) * size / (layout.ring * layout.ulysses)
         ulysses_bytes = layout.attention_bytes(size) - ring_bytes
         ring = ring_bytes / self.hardware.link(layout.groups("ring")).bandwidth
         ulysses = ulysses_bytes / self.hardware.link(layout.groups("ulysses")).bandwidth
         # The first group of heads must arrive before anything starts, and the last block of keys before the last part.
-        hidden = attention * (1 - 1 / (layout.chunks * layout.ring))
-        one_group = ulysses / layout.chunks
-        last_output = one_group / 4
-        return max(last_output, one_group - beside, ulysses + ring - hidden - beside)
+        parts = layout.chunks * (1 if layout.gather else layout.ring)
+        hidden = attention * (1 - 1 / parts)
+        one_group = (ulysses + ring if layout.gather else ulysses) / layout.chunks
+        last_output = ulysses / layout.chunks / 4
+        return ulysses + ring, max(last_output, one_group - beside, ulysses + ring - hidden - beside)
 
     def _handling_seconds(self, layout: Layout, copying: float) -> float:
         """Starting the exchanges, and packing or merging what they carry."""
         seconds = 0.0
         if layout.ulysses > 1:
-            seconds += 2 * layout.chunks * self.hardware.link(layout.groups("ulysses")).latency + copying
-        hop = layout.chunks * self.hardware.link(layout.groups("ring")).latency + copying
-        return seconds + (layout.ring - 1) * hop
+            merging = (layout.ulysses - 1) * copying if layout.gather else 0
+            seconds += 2 * layout.chunks * self.hardware.link(layout.groups("ulysses")).latency + copying + merging
+        hop = layout.chunks * self.hardware.link(layout.groups("ring")).latency
+        return seconds + (layout.ring - 1) * (hop + copying / 2 if layout.gather else hop + copying)
 
-
-def choose_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[Layout]:
-    """A layout for each stage: the fastest that the config allows. With `fewer`, slow ranks may be left out."""
-    everyone = len(costs.hardware.flops)
-    check_degrees(parallel, everyone, max(work.branches for work in works))
-    on_all = _best_on(everyone, parallel, works, costs)
-    automatic = parallel.ulysses == parallel.ring == 0 and parallel.cfg_parallel == "auto"
-    if not (fewer and automatic and everyone > 1):
-        return on_all
-    smaller = [_best_on(count, parallel, works, costs) for count in range(everyone - 1, 0, -1)]
-    on_fewer = min(smaller, key=lambda layouts: costs.job_seconds(layouts, works))
-    seconds, steps = costs.job_seconds(on_all, works), sum(work.steps for work in works)
-    worth_it = min(_WORTH_FEWER_RANKS * seconds, seconds - _WORTH_SECONDS_A_STEP * steps)
-    return on_fewer if costs.job_seconds(on_fewer, works) < worth_it else on_all
-
-
-def _best_on(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> list[Layout]:
-    """On the fastest `count` ranks."""
-    flops, steps = costs.hardware.flops, sum(work.steps for work in works)
-    fastest_first = sorted(range(len(flops)), key=lambda rank: -flops[rank])
-    ranks = tuple(sorted(fastest_first[:count]))
-    shares = tuple(flops[rank] / max(flops) for rank in ranks)
-    choices = degrees(parallel, count, max(work.branches for work in works))
-    bases = [Layout(ranks, cfg, ring, ulysses, shares) for cfg, ring, ulysses in choices]
-    within_machines = [base for base in bases if not costs.hardware.crosses(base.groups("ulysses"))]
-
-    def handicapped_seconds(layouts: list[Layout]) -> float:
-        seconds = costs.job_seconds(layouts, works)
-        return seconds + (layouts[0].ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
-
-    candidates = []
-    for base in within_machines or bases:
-        candidates.append([_for_stage(base, work, costs) for work in works])
-    return min(candidates, key=handicapped_seconds)
-
-
-def _for_stage(base: Layout, work: Work, costs: Costs) -> Layout:
-    """With the CFG ranks that the stage can use, and the best number of groups of heads."""
-    layout = base.fold(work.branches)
-    if costs.hardware.crosses(layout.groups("ulysses")):
-        layout = base.fold(work.branches, into="ring")
-    most = max(1, costs.shape.heads / layout.ulysses)
-    choices = [replace(layout, chunks=chunks) for chunks in _CHUNKS if chunks <= most]
-    return min(choices, key=lambda choice: costs.step_seconds(choice, work))
+    def _context_seconds(self, layout: Layout, batch: int, speed: float) -> float:
+        """The keys and values of a whole prompt: on every rank, or in parts that are then exchanged."""
+        ranks, values = layout.ring * layout.ulysses, 2 * batch * self.shape.context * self.shape.width
+        shared = 2 * values * self.shape.width / speed
+        if not layout.share_context:
+            return ranks * shared
+        link = self.hardware.link(layout.groups("ring", "ulysses"))
+        return shared + 2 * link.latency + values * self.itemsize * (ranks - 1) / ranks / link.bandwidth

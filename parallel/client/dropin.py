@@ -1,6 +1,6 @@
 """The drop-in route from the client's side: one run of a sampler, on a model that the workers load for themselves.
 
-The weights are placed once. Each call of the model then gets the layout that suits its number of branches.
+The weights are placed once. Each call of the model then gets the layout that suits its size and its branches.
 """
 
 import logging
@@ -8,14 +8,16 @@ import secrets
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from ..common.errors import InputError
-from ..common.layout import Layout
+from ..common.layout import Layout, degrees
 from ..common.messages import Deliver, Discard, Forward, Forwarded, OpenModel, Parcel, PlaceModel
 from ..common.protocol import savable
 from ..common.report import StageReport
 from ..common.watcher import Watcher
-from .cost import Costs, choose_layouts
+from ..common.work import Work
+from .layouts import choose_layouts
 from .loading import compare_files, plan_job
 from .planner import Job
 from .run import PlannedRun, Run
@@ -27,10 +29,15 @@ _WORTH_A_FILE = 16 * 2**20  # bytes
 class Trouble(Exception):
     """The model cannot run on the ranks. The message completes "because", in the user's words."""
 
+    def __init__(self, reason: str, source: Literal["", "loader", "patch"] = "") -> None:
+        """`source` is the kind of node that it may come from."""
+        super().__init__(reason)
+        self.source = source
 
-def _raise_any(troubles: Sequence[str]) -> None:
+
+def _raise_any(troubles: Sequence[str], source: Literal["loader", "patch"]) -> None:
     for trouble in filter(None, troubles):
-        raise Trouble(trouble)
+        raise Trouble(trouble, source)
 
 
 @dataclass
@@ -39,7 +46,8 @@ class RemoteModel:
     job: Job
     settings: dict[str, dict[str, str]]  # of the model as the workers have loaded it
     _delivered: set[str]
-    _layouts: dict[int, Layout] = field(default_factory=dict)
+    sent: list[tuple[Layout, float]] = field(default_factory=list)  # the step's forwards, each with its busy seconds
+    _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
     @classmethod
     def open(cls, run: Run, call: OpenModel, files: Sequence[str], job: Job) -> "RemoteModel":
@@ -51,7 +59,7 @@ class RemoteModel:
         if planned.plan.placement == "shard":  # dynamic VRAM would go on streaming the whole weights
             call = replace(call, dynamic=False)
         replies = run.call(call)
-        _raise_any([reply.trouble for reply in replies])
+        _raise_any([reply.trouble for reply in replies], "loader")
         delivered = set.intersection(*(set(reply.delivered) for reply in replies))
         return cls(planned, job, replies[0].settings, delivered)
 
@@ -65,7 +73,7 @@ class RemoteModel:
         try:
             if file:
                 _write(parcel, supervisor.scratch / file)
-            _raise_any(self.run.call(Deliver(key, replace(parcel, tensors={}) if file else parcel, file)))
+            _raise_any(self.run.call(Deliver(key, replace(parcel, tensors={}) if file else parcel, file)), "patch")
         except InputError as error:
             raise Trouble(str(error)) from None
         finally:
@@ -76,18 +84,18 @@ class RemoteModel:
     def place(self, patches: str, edits: Parcel) -> None:
         run = self.run
         call = PlaceModel(patches, edits, run.parallel, run.plan.placement, run.budgets, tuple(run.plan.working))
-        _raise_any(run.call(call))
+        _raise_any(run.call(call), "patch")
         run.survey()
-        run.engine.changed()
 
-    def layout(self, branches: int) -> Layout:
-        if branches not in self._layouts:
-            run, job = self.run, self.job
-            work = replace(job.works[0], branches=branches)
-            fewer = run.plan.placement != "shard"
-            (layout,) = choose_layouts(run.parallel, [work], Costs(job.shape, job.itemsize, run.pool.hardware), fewer)
-            self._layouts[branches] = layout
-        return self._layouts[branches]
+    def layout(self, work: Work, whole_batch: bool = True) -> Layout:
+        """It stays the same for a whole run, whatever is learnt meanwhile."""
+        if (work, whole_batch) not in self._layouts:
+            plan, parallel = self.run.plan, self.run.parallel
+            allowed = any(degrees(parallel, len(self.run.budgets), work.branches))  # areas may make more than planned
+            works = [work if allowed else replace(work, branches=1)]
+            (layout,) = choose_layouts(parallel, works, plan.costs, plan.placement != "shard", whole_batch)
+            self._layouts[work, whole_batch] = layout
+        return self._layouts[work, whole_batch]
 
     def forward(self, call: Forward) -> list[Forwarded]:
         try:
@@ -95,10 +103,17 @@ class RemoteModel:
                 replies = self.run.call(call)
         except InputError as error:  # a message that is too large
             raise Trouble(str(error)) from None
-        _raise_any([reply.trouble for reply in replies])
+        _raise_any([reply.trouble for reply in replies], "patch")
         if not any(reply.changed_state for reply in replies):
+            self.sent.append((call.layout, max(reply.counts.busy_seconds for reply in replies)))
             self._count(call.layout, replies)
         return replies
+
+    def learn(self, layout: Layout, work: Work, seconds: float) -> None:
+        """Hears of a step that has ended. A run's first is slow, and teaches nothing."""
+        stages = self.run.report.stages
+        if {used for used, _ in self.sent} == {layout} and sum(max(stage.forwards) for stage in stages) > work.branches:
+            self.run.learn(layout, work, seconds, sum(busy for _, busy in self.sent))
 
     def _count(self, layout: Layout, replies: list[Forwarded]) -> None:
         stages = self.run.report.stages

@@ -7,8 +7,10 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
-from ..common.errors import Cancelled, InputError, LockstepError
+from ..common.errors import Cancelled, InputError, LockstepError, WorkerError
 from ..common.messages import Call, End, Free, Memory, Status, Unload
 from ..common.report import Report
 from ..common.settings import Deadlines, read_deadlines
@@ -16,8 +18,11 @@ from ..common.specs import Parallel, parse_devices
 from ..common.watcher import Watcher
 from .process import COMMAND
 from .startup import Pool, start_pool
+from .timings import Timings
 
 log = logging.getLogger(__name__)
+
+_TELL_SECONDS = 0.2
 
 
 def resolve_devices(parallel: Parallel) -> tuple[str, ...]:
@@ -44,6 +49,22 @@ class _Notes(logging.Handler):
             self.report.notes.append(record.getMessage())
 
 
+class Progress(NamedTuple):
+    phase: str = ""
+    done: int = 0
+    total: int = 0  # 0 if it is not known
+
+
+class _OrStopped(Watcher):
+    """Also cancels when the engine is told to stop."""
+
+    def __init__(self, watcher: Watcher, stopping: threading.Event) -> None:
+        self._watcher, self._stopping = watcher, stopping
+
+    def cancelled(self) -> bool:
+        return self._stopping.is_set() or self._watcher.cancelled()
+
+
 class Engine:
     """Runs one job at a time. It starts no process until a job needs one. Others only read its attributes."""
 
@@ -51,11 +72,14 @@ class Engine:
         self.command, self.deadlines = command, deadlines
         self.pool: Pool | None = None
         self.memory: list[Memory] = []  # each rank's, at the last survey
-        self.report: Report | None = None
+        self.report: Report | None = None  # of the running job, or of the last
+        self.progress = Progress()  # of the running job
         self.error = ""
         self.listeners: list[Callable[[], None]] = []
         self._activity = ""
-        self._lock = threading.RLock()
+        self._lock, self._stopping = threading.RLock(), threading.Event()
+        self._job_thread: int | None = None
+        self._told = 0.0  # when the listeners last heard of progress
         atexit.register(self.stop)
 
     def __enter__(self) -> "Engine":
@@ -68,42 +92,80 @@ class Engine:
     def state(self) -> str:
         return self._activity or ("idle" if self.pool and not self.pool.supervisor.closed else "stopped")
 
+    @property
+    def busy_here(self) -> bool:
+        """Whether this thread is inside a job."""
+        return self._job_thread == threading.get_ident()
+
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings.of_user()
+
     def changed(self) -> None:
         for listener in self.listeners:
             listener()
 
+    def advance(self, phase: str, done: int = 0, total: int = 0) -> None:
+        """Listeners hear of each new phase, and of its steps a few times a second."""
+        before, self.progress = self.progress, Progress(phase, done, total)
+        if before.phase != phase or time.monotonic() - self._told > _TELL_SECONDS:
+            self._told = time.monotonic()
+            self.changed()
+
     @contextlib.contextmanager
     def job(self, report: Report) -> Iterator[None]:
-        """Holds the engine for a job, and gathers the job's warnings into its report."""
+        """Holds the engine for a job, and keeps the job's warnings, time and outcome in its report."""
         logger, notes = logging.getLogger(__name__.rsplit(".", 2)[0]), _Notes(report)
         with self._lock:
+            self._stopping.clear()
+            self.report, self.error, self._activity, self._job_thread = report, "", "working", threading.get_ident()
+            report.began = time.time()
+            self.advance("prepare")
             logger.addHandler(notes)
             try:
                 yield
-                self.error = ""
+                report.outcome = "done"
             except BaseException as error:
-                if isinstance(error, LockstepError) and not isinstance(error, Cancelled):
-                    self.error = str(error)
+                self._gave_up(report, error)
                 raise
             finally:
                 logger.removeHandler(notes)
-                self._activity = ""
+                self.timings.save()
+                report.total = time.time() - report.began
+                self._activity, self._job_thread, self.progress = "", None, Progress()
                 self.changed()
+
+    def _gave_up(self, report: Report, error: BaseException) -> None:
+        # ComfyUI's cancel is an exception of its own.
+        cancelled = isinstance(error, Cancelled | KeyboardInterrupt) or "Interrupt" in type(error).__name__
+        report.outcome, self.error = ("cancelled", "") if cancelled else ("failed", str(error) or repr(error))
+        report.add(self.progress.phase, max(0, time.time() - report.began - sum(report.seconds.values())))
+        if self.listeners:  # they learn what the ranks hold once those have stopped, which the caller need not wait for
+            threading.Thread(target=self.tidy, daemon=True).start()
 
     def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
         devices, pool = resolve_devices(parallel), self.pool
         suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
-        if not (self.pool and suits and self.pool.supervisor.alive()):
-            self.stop()
-            self._activity, start = "starting", time.perf_counter()
-            self.changed()
-            deadlines = self.deadlines or read_deadlines(os.environ)
-            self.pool = start_pool(devices, parallel.transport, self.command, deadlines, watcher)
-            report.add("start", time.perf_counter() - start)
-            log.info("Lockstep started %d rank(s) on %s.", len(devices), self.pool.transport.name)
+        if pool and suits and pool.supervisor.alive():
+            return pool
+        self._close()
+        self._activity, start = "starting", time.perf_counter()
+        self.advance("start")
+        deadlines = self.deadlines or read_deadlines(os.environ)
+        try:
+            pool = start_pool(devices, parallel.transport, self.command, deadlines, _OrStopped(watcher, self._stopping))
+            self.pool = pool
+        except Cancelled:
+            if not self._stopping.is_set():
+                raise
+        if pool is None or self._stopping.is_set():
+            self._close()
+            raise WorkerError("The workers were stopped while they were starting. Queue the job again to start them.")
+        report.add("start", time.perf_counter() - start)
+        log.info("Lockstep started %d rank(s) on %s.", len(devices), pool.transport.name)
         self._activity = "working"
-        self.changed()
-        return self.pool
+        self.advance("load")
+        return pool
 
     def show(self, report: Report) -> None:
         """Makes this the report that listeners see, and tells them that it has changed."""
@@ -118,6 +180,7 @@ class Engine:
 
     def survey(self, pool: Pool, watcher: Watcher) -> list[Memory]:
         self.memory = pool.supervisor.call(Status(), watcher)
+        self.changed()
         return self.memory
 
     def unload(self) -> None:
@@ -136,13 +199,17 @@ class Engine:
 
     def _free(self, call: Call[None], ranks: Sequence[int] | None = None) -> None:
         with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
-            if self.pool and self.pool.supervisor.alive():
-                self.pool.supervisor.call(call, Watcher(), ranks)
-                self.survey(self.pool, Watcher())
+            if (pool := self.pool) and pool.supervisor.alive():
+                pool.supervisor.call(call, Watcher(), ranks)
+                self.survey(pool, Watcher())
         self.changed()
 
     def stop(self) -> None:
-        """Ends the workers at once. A job that is running fails."""
+        """Ends the workers at once, also if they are starting. A job that is running fails."""
+        self._stopping.set()
+        self._close()
+
+    def _close(self) -> None:
         pool, self.pool, self.memory = self.pool, None, []
         if pool:
             pool.supervisor.close()

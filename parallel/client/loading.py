@@ -13,6 +13,7 @@ from ..common.messages import Compare, Discard, Holds, Load, Memory, Quantize
 from ..common.specs import Lora, Model
 from ..common.watcher import Watcher
 from ..files.checkpoint import fingerprint
+from .layouts import weigh_layouts
 from .planner import GB, Job, Machine, capped, estimate, make_plan
 from .run import PlannedRun, Run
 from .startup import Pool
@@ -36,23 +37,29 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     """Plans once the host has freed what it can for the fastest placement, and shows the run's report."""
     pool, parallel = run.pool, run.parallel
     memory = run.survey()
-    if needs := _needs(run, job, memory):
+    machine = Machine([rank.card for rank in pool.ranks], pool.hardware, [], run.engine.timings)
+    if needs := _needs(run, job, machine, memory):
         run.watcher.make_room(needs)
         memory = run.survey()
     budgets = capped(_budgets(pool, memory), parallel)
-    plan = make_plan(job, parallel, Machine([rank.card for rank in pool.ranks], pool.hardware, budgets))
+    plan = make_plan(job, parallel, replace(machine, budgets=budgets))
     used, everyone = len(plan.layouts[0].ranks), len(pool.ranks)
-    if used < everyone:
-        log.warning("Using %d of %d ranks, which is faster on this link. Set ulysses to use them all.", used, everyone)
+    if used < everyone and machine.timings.trial is None:
+        log.warning("Using %d of %d ranks, which is faster for this job. Set ulysses to use them all.", used, everyone)
     run.report.placement = str(plan)
+    if machine.timings.trial is not None:
+        choices = weigh_layouts(parallel, job.works, plan.costs, fewer=plan.placement != "shard")
+        run.report.choices = list(dict.fromkeys(str(choice[0]) for choice in choices))
     run.engine.show(run.report)
     return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))
 
 
-def _needs(run: Run, job: Job, memory: list[Memory]) -> dict[str, float]:
+def _needs(run: Run, job: Job, machine: Machine, memory: list[Memory]) -> dict[str, float]:
     """The bytes that the fastest placement wants free on each CUDA device of this machine."""
+    if not any(device.startswith("cuda") for device in run.pool.supervisor.devices):
+        return {}
     placement = "replicate" if run.parallel.weights == "auto" else run.parallel.weights
-    peaks = estimate(job, run.parallel, run.pool.hardware, placement).peaks(job)
+    peaks = estimate(job, run.parallel, machine, placement).peaks(job)
     short = [peak + job.lora_bytes + _HEADROOM - rank.ours for peak, rank in zip(peaks, memory, strict=True)]
     devices = zip(run.pool.supervisor.devices, _card_totals(run.pool, short), strict=True)
     return {device: need for device, need in devices if device.startswith("cuda")}

@@ -1,16 +1,19 @@
-"""Chooses where the weights live and how each stage is laid out, from headers and each rank's memory.
+"""Chooses where the weights live and how each stage is laid out: of all that fits in memory, what takes least time.
 
 Jobs and `lockstep plan` use the same estimate: the weights as placed, the LoRAs, and the larger of a block's
 activations and the VAE's smallest decode.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ..common.layout import Layout
 from ..common.specs import Parallel
 from ..common.work import PLACEMENTS, Shape, Sizes, Work
-from .cost import Costs, Hardware, choose_layouts
+from .cost import Costs, Fetching, Hardware
+from .layouts import choose_layouts
+from .timings import Timings
 
 GB = 2**30
 _SLACK = 0.5 * GB  # for fragmentation and the libraries' workspaces
@@ -23,6 +26,7 @@ class Machine:
     devices: Sequence[str]
     hardware: Hardware
     budgets: Sequence[float]  # bytes that each rank may use
+    timings: Timings = field(default_factory=Timings)
 
     @property
     def can_shard(self) -> bool:
@@ -42,6 +46,7 @@ class Job:
     lora_bytes: int = 0
     decode_bytes: float = 0
     name: str = ""  # what `lockstep plan` calls it
+    streams_the_rest: bool = False  # whether `auto` keeps on the card those offloaded weights that fit, as ComfyUI does
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,7 @@ class Plan:
     layouts: list[Layout]  # for each stage
     weights: float  # bytes on each rank between steps
     working: list[float]  # on top of those, at each rank's peak
+    costs: Costs
     loras_resident: bool = False
 
     def __str__(self) -> str:
@@ -65,37 +71,52 @@ def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
     return [min(budget, parallel.memory_gb * GB or budget) for budget in budgets]
 
 
-def estimate(job: Job, parallel: Parallel, hardware: Hardware, placement: str) -> Plan:
-    sizes, count = job.sizes[placement], len(hardware.flops)
+def estimate(job: Job, parallel: Parallel, machine: Machine, placement: str, room: float = 0) -> Plan:
+    """`room` is the bytes of offloaded weights that stay on each card all the same."""
+    sizes, count = job.sizes[placement], len(machine.devices)
     itemsize, shape = job.itemsize, job.shape
+    block = sizes.blocks / shape.blocks
+    from_ranks = block * (count - 1) / count if placement == "shard" else 0
+    from_ram = max(0, block - room / shape.blocks) if placement == "offload" else 0
+    costs = Costs(shape, itemsize, machine.hardware, Fetching(block, from_ranks, from_ram), machine.timings)
     # Sharded weights need every rank in every forward.
-    layouts = choose_layouts(parallel, job.works, Costs(shape, itemsize, hardware), fewer=placement != "shard")
+    layouts = choose_layouts(parallel, job.works, costs, fewer=placement != "shard")
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
     # The running block and the next. Offloading frees the last one only once the device has finished with it.
     moving = {"replicate": 0, "shard": 2, "offload": 3}[placement] * sizes.largest_block
 
     def activations(rank: int, layout: Layout, work: Work) -> float:
         widths = layout.tokens(work.tokens).get(rank, 0) * (shape.activations + work.activations)
-        return (widths + work.tokens * shape.whole) * work.batch * shape.width * itemsize
+        return (widths + work.tokens * shape.whole) * math.ceil(work.batch / layout.batch) * shape.width * itemsize
 
     stages = list(zip(layouts, job.works, strict=True))
     steps = [max(activations(rank, *stage) for stage in stages) for rank in range(count)]
     working = [max(moving + sizes.largest_unpacked * itemsize + step, job.decode_bytes) for step in steps]
-    return Plan(placement, "as configured", layouts, sizes.outside + held, working)
+    return Plan(placement, "as configured", layouts, sizes.outside + held, working, costs)
 
 
 def make_plan(job: Job, parallel: Parallel, machine: Machine) -> Plan:
     def spare(plan: Plan) -> float:
         return min(budget - _SLACK - peak for budget, peak in zip(machine.budgets, plan.peaks(job), strict=True))
 
+    def seconds(plan: Plan) -> float:
+        return plan.costs.job_seconds(plan.layouts, job.works)
+
     choices = [placement for placement in PLACEMENTS if placement != "shard" or machine.can_shard]
-    reasons = []
+    plans, reasons = [], []
     for placement in choices if parallel.weights == "auto" else [parallel.weights]:
-        plan = estimate(job, parallel, machine.hardware, placement)
+        plan = estimate(job, parallel, machine, placement)
+        if placement == "offload" and job.streams_the_rest and parallel.weights == "auto":
+            plan = estimate(job, parallel, machine, placement, room=max(0, spare(plan)))
         reasons.append(f"{placement} needs {(max(plan.peaks(job)) + _SLACK) / GB:.1f} GB")
         if spare(plan) >= 0:
-            break
+            plans.append(plan)
+            if placement == "replicate":  # nothing is faster
+                break
+    plan = min(plans, key=seconds, default=plan)
     reason = f"{', '.join(reasons)}, and a rank has {min(machine.budgets) / GB:.1f} GB"
+    if len(plans) > 1:
+        reason += "; " + ", ".join(f"{other.placement} should take {seconds(other):.1f} s" for other in plans)
     if spare(plan) < 0:
         reason += ", so it may run out of memory"
     return replace(plan, reason=reason, loras_resident=spare(plan) >= job.lora_bytes)

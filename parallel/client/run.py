@@ -5,10 +5,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+from ..common.layout import Layout
 from ..common.messages import Call, Memory, Reply
 from ..common.report import Report
 from ..common.specs import Parallel
 from ..common.watcher import Watcher
+from ..common.work import Work
 from .engine import Engine
 from .planner import Plan
 from .startup import Pool
@@ -33,6 +35,8 @@ class Run:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
+        if self.engine.progress.phase != phase:
+            self.engine.advance(phase)
         start = time.perf_counter()
         yield
         self.report.add(phase, time.perf_counter() - start)
@@ -44,3 +48,10 @@ class PlannedRun(Run):
 
     plan: Plan
     budgets: tuple[float, ...]  # bytes that each rank may use
+
+    def learn(self, layout: Layout, work: Work, seconds: float, busy: float) -> None:
+        """Hears how long a step took, and how much of that the busiest host did not spend waiting."""
+        if self.parallel.compile or self.parallel.step_cache:  # their steps are too unlike
+            return
+        on_cards = self.pool.ranks[0].device != "cpu"  # where a host also waits for its own card
+        self.engine.timings.learn(*self.plan.costs.timed(layout, work, seconds, seconds if on_cards else busy))

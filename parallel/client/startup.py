@@ -114,7 +114,8 @@ def _connect(supervisor: Supervisor, ranks: list[About], transport: Transport, w
     measured = supervisor.call(Connect(venue, hosts, transport.backend, transport.environment), watcher)
     flops = _even_out(ranks, [speeds.flops for speeds in measured])
     near, far = _slowest([speeds.near for speeds in measured]), _slowest([speeds.far for speeds in measured])
-    return Hardware(flops, hosts, near, far)
+    name = f"{', '.join(rank.name for rank in ranks)} on {transport.name}"
+    return Hardware(flops, hosts, near, far, min(speeds.upload for speeds in measured), name)
 
 
 def _even_out(ranks: list[About], flops: list[float]) -> tuple[float, ...]:

@@ -1,15 +1,28 @@
-"""Checks the installed packages against requirements.txt, without importing any of them."""
+"""Checks the installed packages that a route needs, without importing any of them.
 
+requirements.txt leaves the versions of diffusers and transformers open, so that installing replaces none that another
+pack has chosen, and leaves torch out.
+"""
+
+import logging
 import re
 import subprocess
 import sys
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 from .errors import InputError
 
-_TORCH = "torch>=2.8"  # not in requirements.txt, so that installing never replaces the user's build
+log = logging.getLogger(__name__)
+
+DROP_IN = ("torch>=2.8", "safetensors>=0.6", "cloudpickle>=3.0", "psutil>=5.9")
+GGUF = ("gguf>=0.17", "diffusers>=0.43")
+PIPELINE = (
+    *DROP_IN,
+    *("diffusers>=0.43", "transformers>=5.0", "accelerate>=1.10", "einops>=0.8", "ftfy>=6.0"),
+    *("av>=16", "sentencepiece>=0.2", "tqdm>=4.60"),
+)
+_NEWEST_TESTED = {"diffusers": "0.43", "transformers": "5"}
 
 
 def _numbers(text: str) -> tuple[int, ...]:
@@ -17,19 +30,28 @@ def _numbers(text: str) -> tuple[int, ...]:
 
 
 @cache
-def check_dependencies() -> None:
+def _installed(name: str) -> str:
+    try:
+        return version(name)
+    except PackageNotFoundError:
+        return ""
+
+
+def check_dependencies(requirements: tuple[str, ...] = PIPELINE) -> None:
     """Raises one line that has the command to run."""
     found, wrong = [], []
-    for line in [_TORCH, *(Path(__file__).parents[2] / "requirements.txt").read_text().split()]:
-        name, _, bounds = line.partition(">=")
-        low, _, high = bounds.partition(",<")
-        try:
-            installed = version(name)
-        except PackageNotFoundError:
-            installed = ""
-        if not _numbers(low) <= _numbers(installed) < _numbers(high or "9999"):
-            found.append(f"{name} is {installed or 'missing'}")
+    for line in requirements:
+        name, _, lowest = line.partition(">=")
+        if _numbers(_installed(name)) < _numbers(lowest):
+            found.append(f"{name} is {_installed(name) or 'missing'}")
             wrong.append(f'"{line}"')
     if wrong:
         python = subprocess.list2cmdline([sys.executable])
         raise InputError(f"Lockstep cannot run: {', '.join(found)}. Run: {python} -m pip install {' '.join(wrong)}")
+
+
+def warn_of_untested_versions() -> None:
+    """For the pipeline route."""
+    for name, tested in _NEWEST_TESTED.items():
+        if _numbers(_installed(name))[: len(_numbers(tested))] > _numbers(tested):
+            log.warning("%s is %s, and Lockstep was tested with %s. Check the result.", name, _installed(name), tested)

@@ -1,7 +1,7 @@
-"""The arithmetic of cfg × ring × ulysses, uneven splits and bytes on the wire. No torch.
+"""The arithmetic of batch × cfg × ring × ulysses, uneven splits and bytes on the wire. No torch.
 
-Ranks are ordered (ring, cfg, ulysses), the last fastest. Folding CFG ranks into Ulysses therefore leaves every ring
-group as it was, and each group lists its ranks in ascending order, as torch's process groups do.
+Ranks are ordered (batch, ring, cfg, ulysses), the last fastest. Folding CFG ranks into Ulysses therefore leaves every
+ring group as it was, and each group lists its ranks in ascending order, as torch's process groups do.
 """
 
 import math
@@ -13,7 +13,7 @@ from itertools import accumulate, product
 from .errors import InputError
 from .specs import MAX_BRANCHES, Parallel
 
-_AXES = ("ring", "cfg", "ulysses")
+_AXES = ("batch", "ring", "cfg", "ulysses")
 
 
 def split(total: int, shares: Sequence[float]) -> list[int]:
@@ -38,19 +38,35 @@ class Layout:
     ulysses: int = 1
     shares: tuple[float, ...] = ()  # each rank's relative speed; equal if empty
     chunks: int = 1  # groups of heads whose exchanges overlap each other's attention
+    batch: int = 1  # parts of the batch, which exchange nothing
+    gather: bool = False  # whether keys are gathered along `ring` and queries along `ulysses`, in place of those two
+    narrow: bool = False  # whether attention's exchanges are rounded to 8 bits
+    share_context: bool = False  # whether ranks divide the work on a prompt that stays whole, and exchange the results
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ranks", tuple(self.ranks))
         object.__setattr__(self, "shares", tuple(self.shares) or (1.0,) * len(self.ranks))
-        if self.cfg * self.ring * self.ulysses != len(self.ranks):
+        if self.batch * self.cfg * self.ring * self.ulysses != len(self.ranks):
             raise ValueError(f"{self} does not cover {len(self.ranks)} ranks")
 
     def __str__(self) -> str:
-        return f"cfg {self.cfg} × ring {self.ring} × ulysses {self.ulysses}"
+        batch = f"batch {self.batch} × " if self.batch > 1 else ""
+        keys, queries = ("keys", "queries") if self.gather else ("ring", "ulysses")
+        wire = ", 8-bit wire" if self.narrow and self.ring * self.ulysses > 1 else ""
+        return f"{batch}cfg {self.cfg} × {keys} {self.ring} × {queries} {self.ulysses}{wire}"
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""
-        return list(_groups(self.ranks, (self.ring, self.cfg, self.ulysses), axes))
+        return list(_groups(self.ranks, (self.batch, self.ring, self.cfg, self.ulysses), axes))
+
+    def part_of(self, rank: int) -> int:
+        """Which part of the batch a rank works on."""
+        return self.ranks.index(rank) * self.batch // len(self.ranks)
+
+    def items(self, part: int, total: int) -> slice:
+        """Those in one part of a batch of `total`."""
+        sizes = split(total, [1] * self.batch)
+        return slice(sum(sizes[:part]), sum(sizes[: part + 1]))
 
     def shares_of(self, ranks: Sequence[int]) -> list[float]:
         return [self.shares[self.ranks.index(rank)] for rank in ranks]
@@ -70,7 +86,8 @@ class Layout:
 
     def attention_bytes(self, size: float) -> float:
         """What a rank sends for one attention, where `size` is batch × tokens × hidden in bytes."""
-        return (4 * (self.ulysses - 1) / self.ulysses + 2 * (self.ring - 1)) * size / (self.ring * self.ulysses)
+        across = (2 if self.gather else 4 / self.ulysses) * (self.ulysses - 1)
+        return (across + 2 * (self.ring - 1)) * size / (self.ring * self.ulysses)
 
 
 @lru_cache(maxsize=1024)
@@ -85,7 +102,7 @@ def _groups(ranks: tuple[int, ...], sizes: tuple[int, ...], axes: tuple[str, ...
 def degrees(parallel: Parallel, count: int, branches: int) -> Iterator[tuple[int, int, int]]:
     """Each (cfg, ring, ulysses) over `count` ranks that the config allows, for steps of up to `branches` branches."""
     fixed = bool(parallel.ulysses and parallel.ring)
-    for cfg, ring in product(range(1, MAX_BRANCHES + 1), range(1, count + 1)):
+    for cfg, ring in product(range(1, max(MAX_BRANCHES, branches) + 1), range(1, count + 1)):
         ulysses, left = divmod(count, cfg * ring)
         if left or parallel.ring not in (0, ring) or parallel.ulysses not in (0, ulysses):
             continue

@@ -215,6 +215,7 @@ class Speeds:
     flops: float
     near: Link  # inside its machine
     far: Link  # across all machines
+    upload: float  # bytes a second from RAM to its device
 
 
 @dataclass(frozen=True)
@@ -407,7 +408,7 @@ class RunStage(Call[StageDone]):
 
 @dataclass(frozen=True)
 class Finish(Call[list["Tensor"]]):
-    """To one rank that sampled, after the last stage. The reply is the latents as the VAE takes them."""
+    """To one rank of each part of the batch, after the last stage. The reply is its latents as the VAE takes them."""
 
     phase = Phase.DECODE
 
@@ -442,6 +443,13 @@ class Decode(Call[Decoded]):
 
 # A sampler's run on the drop-in route, in this order. A reply's `trouble` says why the model must run in ComfyUI's own
 # process instead. It completes "because", and is empty if there is none.
+
+
+@dataclass(frozen=True)
+class ImportComfyUI(Call[str]):
+    """To every rank, if the pool is started ahead of a job. The reply is the trouble."""
+
+    phase = Phase.START
 
 
 @dataclass(frozen=True)
@@ -525,7 +533,7 @@ class Forward(Call[Forwarded]):
     """To every rank, whenever the sampler calls the model. Uses collectives."""
 
     layout: Layout
-    branches: list[Branch]
+    branches: list[Branch]  # each once for every part of its batch
     keep: dict[str, "Tensor"]  # conditioning that later calls refer to by its key
     drop: list[str]
     switches: dict[str, bool]  # of torch.backends
@@ -534,3 +542,38 @@ class Forward(Call[Forwarded]):
     @property
     def phase(self) -> Phase:
         return Phase.COMPILE if self.compiling else Phase.SAMPLE
+
+
+# A VAE on the drop-in route
+
+
+@dataclass(frozen=True)
+class VaeSpec:
+    """Part of `RunTiles`. The first five fields are as in `OpenModel`."""
+
+    key: str
+    name: str
+    recipe: Parcel
+    structure: str
+    samples: dict[str, list[float]]
+    working: float  # bytes that a tile needs beside the weights
+    switches: dict[str, bool]
+
+
+@dataclass(frozen=True)
+class TilesDone:
+    """A rank's reply to `RunTiles`."""
+
+    trouble: str = ""
+    outputs: dict[int, "Tensor"] = field(default_factory=dict)  # by the tile's place in the call
+
+
+@dataclass(frozen=True)
+class RunTiles(Call[TilesDone]):
+    """To every rank: load the VAE unless it is held, and run one of its model's methods on this rank's tiles."""
+
+    phase = Phase.DECODE
+    vae: VaeSpec
+    method: str
+    tiles: list["Tensor"]
+    owners: list[int]  # the rank for each tile

@@ -1,7 +1,9 @@
 """What a job gives back: its result, and a report of how it ran."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from .layout import Layout
@@ -24,6 +26,7 @@ class StageReport:
     gathers: int = 0  # on the first rank, for operations that the split tensor has no rule for
     shortcuts: int = 0  # blocks that the first rank ran on plain tensors of its tokens
     busy_seconds: float = 0.0  # of the busiest rank's host in each call, without its waits for the others
+    step_seconds: float = 0.0  # on the pipeline route
     busiest_share: float = 0.0  # the most that a rank did of its branches' linear layers, in the last call
 
     def count(self, ranks: Sequence[Counts]) -> None:
@@ -49,9 +52,18 @@ class Report:
     stages: list[StageReport] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, in order
     notes: list[str] = field(default_factory=list)
+    kind: str = "sampler"  # or vae; or start, for starting the pool ahead of a job
+    outcome: str = "running"  # then done, cancelled or failed
+    began: float = field(default_factory=time.time)
+    total: float = 0.0  # seconds, once it has ended
+    choices: list[str] = field(default_factory=list)  # while measuring, the layouts that the job allows, best first
+    tiles: list[int] = field(default_factory=list)  # of a VAE on the drop-in route, by rank
 
     def add(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
+
+    def count_tiles(self, more: Sequence[int]) -> None:
+        self.tiles = [sum(counts) for counts in zip_longest(self.tiles, more, fillvalue=0)]
 
     def __str__(self) -> str:
         lines = [f"{self.model}, weights: {self.placement}"]

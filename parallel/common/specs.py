@@ -33,7 +33,7 @@ DECODE = ("auto", "whole", "tiled")
 TRANSPORTS = ("auto", "nccl", "shared", "gloo")
 WIRES = ("exact", "8-bit")
 DTYPES = ("auto", "bf16", "fp16", "fp32")
-QUANTIZE = ("none", "fp8", "nf4")
+QUANTIZE = ("none", "fp8", "nf4", "int8")
 # Which transformers of a folder a LoRA applies to; Wan 2.2 has two.
 APPLY_TO = {"all": ("transformer", "transformer_2"), "high_noise": ("transformer",), "low_noise": ("transformer_2",)}
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
-_SCALARS = (bool, int, float, str, type(None))
+SCALARS = (bool, int, float, str, type(None))
 _TORCH_OWN = frozenset(vars(nn.Module()))
 _SAMPLE = 8  # values of each weight, about
 
@@ -37,7 +37,7 @@ def structure(model: nn.Module) -> str:
 def attributes(module: nn.Module) -> dict[str, str]:
     """A module's own attributes: the plain values as text, and an empty text for any other."""
     own = {name: value for name, value in vars(module).items() if name not in _TORCH_OWN}
-    return {name: repr(value) if type(value) in _SCALARS else "" for name, value in own.items()}
+    return {name: repr(value) if type(value) in SCALARS else "" for name, value in own.items()}
 
 
 def settings(model: nn.Module) -> dict[str, dict[str, str]]:

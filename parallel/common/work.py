@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from .specs import Lora
 
-PLACEMENTS = ("replicate", "shard", "offload")  # where weights can live, the fastest first
+PLACEMENTS = ("replicate", "shard", "offload")  # where weights can live
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,7 @@ class Shape:
     activations: float  # values alive for one token at a block's peak, in units of width
     whole: float = 0.0  # values that every rank holds for every token, in units of width
     beside: float = 0.0  # those of `matrices` that run during the exchange
+    context: int = 0  # tokens of a prompt that stays whole, whose keys and values each block works out
 
     @property
     def width(self) -> int:

@@ -1,4 +1,4 @@
-"""Attention over tokens that are spread across ranks: Ulysses, ring, both, and whole queries against sharded keys.
+"""Attention over tokens that are spread across ranks: Ulysses, ring, gathering, and whole queries on sharded keys.
 
 Inputs are [batch, heads, tokens, width] and hold this rank's tokens; outputs are [batch, tokens, heads, width].
 `sizes` are the token counts of all shards, and `bias` covers all keys in shard order. A rank may have no tokens or
@@ -15,8 +15,10 @@ import torch
 from torch import Tensor
 
 from ..common.layout import split
-from .exchange import Team
+from .exchange import Group, Team
 from .kernels import Kernel
+from .links import Arrival
+from .wire import narrow_exchange
 
 _NO_SUMS = torch.empty(0)
 # A flow yields after it starts an exchange and before it waits for one. All ranks yield at the same places.
@@ -53,15 +55,18 @@ class Attention:
         """This rank's queries against every rank's keys. `meanwhile` runs once the first exchanges have started."""
         batch, heads, tokens, width = q.shape
         team = self.team
-        groups = _head_groups(heads, tuple(team.shares), team.ulysses.size, team.layout.chunks)
+        members = 1 if team.layout.gather else team.ulysses.size  # among whom a group's heads are divided
+        groups = _head_groups(heads, tuple(team.shares), members, team.layout.chunks)
         out = q.new_empty(batch, tokens, heads, width)
         # Each part is [tokens, batch, heads, width], which is the order in which it travels.
         counts = [count for group in groups for count in group]
         parts = [x.permute(2, 0, 1, 3).split_with_sizes(counts, 2) for x in (q, k, v)]
         parts.append(out.transpose(0, 1).split_with_sizes(counts, 2))
         heads_of = [_Heads(*part) for part in zip(*parts, strict=True)]
-        members = team.ulysses.size
-        flows = [self._ulysses(heads_of[first : first + members]) for first in range(0, len(heads_of), members)]
+        if team.layout.gather:
+            flows = [self._gathering(part) for part in heads_of]
+        else:
+            flows = [self._ulysses(heads_of[first : first + members]) for first in range(0, len(heads_of), members)]
         for flow in flows:
             next(flow, None)
         meanwhile()
@@ -71,11 +76,44 @@ class Attention:
 
     def whole_queries(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """Queries that every rank has, against every rank's keys. Only the partial results travel."""
-        start = sum(self.sizes[: self.team.context.index])
-        out, sums = self._local(q, k, v, start, lse=True)
-        parts = self.team.context.gather(torch.cat([out.float(), sums[..., None]], -1)[None])
-        merged = (parts[..., :-1] * parts[..., -1:].softmax(0)).sum(0)
-        return merged.to(q.dtype).transpose(1, 2).contiguous()
+        partial = self._partial(q, k, v, [self.team.context.index])
+        return _merged(self.team.context.gather(partial[None])).to(q.dtype).transpose(1, 2).contiguous()
+
+    def _gathering(self, heads: _Heads) -> Generator[None, None, None]:
+        """The ranks form a grid. Each attends from the queries of its row to the keys of its column.
+
+        With a single column that is all keys. Otherwise the row then merges its partial results.
+        """
+        row, column, token_shape = self.team.ulysses, self.team.ring, heads.q.shape[1:]
+        in_row = self.sizes[column.index * row.size :][: row.size]
+        shards = range(row.index, len(self.sizes), row.size)  # of the column
+        keys = self._gather(column, torch.stack((heads.k, heads.v), 1), [self.sizes[shard] for shard in shards])
+        queries = self._gather(row, heads.q, in_row)
+        yield
+        q, (k, v) = queries().permute(1, 2, 0, 3), keys().permute(1, 2, 3, 0, 4)
+        if row.size == 1:
+            heads.out.copy_(self._local(q, k, v, shards, lse=False)[0].permute(2, 0, 1, 3))
+            return
+        partial = self._partial(q, k, v, shards).permute(2, 0, 1, 3)
+        values, mine = partial.shape[1:].numel(), in_row[row.index]
+        arrival = row.exchange(partial.flatten(), [size * values for size in in_row], [mine * values] * row.size)
+        del q, k, v, partial, keys, queries
+        yield
+        heads.out.copy_(_merged(arrival().view(row.size, mine, *token_shape[:-1], token_shape[-1] + 1)))
+
+    def _gather(self, group: Group, mine: Tensor, sizes: Sequence[int]) -> Arrival:
+        """Starts joining the members' tensors along their first dimension."""
+        if group.size == 1:
+            return lambda: mine
+        shape, lengths = mine.shape[1:], [size * mine.shape[1:].numel() for size in sizes]
+        to_all = mine.flatten().expand(group.size, -1)
+        arrival = self._exchange(group, to_all, [mine.numel()] * group.size, lengths, shape[-1])
+        return lambda: arrival().view(sum(sizes), *shape)
+
+    def _exchange(self, group: Group, source: Tensor, send: list[int], receive: list[int], width: int) -> Arrival:
+        if self.team.layout.narrow:
+            return narrow_exchange(group, source, send, receive, width)
+        return group.exchange(source, send, receive)
 
     def _ulysses(self, heads: Sequence[_Heads]) -> Generator[None, None, None]:
         """Fills the outputs of one group of heads, of which Ulysses member i computes `heads[i]`."""
@@ -86,19 +124,19 @@ class Attention:
             mine.out.copy_(result.permute(2, 0, 1, 3))
             return
         members = self.sizes[self.team.ring.index * group.size :][: group.size]
-        token_shape = mine.q.shape[1:]
+        token_shape, width = mine.q.shape[1:], mine.q.shape[-1]
         by_member = [part.q.numel() for part in heads]
         by_tokens = [size * token_shape.numel() for size in members]
 
         packed = mine.q.new_empty(3 * sum(by_member))
         for message, part in zip(packed.split_with_sizes([3 * n for n in by_member]), heads, strict=True):
             torch.stack((part.q, part.k, part.v), 1, out=message.view(part.q.shape[0], 3, *part.q.shape[1:]))
-        arrival = group.exchange(packed, [3 * n for n in by_member], [3 * n for n in by_tokens])
+        arrival = self._exchange(group, packed, [3 * n for n in by_member], [3 * n for n in by_tokens], width)
         del packed, message
         yield
         qkv = arrival().view(sum(members), 3, *token_shape).permute(1, 2, 3, 0, 4)
         result = yield from self._ring(*qkv.unbind())
-        arrival = group.exchange(result.permute(2, 0, 1, 3).contiguous().view(-1), by_tokens, by_member)
+        arrival = self._exchange(group, result.permute(2, 0, 1, 3).flatten(), by_tokens, by_member, width)
         del qkv, result
         yield
         for message, part in zip(arrival().split_with_sizes(by_member), heads, strict=True):
@@ -108,7 +146,7 @@ class Attention:
         """Attention of q against each ring member's keys in turn, the next block travelling meanwhile."""
         ring, members = self.team.ring, self.team.ulysses.size
         if ring.size == 1:
-            return self._local(q, k, v, 0, lse=False)[0]
+            return self._local(q, k, v, range(members), lse=False)[0]
         batch, heads, _, width = q.shape
         blocks = [sum(self.sizes[i * members :][:members]) for i in range(ring.size)]
         block = torch.stack([k, v])
@@ -118,9 +156,10 @@ class Attention:
                 shape = (2, batch, heads, blocks[source - 1], width)
                 send, receive = [0] * ring.size, [0] * ring.size
                 send[(ring.index + 1) % ring.size], receive[ring.index - 1] = block.numel(), math.prod(shape)
-                arrival = ring.exchange(block.flatten(), send, receive)
+                arrival = self._exchange(ring, block.flatten(), send, receive, width)
                 yield
-            part, part_sums = self._local(q, block[0], block[1], sum(blocks[:source]), lse=True)
+            shards = range(source * members, (source + 1) * members)
+            part, part_sums = self._local(q, block[0], block[1], shards, lse=True)
             if hop == 0:
                 out, sums = part.float(), part_sums
             else:
@@ -131,9 +170,23 @@ class Attention:
                 block = arrival().view(shape)
         return out.to(q.dtype)
 
-    def _local(self, q: Tensor, k: Tensor, v: Tensor, start: int, lse: bool) -> tuple[Tensor, Tensor]:
+    def _partial(self, q: Tensor, k: Tensor, v: Tensor, shards: Sequence[int]) -> Tensor:
+        """The output in fp32, with its log-sum-exp as one more value of each vector."""
+        out, sums = self._local(q, k, v, shards, lse=True)
+        return torch.cat([out.float(), sums[..., None]], -1)
+
+    def _local(self, q: Tensor, k: Tensor, v: Tensor, shards: Sequence[int], lse: bool) -> tuple[Tensor, Tensor]:
+        """The keys are those of `shards`."""
         if not q.numel() or not k.numel():  # the kernels crash on these
             return torch.zeros_like(q), q.new_full(q.shape[:3], -1e30, dtype=torch.float32)
-        bias = None if self.bias is None else self.bias[..., start : start + k.shape[2]].contiguous()
+        bias = self.bias
+        if bias is not None:
+            by_shard = bias.split(list(self.sizes), -1)
+            bias = torch.cat([by_shard[shard] for shard in shards], -1)
         out, sums = self.kernel(q, k, v, bias, self.scale, lse)
         return out, _NO_SUMS if sums is None else sums
+
+
+def _merged(partials: Tensor) -> Tensor:
+    """From results of `_partial` for different keys, along the first dimension."""
+    return (partials[..., :-1] * partials[..., -1:].softmax(0)).sum(0)

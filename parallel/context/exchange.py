@@ -95,6 +95,7 @@ class Team:
     ring: Group
     cfg: Group
     host: Group  # all of the layout's ranks, for flags that stay on the host
+    part: int = 0  # of the batch
 
     def my_branches(self, count: int) -> list[int]:
         """A group that is one short repeats the last, for sharded weights need all ranks in every forward."""
@@ -127,4 +128,5 @@ class Groups:
         host = self.mine([layout.ranks], on_host=True)
         if self.rank not in layout.ranks:
             return None
-        return Team(layout, layout.shares_of(contexts[cfg.index]), context, ulysses, ring, cfg, host)
+        shares = layout.shares_of(next(ranks for ranks in contexts if self.rank in ranks))
+        return Team(layout, shares, context, ulysses, ring, cfg, host, layout.part_of(self.rank))

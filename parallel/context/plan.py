@@ -51,4 +51,14 @@ class Beside:
     activation: str
 
 
-Plan = tuple[Cut | Gather | Attend | Beside, ...]
+@dataclass(frozen=True)
+class Share:
+    """A linear layer that every rank would run on the same whole prompt.
+
+    Where the layout says `share_context`, each runs it on a part, and they exchange the results.
+    """
+
+    module: str
+
+
+Plan = tuple[Cut | Gather | Attend | Beside | Share, ...]

@@ -17,10 +17,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from ..common.layout import split_tokens
 from ..common.loose import Function, Keywords, Positionals
 from .exchange import Team
 from .kernels import Kernel, sdpa
-from .plan import Attend, Beside, Cut, Gather, Plan
+from .plan import Attend, Beside, Cut, Gather, Plan, Share
 from .streams import Streams
 
 Parameters = ParamSpec("Parameters")
@@ -57,6 +58,8 @@ class Sharding:
                     module.forward = self._intercepted(module.forward, number, rule.unless)
                 elif isinstance(rule, Beside):
                     _put_off(module.get_submodule(rule.linear), module.get_submodule(rule.activation))
+                elif isinstance(rule, Share):
+                    _share(module)
                 elif isinstance(rule, Gather):
                     module.register_forward_hook(partial(_gather, rule))
                 elif isinstance(rule.what, int):
@@ -159,6 +162,27 @@ def _put_off(linear: nn.Module, activation: nn.Module) -> None:
 
     linear.register_forward_pre_hook(skip)
     activation.register_forward_hook(promise)
+
+
+def _share(linear: nn.Module) -> None:
+    given: list[tuple[Team, list[int]]] = []
+
+    def cut(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
+        streams = None if torch.compiler.is_compiling() else _streams.get()
+        if streams is None or not streams.team.layout.share_context or args[0].shape[1] < streams.team.context.size:
+            return None
+        sizes = split_tokens(args[0].shape[1], streams.team.shares)
+        given.append((streams.team, sizes))
+        return (args[0].split(sizes, 1)[streams.team.context.index],)
+
+    def gather(module: nn.Module, args: tuple[Tensor], out: Tensor) -> Tensor:
+        if torch.compiler.is_compiling() or not given:
+            return out
+        team, sizes = given.pop()
+        return team.context.gather(out, 1, sizes)
+
+    linear.register_forward_pre_hook(cut)
+    linear.register_forward_hook(gather)
 
 
 def _cut_argument(

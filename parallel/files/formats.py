@@ -1,6 +1,6 @@
 """Quantised weights as plain tensors plus scales.
 
-Activations are never quantised, so a file's input scales are not needed.
+Where activations are quantised, each token gets a scale of its own, so a file's input scales are not needed.
 """
 
 import math
@@ -61,13 +61,14 @@ def _bitsandbytes() -> ModuleType:
 
 
 def quantize(weight: Tensor, method: str) -> Stored:
-    """`fp8` has a scale for each row."""
+    """`fp8` and `int8` have a scale for each row."""
     shape = tuple(weight.shape)
     if method == "nf4":
         data, state = _bitsandbytes().quantize_4bit(weight, blocksize=_NF4_BLOCK, quant_type="nf4")
         return Stored("nf4", shape, {"data": data, "scale": state.absmax})
-    scale = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / 448
-    return Stored("plain", shape, {"data": (weight / scale).to(torch.float8_e4m3fn), "scale": scale})
+    scale = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / (127 if method == "int8" else 448)
+    data = (weight / scale).round().to(torch.int8) if method == "int8" else (weight / scale).to(torch.float8_e4m3fn)
+    return Stored("plain", shape, {"data": data, "scale": scale})
 
 
 def quantized_bytes(shape: Sequence[int], method: str) -> int:

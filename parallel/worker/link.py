@@ -96,6 +96,14 @@ def measure_flops(device: torch.device) -> float:
     return 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device, 9)
 
 
+def measure_upload(device: torch.device) -> float:
+    """From RAM that is not pinned, as a mapped file is not."""
+    if device.type != "cuda":
+        return 1e15
+    weights = torch.ones(16 * _PROBE_BYTES, dtype=torch.uint8)
+    return weights.nbytes / _best_seconds(lambda: weights.to(device), device, 5)
+
+
 def check_link(group: Group, device: torch.device) -> Link:
     """Raises if any value arrives changed."""
     if group.size == 1:

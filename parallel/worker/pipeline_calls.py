@@ -54,6 +54,7 @@ class _Job:
     stages: list[Stage]
     latents: Latents
     tiles: Tiles = field(default_factory=dict)  # this rank's own
+    items: slice = field(default_factory=lambda: slice(None))  # those of the batch whose latents are right here
 
 
 class PipelineCalls:
@@ -167,7 +168,8 @@ class PipelineCalls:
             self.residents.make_room(self.residents.working)
         with self.residents.also_bound(call.model, call.loras, watch), watch.phase("steps"):
             job.latents = run_stage(denoiser, stage, job.latents, team, caches, rank.connection.cancelled, on_step)
-        _check_finite(job.latents, f"sampling in {call.model.dtype}")
+        job.items = call.layout.items(team.part, len(job.latents[0]))
+        _check_finite([stream[job.items] for stream in job.latents], f"sampling in {call.model.dtype}")
         counts = rank.counts(forwards=turns * len(stage.steps), tokens=denoiser.tokens)
         return StageDone(counts, watch.seconds(), skipped=sum(cache.skipped for cache in caches.values()))
 
@@ -191,7 +193,8 @@ class PipelineCalls:
         threading.Thread(target=send, daemon=True).start()
 
     def finish(self, call: Finish) -> Latents:
-        return self.job.family.finish(self.job.parts, self.job.latents)
+        job = self.job
+        return job.family.finish(job.parts, [stream[job.items] for stream in job.latents])
 
     def decode_tiles(self, call: DecodeTiles) -> Tiles:
         rank, job = self.rank, self.job

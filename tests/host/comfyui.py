@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
 sys.path.insert(0, os.environ.get("COMFYUI_DIR") or str(Path.home() / "comfy" / "ComfyUI"))
 sys.path.append(str(ROOT / "tests"))
+os.environ.setdefault("LOCKSTEP_TIMINGS", "off")
 
 
 def _start():

@@ -16,12 +16,13 @@ import comfyui  # noqa: F401
 
 # isort: split
 import torch
-from scenarios import families, faults, files, machines, patches, samplers
+from scenarios import apart, families, faults, files, machines, patches, samplers, tiles
 
 # By rank count, so that each pool starts once.
 SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS
 SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
-SCENARIOS |= samplers.SCENARIOS | files.SCENARIOS | faults.SCENARIOS | machines.SCENARIOS
+SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS
+SCENARIOS |= files.SCENARIOS | faults.SCENARIOS | machines.SCENARIOS
 
 if __name__ == "__main__":
     results, (output, *pattern) = {}, sys.argv[1:]

@@ -128,6 +128,42 @@ def test_the_layout_follows_the_number_of_conditions(results):
     assert results("layouts") == [["cfg 2 × ring 1 × ulysses 1", [3, 3]], ["cfg 1 × ring 1 × ulysses 2", [3, 3]]]
 
 
+def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
+    for name, found in results.all("apart", 13).items():
+        assert found["difference"] < 1e-4, name
+        assert found["notes"] == [] != found["layouts"], name
+        assert found["exchanges"] == 0, name
+
+
+def test_what_cannot_go_apart_has_its_tokens_split(results):
+    for name, found in results.all("split", 3).items():
+        assert found["difference"] < 1e-4, name
+        assert found["layouts"][-1] == "cfg 1 × ring 1 × ulysses 2", name
+    assert results("split odd window")["layouts"][0] == "cfg 2 × ring 1 × ulysses 1"
+
+
+def test_gathering_keys_is_exact_and_the_8_bit_wire_is_close(results):
+    for name, found in results.all("keys", 3).items():
+        assert found["difference"] < 1e-4, name
+        assert found["layouts"] == ["cfg 1 × keys 2 × queries 1"], name
+    assert 1e-4 < results("narrow")["difference"] < 0.1
+
+
+def test_a_vaes_tiles_run_on_both_ranks_and_give_stocks_tiled_result(results):
+    for name, found in results.all("tiles", 5).items():
+        assert found["difference"] < 1e-5 < 0.01 < found["spread"], name
+        assert min(found["tiles"]) > 0, name
+        assert found["notes"] == [], name
+
+
+def test_a_vae_without_tiles_to_share_runs_as_stock(results):
+    for name, found in results.all("untiled", 2).items():
+        assert (found["difference"], found["tiles"]) == (0, []), name
+    for name, found in results.all("unshared", 2).items():
+        assert found["difference"] == 0, name
+        assert "on one GPU, because" in found["notes"][0], name
+
+
 def test_the_step_cache_skips_only_below_its_threshold(results):
     (exact, none), (lossy, most) = results("step cache").values()
     assert exact < 1e-4 < lossy < 0.5

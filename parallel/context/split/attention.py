@@ -1,7 +1,7 @@
 """Attention on split tensors: chooses what to exchange, and calls the given kernel on plain tensors.
 
 q, k and v are [batch, heads, tokens, width], and any of them may be whole. Self-attention without a mask uses the
-layout's Ulysses and ring. All else keeps its own queries and gathers the keys, which suits any mask, grouped
+layout's own scheme. All else keeps its own queries and gathers the keys, which suits any mask, grouped
 keys and short contexts.
 """
 
@@ -39,6 +39,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
         return _alone(q, k.local, v.local, None, kernels)
     if _by_tokens(q):
         return _own_queries(q, k, v, mask, kernels)
+    if mask is None and kernels.merging and _by_tokens(k) and _by_tokens(v) and _are_few(q, k, v):
+        return _few_queries(q, k, v, kernels.merging, kernels)
     if _by_tokens(k) and q.shape[_TOKENS] >= len(scope.seat.shares):
         return _own_queries(cut(gathered(q), _TOKENS, _TOKENS + 1, scope), k, v, mask, kernels)
     return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
@@ -49,14 +51,22 @@ def _own_queries(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: K
     if mask is None and alike and _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows:
         if q.form.rows == k.form.rows:
             return _self_attention(q, k, v, kernels)
-        if kernels.merging and _FEW_QUERIES * q.shape[_TOKENS] < k.shape[_TOKENS]:
-            attention = _attention(q.scope.team, kernels.merging, k, kernels)
-            return attention.whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
+        if kernels.merging and _are_few(q, k, v):
+            return _few_queries(q, k, v, kernels.merging, kernels)
     if mask is not None and mask.ndim > 1 and mask.shape[-2] == q.shape[_TOKENS]:
         take = q.form.rows.moved(mask.ndim - q.ndim).taker(tuple(mask.shape), mask.ndim)
         assert take is not None  # the mask has a row for each query
         mask = take(mask)
     return _alone(q, *_whole_keys(k, v), mask, kernels)
+
+
+def _are_few(q: Tensor, k: Split, v: Split) -> bool:
+    alike = q.shape[:2] == k.shape[:2] and k.shape == v.shape and k.form.rows == v.form.rows
+    return alike and _FEW_QUERIES * q.shape[_TOKENS] < k.shape[_TOKENS]
+
+
+def _few_queries(q: Tensor, k: Split, v: Split, merging: Kernel, kernels: Kernels) -> Tensor:
+    return _attention(k.scope.team, merging, k, kernels).whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
 
 
 def _by_tokens(x: Tensor) -> TypeGuard[Split]:
@@ -87,8 +97,10 @@ def _alone(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels
 
 def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
     team, rows = q.scope.team, q.form.rows
-    if team.ring.size > 1 and kernels.merging is None:
-        team = replace(team, ulysses=team.context, ring=Group(1, 0, team.ring.traffic))
+    gathers_all_keys = team.layout.gather and team.ulysses.size == 1 and not kernels.ordered
+    if kernels.merging is None and team.ring.size > 1 and not gathers_all_keys:
+        alone = Group(1, 0, team.ring.traffic)
+        team = replace(team, layout=replace(team.layout, gather=False), ulysses=team.context, ring=alone)
 
     def kernel(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float, lse: bool) -> Attended:
         if lse and kernels.merging:

@@ -45,6 +45,12 @@ def _token_count(x: Tensor) -> int:
     return x.shape[start:stop].numel()
 
 
+def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
+    """A short stream of its own width, such as LTX-2's sound, would cost more in exchanges than it does whole."""
+    aside = stream.shape[-1] != first.shape[-1] and _token_count(stream) < _token_count(first) // _SHORT
+    return not aside and _token_count(stream) >= len(scope.seat.shares)
+
+
 def _treats_tokens_alone(layer: nn.Module) -> bool:
     """These would run by their rules too, but a forward has hundreds, and this way takes the host less time."""
     if not type(layer).__module__.startswith(("torch.nn.", "comfy.ops")):
@@ -102,6 +108,7 @@ class Splitter:
         names, widths = self._entry(block)
         positional, keywords = list(args), dict(kwargs)
         copies: list[tuple[Tensor, Split]] = []
+        streams: list[Tensor] = []
         outer_ndim, self._stream_ndim = self._stream_ndim, 0
 
         def enter(x: Any) -> Any:
@@ -113,7 +120,8 @@ class Splitter:
             if x.ndim != self._stream_ndim:
                 return x
             x = settled(x)
-            if self.scope and not isinstance(x, Split) and _token_count(x) >= len(self.scope.seat.shares):
+            streams.append(x)
+            if self.scope and not isinstance(x, Split) and _worth_sharing(x, streams[0], self.scope):
                 copies.append((x, cut(x, *_token_axes(x), self.scope)))
                 x = copies[-1][1]
             self._count_tokens(x)

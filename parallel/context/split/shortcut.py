@@ -17,12 +17,12 @@ import torch
 from torch import Tensor
 
 from ...common.loose import Positionals
+from ...common.survey import SCALARS
 from .attention import Kernels, attend
 from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
 from .witness import Witness
 
 _MAX_KNOWN = 256
-_SCALARS = (bool, int, float, str, type(None))
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
 
 
@@ -104,7 +104,7 @@ def _tensors(value: Any, found: list[Tensor]) -> Hashable:
 def _plain_part(value: Any) -> Hashable:
     if type(value) in (list, tuple):
         return tuple(map(_plain_part, value))
-    return value if type(value) in _SCALARS else id(type(value))
+    return value if type(value) in SCALARS else id(type(value))
 
 
 def _with(value: Any, tensors: Iterator[Tensor]) -> Any:

@@ -4,12 +4,25 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...common.messages import Deliver, Forward, Forwarded, Handler, Opened, OpenModel, PlaceModel
+from ...common.messages import (
+    Deliver,
+    Forward,
+    Forwarded,
+    Handler,
+    ImportComfyUI,
+    Opened,
+    OpenModel,
+    PlaceModel,
+    RunTiles,
+    TilesDone,
+)
 from ..rank import Rank
 from .start import import_comfyui
 
 if TYPE_CHECKING:
+    from .held import Held
     from .models import Models
+    from .vae import HeldVae
 
 
 class DropinCalls:
@@ -18,34 +31,51 @@ class DropinCalls:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
         self._models: Models | None = None
+        self._vae: HeldVae | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(held.nbytes for held in self._models.held) if self._models else 0
+        return sum(held.nbytes for held in self._held)
 
     @property
     def models(self) -> list[str]:
-        return [held.name for held in self._models.held] if self._models else []
+        return [held.name for held in self._held if held.name]
+
+    @property
+    def _held(self) -> "list[Held | HeldVae]":
+        return [*self._models.held, self._vae] if self._models and self._vae else []
 
     def handlers(self) -> list[Handler]:
         return [
+            ImportComfyUI.answered_by(self.import_comfyui),
+            RunTiles.answered_by(self.tiles),
             OpenModel.answered_by(self.open),
             Deliver.answered_by(self.deliver),
             PlaceModel.answered_by(self.place),
             Forward.answered_by(self.forward),
         ]
 
-    def open(self, call: OpenModel) -> Opened:
+    def import_comfyui(self, call: ImportComfyUI) -> str:
         if self._models is None:
             try:
                 with self._rank.importing():
                     import_comfyui(self._rank.device)
                     from .models import Models
+                    from .vae import HeldVae
             except Exception as error:
-                return Opened(f"a worker cannot start ComfyUI ({error}). On another machine, set COMFYUI_DIR")
-            self._models = Models(self._rank, self)
+                return f"a worker cannot start ComfyUI ({error}). On another machine, set COMFYUI_DIR"
+            self._models, self._vae = Models(self._rank, self), HeldVae(self._rank)
+        return ""
+
+    def tiles(self, call: RunTiles) -> TilesDone:
+        trouble = self.import_comfyui(ImportComfyUI())
         with torch.inference_mode():
-            return self._models.open(call)
+            return self._vae.run(call) if self._vae else TilesDone(trouble)
+
+    def open(self, call: OpenModel) -> Opened:
+        trouble = self.import_comfyui(ImportComfyUI())
+        with torch.inference_mode():
+            return self._models.open(call) if self._models else Opened(trouble)
 
     @torch.inference_mode()
     def deliver(self, call: Deliver) -> str:
@@ -66,12 +96,15 @@ class DropinCalls:
 
     @torch.inference_mode()
     def free(self, size: float) -> None:
-        if self._models:
+        if self._models and self._vae:
+            size -= self._vae.nbytes
+            self._vae.free()
             self._models.free(size)
 
     @torch.inference_mode()
     def unload(self) -> None:
-        if self._models:
+        if self._models and self._vae:
+            self._vae.unload()
             self._models.unload()
 
     def _opened(self) -> "Models":

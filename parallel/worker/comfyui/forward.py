@@ -77,7 +77,8 @@ class Runner:
         with ExitStack() as stack:
             stack.enter_context(edited(call.edits))
             stack.enter_context(self._running(company, cache, call.compile_options))
-            tally = stack.enter_context(self._splitter.running(scope if splitting else None, _setting(call)))
+            splits = self._splitter.running(scope, _setting(call)) if splitting else self._splitter.running(None)
+            tally = stack.enter_context(splits)
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             before = self._state(patches, watch_layers)

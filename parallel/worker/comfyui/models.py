@@ -163,7 +163,8 @@ class Models:
         outcomes: dict[int, Outcome] = {}
         skipped = 0
         try:
-            for number in company.team.my_branches(len(call.branches)):
+            for turn in company.team.my_branches(len(call.branches) // call.layout.batch):
+                number = turn * call.layout.batch + company.team.part
                 cache = self._cache(call, call.branches[number])
                 with switched(call.switches):
                     outcomes[number] = self._branch(call.branches[number], company, cache)
@@ -228,8 +229,8 @@ class Models:
             wanted = self._run.used | {held.patches_key for held in self.held}
             self._delivered = {key: content for key, content in self._delivered.items() if key in wanted}
             self._run = None
-            _clean_up_streaming()
-            management.soft_empty_cache()
+        _clean_up_streaming()
+        management.soft_empty_cache()
 
     def free(self, size: float, spare: Held | None = None) -> None:
         """The least recently used model goes first."""

@@ -2,7 +2,8 @@
 
 import pytest
 from comfyui_lockstep import InputError, Parallel
-from comfyui_lockstep.parallel.client.cost import Costs, Hardware, choose_layouts
+from comfyui_lockstep.parallel.client.cost import Costs, Hardware
+from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout, check_degrees, degrees, split, split_tokens
 from comfyui_lockstep.parallel.common.work import Link, Shape, Work
 from hypothesis import given, settings
@@ -23,8 +24,8 @@ def machine(flops, link=PCIE, hosts=None, far=None):
     return Hardware(tuple(100e12 * speed for speed in flops), hosts or ("",) * len(flops), link, far or link)
 
 
-def choose(hardware, *branches, parallel=None, shape=FLUX, tokens=4608):
-    works = [Work("stage", tokens, count, 20) for count in branches]
+def choose(hardware, *branches, parallel=None, shape=FLUX, tokens=4608, batch=1):
+    works = [Work("stage", tokens, count, 20, batch) for count in branches]
     return choose_layouts(parallel or Parallel(), works, Costs(shape, 2, hardware), fewer=True)
 
 
@@ -103,3 +104,27 @@ def test_ulysses_stays_inside_a_host_in_every_stage():
     for chosen in choose(hardware, 2, 1, tokens=30000):
         assert len(chosen.ranks) == 4
         assert not hardware.crosses(chosen.groups("ulysses"))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "branches", "batch", "parallel", "expected"),
+    [
+        (2, 1, 2, Parallel(), (2, 1)),
+        (4, 2, 2, Parallel(), (2, 2)),
+        (8, 1, 8, Parallel(), (8, 1)),
+        (2, 2, 2, Parallel(cfg_parallel="on"), (1, 2)),
+        (2, 1, 2, Parallel(cfg_parallel="off"), (1, 1)),
+        (2, 1, 2, Parallel(step_cache=0.1), (1, 1)),
+        (2, 1, 2, Parallel(ulysses=2, cfg_parallel="on"), (1, 1)),
+    ],
+)
+def test_what_needs_no_exchange_is_split_first(ranks, branches, batch, parallel, expected):
+    (chosen,) = choose(machine([1] * ranks), branches, parallel=parallel, batch=batch)
+    assert (chosen.batch, chosen.cfg) == expected
+
+
+def test_keys_are_gathered_where_heads_do_not_divide_and_8_bits_only_on_request():
+    (chosen,) = choose(machine([1] * 4, Link(100e9, 10e-6)), 1, shape=Shape(3, 128, 30, 12, 22), tokens=30000)
+    assert chosen.gather
+    assert not choose(machine([1, 1], ETHERNET), 1)[0].narrow
+    assert choose(machine([1, 1]), 1, parallel=Parallel(wire="8-bit"))[0].narrow

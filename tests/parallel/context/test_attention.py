@@ -4,7 +4,7 @@ test_exact.py runs the same code between processes."""
 import queue
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pytest
@@ -57,6 +57,7 @@ def cases(draw):
     count = ring * ulysses
     shares = draw(st.lists(st.sampled_from([1.0, 0.6, 0.2]), min_size=count, max_size=count))
     layout = Layout(tuple(range(count)), 1, ring, ulysses, tuple(shares), draw(st.integers(1, 4)))
+    layout = replace(layout, gather=draw(st.booleans()))
     sizes = draw(st.lists(st.integers(0, 9), min_size=count, max_size=count).filter(any))
     torch.manual_seed(draw(st.integers(0, 999)))
     q, k, v = 2 * torch.randn(3, draw(st.integers(1, 2)), draw(st.integers(1, 7)), sum(sizes), 8)
@@ -82,6 +83,24 @@ def test_sharded_attention_is_sdpa(case):
     outputs, _ = on_every_rank(layout, sizes, keep, lambda a, i: a.sharded(*(x.split(sizes, 2)[i] for x in (q, k, v))))
     expected = F.scaled_dot_product_attention(q, k, v, keep).transpose(1, 2)
     torch.testing.assert_close(torch.cat(outputs, 1), expected, atol=2e-5, rtol=0)
+
+
+@settings(derandomize=True, deadline=None, max_examples=60)
+@given(cases())
+def test_the_8_bit_wire_is_close_to_sdpa(case):
+    layout, sizes, q, k, v, keep = case
+    narrow, q = replace(layout, narrow=True), q / 4
+    outputs, _ = on_every_rank(narrow, sizes, keep, lambda a, i: a.sharded(*(x.split(sizes, 2)[i] for x in (q, k, v))))
+    expected = F.scaled_dot_product_attention(q, k, v, keep).transpose(1, 2)
+    assert (torch.cat(outputs, 1) - expected).norm() < 0.02 * expected.norm()
+
+
+@pytest.mark.parametrize(("narrow", "vector_bytes"), [(False, 32), (True, 12)])
+def test_a_grid_gathers_queries_along_one_axis_and_keys_along_the_other(narrow, vector_bytes):
+    layout, q = Layout(tuple(range(6)), 1, 3, 2, gather=True, narrow=narrow), torch.randn(1, 1, 5, 8)
+    _, members = on_every_rank(layout, [5] * 6, None, lambda attention, _: attention.sharded(q, q, q))
+    keys, queries, partial_results = 2 * 2 * 5 * vector_bytes, 5 * vector_bytes, 5 * 36
+    assert [team.context.traffic.bytes for team in members] == [keys + queries + partial_results] * 6
 
 
 @settings(derandomize=True, deadline=None, max_examples=100)

@@ -1,5 +1,6 @@
 """The link through shared memory, and the choice between links."""
 
+import json
 import os
 import subprocess
 import sys
@@ -41,6 +42,23 @@ def test_no_byte_is_stale_or_torn(ranks, device, count):
     finally:
         for process in processes:
             process.kill()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.long), pytest.param("cuda:0", marks=pytest.mark.gpu)]
+)
+def test_values_hold_under_load_and_the_rate_and_overlap_are_reported(device, capsys):
+    """An overlap of 1 means that the shorter of exchange and products was wholly hidden."""
+    name, script = segment.create(2), Path(__file__).with_name("link_speed.py")
+
+    def run(rank):
+        return json.loads(subprocess.check_output([sys.executable, script, name, str(rank), device], timeout=180))
+
+    with ThreadPoolExecutor(2) as threads:
+        found, _ = threads.map(run, (0, 1))
+    with capsys.disabled():
+        print(f"\nThe shared link on {device}: {found['GB/s']:.1f} GB/s each way, overlap {found['overlap']:.2f}")
+    assert found["GB/s"] > 0
 
 
 @pytest.fixture

@@ -40,7 +40,7 @@ def root(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def unpipelined(monkeypatch):
     """Fake tensors are slow, and further groups of heads would only repeat the same calls."""
-    monkeypatch.setattr("comfyui_lockstep.parallel.client.cost._CHUNKS", (1,))
+    monkeypatch.setattr("comfyui_lockstep.parallel.client.layouts._CHUNKS", (1,))
 
 
 def _steps():

@@ -8,7 +8,7 @@ import pytest
 import stock
 from cases import CASES, LAYOUTS, ODD
 from comfyui_lockstep import Watcher
-from comfyui_lockstep.parallel.client import cost
+from comfyui_lockstep.parallel.client import cost, layouts
 from comfyui_lockstep.parallel.common.work import Link
 
 FAMILIES = ["flux", "qwen-masked", "z_image-masked", "chronoedit-reasoning", "ltx2-two-stage"]
@@ -33,7 +33,7 @@ def hardware(jobs):
 
 @pytest.fixture
 def unpipelined(monkeypatch):
-    monkeypatch.setattr(cost, "_CHUNKS", (1,))
+    monkeypatch.setattr(layouts, "_CHUNKS", (1,))
 
 
 # Each forward has these sharded attentions and these other exchanges: the gathers, and LTX-2's audio against video.
@@ -92,6 +92,45 @@ def test_exact_with_overlap_and_unequal_shards(jobs, hardware, monkeypatch, case
     stage = jobs.check(case, ranks, parallel).report.stages[-1]
     assert stage.layout.chunks > 1 or ranks > 2
     assert stage.tokens[0] > 1.5 * stage.tokens[1]
+
+
+@pytest.mark.parametrize(
+    ("case", "ranks", "more"),
+    [
+        ("flux-batch", 2, {}),
+        ("qwen-masked", 4, {}),
+        ("z_image-masked", 4, {}),
+        ("z_image-img2img", 2, {}),
+        ("chronoedit", 4, {}),
+        ("chronoedit-reasoning", 2, {"batch_size": 2, "cfg": 1.0, "negative": ""}),
+        ("qwen_edit_2511", 3, {"batch_size": 3}),
+    ],
+)
+def test_a_batch_goes_apart_and_its_parts_exchange_nothing(jobs, case, ranks, more):
+    model, prompt, settings = CASES[case]
+    result = jobs.run(case, ranks, {"ulysses": 1, "ring": 1} if ranks == 4 else {}, **more)
+    stock.assert_matches(result, stock.run(jobs.models[model], prompt, **settings | more))
+    stage = result.report.stages[0]
+    assert stage.layout.batch == len(result.images)
+    assert stage.exchanges == [stage.forwards[0] if stage.layout.cfg > 1 else 0] * ranks
+
+
+@pytest.mark.parametrize(("ranks", "name"), [(2, "keys 2 × queries 1"), (4, "keys 2 × queries 2")])
+@pytest.mark.parametrize("case", FAMILIES)
+def test_gathering_keys_and_the_grid_are_exact(jobs, monkeypatch, case, ranks, name):
+    def preferring(costs, layout, work):
+        return (name not in str(layout)) + (not layout.share_context) + 1 / layout.chunks
+
+    monkeypatch.setattr(cost.Costs, "step_seconds", preferring)
+    layout = jobs.check(case, ranks, {"cfg_parallel": "off"}).report.stages[-1].layout
+    assert name in str(layout)
+    assert layout.share_context == case.startswith(("chronoedit", "ltx2"))
+
+
+def test_the_8_bit_wire_sends_less_and_changes_the_result_a_little(jobs):
+    exact, narrow = (jobs.run("flux", 2, ULYSSES | {"wire": wire}) for wire in ("exact", "8-bit"))
+    assert narrow.report.stages[0].bytes_sent[0] < 0.4 * exact.report.stages[0].bytes_sent[0]
+    assert 1e-4 < (narrow.latents - exact.latents).norm() / exact.latents.norm() < 0.1
 
 
 def test_a_slow_link_leaves_ranks_out_and_says_so(jobs, hardware):

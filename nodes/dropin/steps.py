@@ -1,0 +1,136 @@
+"""Chooses how each step of a sampler uses the ranks, runs it so, and tells the planner how long it took."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import replace
+from unittest import mock
+
+from comfy.context_windows import IndexListContextHandler
+from comfy.model_base import BaseModel
+from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, get_all_wrappers
+from torch import Tensor
+
+from ...parallel.client.dropin import Trouble
+from ...parallel.common.layout import Layout
+from ...parallel.common.loose import Function, Options
+from ...parallel.common.patcher import Patcher
+from .sending import ModelCall, Output, Sender, StateChanged
+from .together import Apart, Conditions, Step, Together, active, items_are_independent
+
+KEY = "lockstep"  # of our wrappers
+COMPILE_KEY = "torch.compile"  # of TorchCompileModel's
+
+
+def is_patched(options: Options) -> bool:
+    return bool(options.get("patches") or options.get("patches_replace"))
+
+
+class Steps:
+    """For one run of a sampler."""
+
+    def __init__(self, sender: Sender, patcher: Patcher, model_options: Options) -> None:
+        self.sender, self._patcher, self._model_options = sender, patcher, model_options
+        self.on_workers = True  # until ComfyUI gets the model back
+        self.together: Together | None = None  # set while a step's calls are being sent together
+        self._may_rehearse = True
+
+    def conditions(
+        self,
+        executor: WrapperExecutor,
+        model: BaseModel,
+        conds: list[Conditions | None],
+        x: Tensor,
+        sigma: Tensor,
+        options: Options,
+    ) -> list[Tensor]:
+        """ComfyUI's wrapper around a step, or around one context window of it."""
+
+        def step(conds: Sequence[Conditions | None]) -> list[Tensor]:
+            return executor(model, conds, x, sigma, options)
+
+        conditions, remote = active(conds, sigma), self.sender.remote
+        if not self.on_workers or self.together or not conditions:
+            return step(conds)
+        may_part = len(conditions) * len(x) > 1 and self._nothing_could_tell(options)
+        branches, batch = (len(conditions), len(x)) if may_part else (1, len(conditions) * len(x))
+        work = replace(remote.job.works[0], branches=branches, batch=batch)
+        layout = remote.layout(work, whole_batch=not (may_part and items_are_independent(conditions, batch)))
+        start, remote.sent = time.perf_counter(), []
+        if layout.batch > 1:
+            result = self._run_together(step, conds, options, layout)
+        elif layout.cfg > 1 or self._most_would_part(branches):
+            result = self._run_together(step, conds, options)
+        else:
+            with mock.patch.object(self.sender, "step_layout", layout):
+                result = step(conds)
+        if self.on_workers and self.sender.compile_options is None:
+            remote.learn(layout, work, time.perf_counter() - start)
+        return result
+
+    def windows(
+        self,
+        handler: IndexListContextHandler,
+        calculate: Function,
+        model: BaseModel,
+        conds: list[Conditions | None],
+        x: Tensor,
+        sigma: Tensor,
+        options: Options,
+    ) -> list[Tensor]:
+        """Stands for the handler's `execute`, which runs all context windows of a step."""
+
+        def step(conds: Sequence[Conditions | None]) -> list[Tensor]:
+            return IndexListContextHandler.execute(handler, calculate, model, conds, x, sigma, options)
+
+        # A node's callback or wrapper would see the rehearsal.
+        watched = handler.callbacks or len(get_all_wrappers(WrappersMP.CALC_COND_BATCH, options, True)) > 1
+        ranks = len(self.sender.remote.run.budgets)
+        if self.on_workers and not watched and self._most_would_part(ranks + 1) and self._nothing_could_tell(options):
+            return self._run_together(step, conds, options)
+        return step(conds)
+
+    def rehearsed(self, together: Together, call: ModelCall) -> Output:
+        if is_patched(call.options) or self.is_wrapped(call.options):  # by a hook on one of the conditions
+            raise Apart
+        return together.call(call)
+
+    def is_wrapped(self, options: Options) -> bool:
+        """Whether a node's code runs around the model's call, where it could change the model for that call."""
+        applying = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
+        others = [wrappers for key, wrappers in applying.items() if wrappers and key not in (KEY, COMPILE_KEY)]
+        inner = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
+        return bool(others or inner or "model_function_wrapper" in self._model_options)
+
+    def _most_would_part(self, calls: int) -> bool:
+        """Of more calls than there are ranks."""
+        remote = self.sender.remote
+        ranks = len(remote.run.budgets)
+        return calls > ranks and remote.layout(replace(remote.job.works[0], branches=ranks)).cfg > 1
+
+    def _nothing_could_tell(self, model_options: Options) -> bool:
+        """Whether the step may run otherwise than ComfyUI would batch it."""
+        options, run = model_options["transformer_options"], self.sender.remote.run
+        watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or is_patched(options)
+        if not (watched or self.sender.edits or self.is_wrapped(options)):
+            return self._may_rehearse
+        if run.parallel.cfg_parallel == "on":
+            run.engine.warn(run.report, "A patch may need the prompts in one batch, so cfg_parallel is off for it.")
+        return False
+
+    def _run_together(
+        self, step: Step, conds: list[Conditions | None], options: Options, in_parts: Layout | None = None
+    ) -> list[Tensor]:
+        every = [condition for conditions in conds for condition in conditions or ()]
+        together = self.together = Together(self.sender, every, in_parts)
+        applying = options["transformer_options"]["wrappers"].setdefault(WrappersMP.APPLY_MODEL, {})
+        try:
+            with (
+                mock.patch.dict(applying, {KEY: [together.apply_model]}),
+                mock.patch.object(self._patcher, "get_free_memory", lambda _: 0),  # so that ComfyUI batches nothing
+            ):
+                return together.run(step, conds)
+        except (Apart, Trouble, StateChanged):
+            self._may_rehearse = False
+        finally:
+            self.together = None
+        return step(conds)

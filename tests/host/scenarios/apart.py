@@ -1,0 +1,86 @@
+"""What needs no exchange goes to different ranks: a batch, areas and context windows. And the other schemes."""
+
+from dataclasses import replace
+from functools import partial
+from unittest import mock
+
+from bench import JOBS, compare, sample
+from comfy.nested_tensor import NestedTensor
+from comfy_extras import nodes_context_windows
+from comfyui import ENGINE
+from zoo import CASES
+from zoo.case import random
+
+from .samplers import Residuals
+
+AUTO = {"ulysses": 0, "cfg_parallel": "auto"}
+
+
+def counted(model, run, ranks=2, **settings):
+    found = compare(model, run, ranks, **AUTO | settings)
+    return found | {"exchanges": sum(sum(stage.exchanges) for stage in ENGINE.report.stages)}
+
+
+def batched(job, count=2):
+    """The job with that many different latents."""
+    latent = job.start()["samples"]
+    streams = [random(count, *x.shape[1:], seed=7) for x in (latent.unbind() if latent.is_nested else [latent])]
+    return replace(job, latent={"samples": NestedTensor(streams) if latent.is_nested else streams[0]})
+
+
+def batch(name, cfg=1.0, count=2):
+    job = batched(JOBS[name], count)
+    return counted(job.load(), partial(job.sample, cfg=cfg))
+
+
+def batch_of_prompts_masks_and_residuals():
+    extra = JOBS["flux"].extra | {"control": Residuals(), "mask": random(2, 10, 14).sigmoid(), "mask_strength": 1.0}
+    positive = [[random(2, 7, 32, seed=4), extra], *JOBS["flux"].conditioning(5)]
+    latent = batched(JOBS["flux"]).start()
+    return counted(JOBS["flux"].load(), lambda model: sample(model, "flux", 1.0, positive=positive, latent=latent))
+
+
+def batch_of_frames():
+    case = CASES["SVD_img2vid"]
+    return counted(case.load(), case.sample)
+
+
+def areas():
+    def area(seed, left):
+        return [[prompt, extra | {"area": (10, 8, 0, left), "strength": 0.8}] for prompt, extra in text(seed)]
+
+    text = JOBS["flux"].conditioning
+    return counted(JOBS["flux"].load(), partial(sample, name="flux", cfg=1.0, positive=area(3, 0) + area(4, 6)))
+
+
+def prompts_in_turn():
+    (first,), (second,) = JOBS["flux"].conditioning(3), JOBS["flux"].conditioning(4)
+    first[1]["end_percent"], second[1]["start_percent"] = 0.3, 0.31
+    return counted(JOBS["flux"].load(), partial(sample, name="flux", cfg=1.0, positive=[first, second]))
+
+
+def windows(frames):
+    node = nodes_context_windows.ContextWindowsManualNode
+    model = node.execute(JOBS["wan"].load(), 4, 1, "standard_static", 1, False, "pyramid", 2, False)[0]
+    return counted(model, partial(sample, name="wan", cfg=1.0, latent={"samples": random(1, 16, frames, 6, 10)}))
+
+
+def gathering_keys(name):
+    with ENGINE.timings.measuring(), mock.patch.object(ENGINE.timings, "learn"):
+        ENGINE.timings.trial = "cfg 1 × keys 2 × queries 1"
+        return counted(JOBS[name].load(), JOBS[name].sample)
+
+
+_BATCHES = ("flux", "kontext", "qwen_edit", "z_image", "wan22_i2v", "ltx2", "flux2", "krea2", "sdxl")
+SCENARIOS = {f"apart batch of {name}": partial(batch, name) for name in _BATCHES}
+SCENARIOS |= {
+    "apart batch of four, guided": partial(batch, "wan", 3.0, 4),
+    "apart batch of prompts, masks and residuals": batch_of_prompts_masks_and_residuals,
+    "apart areas": areas,
+    "apart windows": partial(windows, 7),
+    "split batch of frames": batch_of_frames,
+    "split prompts in turn": prompts_in_turn,
+    "split odd window": partial(windows, 10),
+    **{f"keys {name}": partial(gathering_keys, name) for name in ("flux", "ltx2", "minimax_h3")},
+    "narrow": lambda: counted(JOBS["flux"].load(), JOBS["flux"].sample, wire="8-bit"),
+}

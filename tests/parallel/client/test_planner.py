@@ -1,0 +1,60 @@
+"""Planning by time, and what the planner learns from steps that have run."""
+
+from dataclasses import replace
+
+import pytest
+from comfyui_lockstep import Parallel
+from comfyui_lockstep.parallel.client.cost import Hardware
+from comfyui_lockstep.parallel.client.planner import GB, Job, Machine, make_plan
+from comfyui_lockstep.parallel.client.tiles import deal
+from comfyui_lockstep.parallel.client.timings import Timings
+from comfyui_lockstep.parallel.common.work import PLACEMENTS, Link, Shape, Sizes, Work
+
+WORK = Work("sample", 4608, 1, 20)
+JOB = Job(dict.fromkeys(PLACEMENTS, Sizes(0, 22 * GB, GB // 2, 0)), 2, Shape(24, 128, 57, 12, 22), [WORK])
+
+
+def plan(link=12e9, upload=10e9, memory=40, timings=None, job=JOB):
+    hardware = Hardware((100e12, 100e12), ("", ""), Link(link, 30e-6), Link(link, 30e-6), upload)
+    return make_plan(job, Parallel(), Machine(["a", "b"], hardware, [memory * GB] * 2, timings or Timings()))
+
+
+@pytest.mark.parametrize(("link", "placement"), [(100e9, "shard"), (2e9, "offload")])
+def test_of_the_placements_that_fit_the_fastest_wins(link, placement):
+    chosen = plan(link, memory=15)
+    assert chosen.placement == placement
+    assert "shard should take" in chosen.reason
+
+
+def test_a_model_that_nearly_fits_streams_the_rest():
+    assert plan(memory=22).placement == "shard"
+    assert plan(memory=22, job=replace(JOB, streams_the_rest=True)).placement == "offload"
+
+
+def test_steps_that_mostly_wait_bring_the_job_to_one_card_and_that_is_remembered(tmp_path):
+    timings = Timings(tmp_path / "timings.json")
+    first = plan(timings=timings)
+    (layout,) = first.layouts
+    estimate = first.costs.step_seconds(layout, WORK)
+    timings.learn(*first.costs.timed(layout, WORK, 1.05 * estimate, estimate))
+    assert plan(timings=timings).layouts == [layout], "an estimate that was about right changes nothing"
+
+    timings = Timings(tmp_path / "timings.json")
+    for _ in range(4):  # each way of splitting may get a turn
+        tried = plan(timings=timings)
+        if len(tried.layouts[0].ranks) == 2:
+            timings.learn(*tried.costs.timed(tried.layouts[0], WORK, 5 * estimate, estimate))
+    timings.save()
+    assert plan(timings=Timings(tmp_path / "timings.json")).layouts[0].ranks == (0,)
+
+
+@pytest.mark.parametrize("content", ["", "[1]", '{"a": {"b": [1]}}'])
+def test_a_damaged_file_of_timings_is_named_and_passed_over(tmp_path, caplog, content):
+    (tmp_path / "timings.json").write_text(content)
+    assert plan(timings=Timings(tmp_path / "timings.json")).layouts == plan().layouts
+    assert "timings.json cannot be read" in caplog.text
+
+
+def test_tiles_go_by_their_size_and_the_ranks_speed():
+    assert deal([9, 3, 3, 3], [1, 1]) == [0, 1, 1, 1]
+    assert deal([1] * 6, [2, 1]).count(0) == 4
