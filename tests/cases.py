@@ -53,6 +53,7 @@ VARIANTS = {
     "ltx2-distilled": ("ltx2", "rain", CLIP | {"distilled": True, "steps": 8}),
     "ltx23": ("ltx23", "rain", CLIP | ALL_GUIDANCE),
     "ltx23-i2v-distilled-two-stage": ("ltx23", "rain", TWO_STAGE | {"images": [PHOTO], "distilled": True, "steps": 8}),
+    "ltx25-i2v": ("ltx25", "rain", CLIP | ALL_GUIDANCE | {"images": [PHOTO]}),
     "wan": ("wan", "waves", WAN),
     "wan_i2v": ("wan_i2v", "waves", WAN | {"images": [PHOTO]}),
     "wan22": ("wan22", "waves", WAN),
@@ -92,18 +93,18 @@ class Jobs:
         self.pools, self.models, self.make_lora = pools, models, make_lora
         self.expected = cache(self._expected)
 
-    def _job(self, case):
+    def job(self, case):
         model, prompt, settings = CASES[case]
         if settings.get("stage2_lora"):
             settings = settings | {"stage2_lora": self.make_lora(model, seed=9)}
         return self.models[model], prompt, settings
 
     def _expected(self, case, loras=()):
-        folder, prompt, settings = self._job(case)
+        folder, prompt, settings = self.job(case)
         return stock.run(folder, prompt, loras, **settings)
 
     def run(self, case, ranks, parallel=None, **more):
-        folder, prompt, settings = self._job(case)
+        folder, prompt, settings = self.job(case)
         return self.pools.run(ranks, folder, prompt, parallel=parallel, **settings | more)
 
     def check(self, case, ranks, parallel=None, loras=(), **more):

@@ -51,6 +51,9 @@ def run(folder, prompt, loras=(), tiled=False, pipe=None, **s):
     call |= {"num_inference_steps": s["steps"], "generator": torch.Generator().manual_seed(s.get("seed", 0))}
     call["output_type"] = "pt"
     latents = _spy(pipe.vae)
+    if shift := s.get("shift"):
+        key = "flow_shift" if isinstance(pipe.scheduler, d.UniPCMultistepScheduler) else "shift"
+        pipe.scheduler = pipe.scheduler.from_config(pipe.scheduler.config, use_dynamic_shifting=False, **{key: shift})
     if "LTX2" in kind:
         return _ltx(pipe, folder, call, s, latents)
     if images:
@@ -60,7 +63,7 @@ def run(folder, prompt, loras=(), tiled=False, pipe=None, **s):
         call["image"] = images[0].resize((s["width"], s["height"]), PIL.Image.LANCZOS)
     if "Flux" in kind:
         call |= {"true_cfg_scale": cfg, "guidance_scale": s.get("guidance", 3.5), "num_images_per_prompt": batch}
-        call["max_sequence_length"] = pipe.tokenizer_2.model_max_length
+        call["max_sequence_length"] = min(512, pipe.tokenizer_2.model_max_length)
         if "Kontext" in kind:
             call["max_area"] = s["width"] * s["height"]
     elif "Qwen" in kind:
@@ -90,7 +93,7 @@ def _ltx(pipe, folder, call, s, latents):
         pipe, call["image"] = _as(d.LTX2ImageToVideoPipeline, pipe), s["images"][0]
     pipe.set_progress_bar_config(disable=True)
     unshifted = d.FlowMatchEulerDiscreteScheduler.from_config(
-        pipe.scheduler.config, use_dynamic_shifting=False, shift_terminal=None
+        pipe.scheduler.config, use_dynamic_shifting=False, shift_terminal=None, shift=1.0
     )
 
     def guidance(cfg=1.0, audio_cfg=0, stg=0.0, modality_scale=1.0, rescale=0.0, **_):

@@ -147,8 +147,8 @@ def wan(kind=d.WanPipeline, channels=16, vision=False, pair=False, per_token=Fal
     )
 
 
-def ltx(newer=False, heads=3, width=16, layers=2):
-    """`newer` is 2.3: gated attention, modulated text, and connectors that project for each modality."""
+def ltx(newer=False, heads=3, width=16, layers=2, encoder=None, **config):
+    """`newer` is from 2.3 on: gated attention, modulated text, and connectors that project for each modality."""
     video, audio = heads * width, heads * width // 2
     flags = ("gated_attn", "audio_gated_attn", "cross_attn_mod", "audio_cross_attn_mod")
     transformer = d.LTX2VideoTransformer3DModel(
@@ -168,6 +168,7 @@ def ltx(newer=False, heads=3, width=16, layers=2):
         use_prompt_embeddings=not newer,
         perturbed_attn=True,
         **dict.fromkeys(flags, newer),
+        **config,
     )
     connectors = d.LTX2TextConnectors(
         caption_channels=16,
@@ -202,12 +203,19 @@ def ltx(newer=False, heads=3, width=16, layers=2):
         scheduler=d.FlowMatchEulerDiscreteScheduler(use_dynamic_shifting=True, **shifts),
         vae=vae,
         audio_vae=audio_vae,
-        text_encoder=t.Gemma3ForCausalLM(t.Gemma3TextConfig(head_dim=8, **LLM)),
+        text_encoder=encoder or t.Gemma3ForCausalLM(t.Gemma3TextConfig(head_dim=8, **LLM)),
         tokenizer=tokenizer(1024),
         connectors=connectors,
         transformer=scramble(transformer),
         vocoder=LTX2Vocoder(in_channels=32, hidden_channels=32, resnet_kernel_sizes=[3], resnet_dilations=[[1]]),
     )
+
+
+def ltx25():
+    text = LLM | {"head_dim": 8, "global_head_dim": 8}
+    encoder = t.Gemma4UnifiedForConditionalGeneration(t.Gemma4UnifiedConfig(text_config=text))
+    changes = {"ff_bias": False, "use_prompt_adaln_single": False, "use_keyframes_abs_pos_embedding": True}
+    return ltx(newer=True, encoder=encoder, **changes)
 
 
 _NARROW = {"num_attention_heads": 3, "attention_head_dim": 8, "axes_dims_rope": (2, 2, 4), "num_layers": 1}
@@ -228,6 +236,7 @@ BUILDERS = {
     "wan22_5b": lambda: wan(per_token=True),
     "ltx2": ltx,
     "ltx23": lambda: ltx(newer=True),
+    "ltx25": ltx25,
 }
 
 

@@ -22,9 +22,11 @@ from ..common.watcher import Watcher
 from ..common.work import Work
 from ..families import Family
 from ..families.catalog import describe_model, folder_family, model_sizes
+from ..files.blame import blame
 from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder, find_folder
 from ..files.lora import patches_for, read_lora
+from ..files.peft import lora_files
 from ..files.source import TORCH_DTYPES
 from .engine import ENGINE, Engine, resolve_devices
 from .loading import compare_files, load_model, plan_job, pool_dtype
@@ -37,7 +39,8 @@ log = logging.getLogger(__name__)
 def _picture(image: PIL.Image.Image | Tensor) -> Tensor:
     """uint8 [height, width, 3] from a PIL image, or from a tensor of that shape in 0..1 or 0..255."""
     if isinstance(image, PIL.Image.Image):
-        image = torch.from_numpy(np.array(image.convert("RGB")))
+        deep = image.mode.startswith("I")  # grey in 16 bits, which `convert` would clip
+        image = torch.from_numpy(np.array(image, np.int32)[:, :, None] >> 8 if deep else np.array(image.convert("RGB")))
     if not isinstance(image, Tensor) or image.ndim != 3 or image.shape[2] not in (1, 3, 4):
         raise InputError(f"An image must be a PIL image or [height, width, 3], not {getattr(image, 'shape', image)!r}.")
     height, width = image.shape[:2]
@@ -47,6 +50,8 @@ def _picture(image: PIL.Image.Image | Tensor) -> Tensor:
         if not image.isfinite().all():
             raise InputError("An image holds NaN or infinite values.")
         image = (image * 255).round().clamp(0, 255)
+    elif not torch.equal(image.long(), image.long().clamp(0, 255)):
+        raise InputError("An image holds whole numbers outside 0..255. Give it as floats in 0..1.")
     return image[:, :, :3].expand(-1, -1, 3).to("cpu", torch.uint8).contiguous()
 
 
@@ -65,11 +70,17 @@ class Outline:
         family = folder_family(folder)
         if video not in (None, family.video):
             made, node = ("video", "Video") if family.video else ("images", "Image")
-            raise InputError(f"{family.name} makes {made}. Connect it to Lockstep {node} Sampler.")
+            hint = (
+                " If this is ChronoEdit, put that word in its folder's name."
+                if "image_encoder" in folder.components and family.video
+                else ""
+            )
+            raise InputError(f"{family.name} makes {made}. Connect it to Lockstep {node} Sampler.{hint}")
         if unknown := settings.keys() - {setting.name for setting in fields(Request)}:
             raise InputError(f"{min(unknown)} is not a setting. Known: {', '.join(f.name for f in fields(Request))}.")
         images = [_picture(image) for image in settings.get("images", ())]
-        request = Request(**{**family.defaults, **folder.index.get("_lockstep", {}), **settings, "images": images})
+        with blame(folder.index.path):
+            request = Request(**{**family.defaults, **folder.index.get("_lockstep", {}), **settings, "images": images})
         family.check_settings(request)
         outline = cls(pipeline, folder, family, request, family.outline(folder, request))
         for lora in outline.loras:
@@ -149,9 +160,9 @@ def _prepare(run: Run, outline: Outline) -> "_Phases":
     pipeline, folder = outline.pipeline, outline.folder
     files = sorted(file for file in folder.path.glob("*/*") if file.is_file())
     shared = [file for file in files if "encoder" not in file.parent.name and file.suffix in (".json", ".safetensors")]
-    compare_files(run, [*shared, *(lora.path for lora in outline.loras)])
+    compare_files(run, [*shared, *lora_files(outline.loras)])
     dtype = pool_dtype(run.pool, pipeline.dtype)
-    parts = PartsSpec(str(folder.path), dtype, pipeline.quantize, stamp(files))
+    parts = PartsSpec(str(folder.path), dtype, pipeline.quantize, stamp([*files, folder.index.path]))
     return _Phases(plan_job(run, outline.job(dtype)), outline, parts)
 
 

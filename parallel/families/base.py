@@ -20,6 +20,7 @@ from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Shape, Work
 from ..context.plan import Plan
+from ..files.blame import blame
 from ..files.folder import Folder
 from ..files.naming import Naming
 from .parts import Parts
@@ -34,7 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 Arguments = Keywords
 PER_TOKEN_TIME = 24  # further activations, in widths, when each token has a timestep of its own
-_COMMON = {"prompt", "negative", "width", "height", "seed", "steps", "cfg", "images"}
+_COMMON = {"prompt", "negative", "width", "height", "seed", "steps", "cfg", "images", "shift"}
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,10 @@ class Family(ABC):
     pipelines: ClassVar[tuple[str, ...]]  # class names in model_index.json
     needs: ClassVar[tuple[str, ...]] = ("transformer", "vae", "scheduler", "text_encoder", "tokenizer")
     transformer: ClassVar[str]  # the diffusers class
-    overrides: ClassVar[Config] = {}  # of its config
+    vae: ClassVar[str] = "AutoencoderKL"
+    # The VAE's field for its latent channels, the transformer's, and how many times as large the second is.
+    channels: ClassVar[tuple[str, str, int]] = ("latent_channels", "in_channels", 1)
+    overrides: ClassVar[Config] = {}  # of the transformer's config
     video: ClassVar[bool] = False
     settings: ClassVar[tuple[str, ...]]  # the Request's fields that it uses, beyond the common ones
     defaults: ClassVar[Config]  # the makers' settings
@@ -82,7 +86,7 @@ class Family(ABC):
         """One entry for each stage. Refuses a request that this model cannot take."""
 
     @abstractmethod
-    def encode(self, parts: Parts, request: Request) -> Arguments:
+    def prepare(self, parts: Parts, request: Request) -> Arguments:
         """Runs on one rank: the starting `latents`, conditioning, and all noise that the run will need."""
 
     @abstractmethod
@@ -95,6 +99,20 @@ class Family(ABC):
     @abstractmethod
     def finish(self, parts: Parts, latents: Latents) -> Latents:
         """The last stage's latents as the VAE takes them."""
+
+    def claims(self, folder: Folder) -> bool:
+        return folder.pipeline in self.pipelines
+
+    def transformer_classes(self) -> tuple[str, ...]:
+        """What a folder may call its transformer."""
+        return (self.transformer,)
+
+    def encode(self, parts: Parts, request: Request) -> Arguments:
+        """The job's inputs, once the folder's transformer is known to take them."""
+        with blame(*(parts.folder.path / name for name in parts.folder.components if name.endswith("vae"))):
+            inputs = self.prepare(parts, request)
+            parts.rehearse(request, inputs)
+        return inputs
 
     def vae_arguments(self, vae: "AutoencoderKL", latents: Latents) -> tuple[Tensor | None, ...]:
         return (latents[0],)

@@ -18,11 +18,30 @@ from .base import Family
 
 def folder_family(folder: Folder) -> Family:
     for family in FAMILIES.values():
-        if folder.pipeline in family.pipelines:
+        if family.claims(folder):
             folder.check_complete(family.needs)
+            _check_fit(folder, family)
             return family
     known = ", ".join(name for family in FAMILIES.values() for name in family.pipelines)
-    raise InputError(f"{folder.path} is a {folder.pipeline}, which Lockstep does not run. It runs {known}.")
+    raise InputError(f"{folder.index.path} is for a {folder.pipeline}, which Lockstep does not run. It runs {known}.")
+
+
+def _check_fit(folder: Folder, family: Family) -> None:
+    """Refuses a transformer or a VAE of another model."""
+    transformers = [name for name in folder.components if name.startswith("transformer")]
+    vae_field, field, factor = family.channels
+    for name in ("vae", *transformers):
+        classes, config = (family.vae,) if name == "vae" else family.transformer_classes(), folder.config(name)
+        for file, found in ((folder.index.path, folder.index[name][-1]), (config.path, config.get("_class_name"))):
+            if found not in (*classes, None):
+                raise InputError(f"{file} has the {name} of another model: {found}, in place of {classes[0]}.")
+    vae = folder.config("vae")
+    for config in map(folder.config, transformers):
+        if vae[vae_field] * factor != config[field]:
+            raise InputError(
+                f"{vae.path} has the vae of another model: its latents have {vae[vae_field]} channels, and "
+                f"{config.path} calls for {config[field] / factor:g}."
+            )
 
 
 def open_source(path: Path, family: Family) -> Source:

@@ -4,6 +4,7 @@ With temporal reasoning, the first steps run on a longer clip. Then all but its 
 dropped, from the solver's history too, so the second stage has fewer tokens.
 """
 
+import re
 from dataclasses import replace
 from typing import TYPE_CHECKING, ClassVar
 
@@ -13,7 +14,7 @@ from ..common.errors import InputError
 from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Work
-from ..files.folder import Folder
+from ..files.folder import Folder, model_name
 from .base import Arguments, Stage
 from .parts import Parts
 from .solvers import Latents, edit_history
@@ -36,6 +37,17 @@ class ChronoEdit(Wan):
     video = False
     settings = ("batch_size", "reasoning_steps", "reasoning_frames")
     defaults: ClassVar = {"width": 1280, "height": 720, "steps": 50, "cfg": 5.0}
+
+    def claims(self, folder: Folder) -> bool:
+        """The makers' folder names Wan's pipeline, and their code picks the classes. So its name counts too."""
+        if folder.pipeline != Wan.encoder_pipeline or "image_encoder" not in folder.components:
+            return super().claims(folder)
+        config = folder.config("transformer")
+        names = f"{model_name(folder.path / 'transformer')} {config.get('_class_name')}"
+        return "rope_temporal_skip_len" in config or bool(re.search("chrono.?edit", names, re.IGNORECASE))
+
+    def transformer_classes(self) -> tuple[str, ...]:
+        return self.transformer, Wan.transformer
 
     def frames(self, request: Request) -> int:
         if not request.reasoning_steps and request.reasoning_frames != Request.reasoning_frames:

@@ -32,6 +32,7 @@ class Flux(Still):
     references: ClassVar = {"FluxKontextPipeline": (0, 1)}
     needs = (*Still.needs, "text_encoder_2", "tokenizer_2")
     transformer = "FluxTransformer2DModel"
+    channels = ("latent_channels", "in_channels", 4)
     settings = ("batch_size", "guidance", "denoise")
     defaults: ClassVar = {"steps": 28}
     latent_format = "Flux"
@@ -52,6 +53,10 @@ class Flux(Still):
 
     naming = Naming(
         {
+            "processor.(qkv|proj)_lora1": r"img_attn.\1",  # these four are XLabs'
+            "processor.(qkv|proj)_lora2": r"txt_attn.\1",
+            "processor.qkv": "linear1_qkv",
+            "processor.proj": "linear2",
             "^img_in": "x_embedder",
             "^txt_in": "context_embedder",
             "^time_in": "time_text_embed.timestep_embedder",
@@ -84,6 +89,7 @@ class Flux(Still):
             "linear1": _QKV | {"proj_mlp": 4},
         },
         swapped="norm_out.linear",
+        optional="guidance_embedder",
     )
 
     def shape(self, config: Arguments) -> Shape:
@@ -109,10 +115,10 @@ class Flux(Still):
 
     def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         def encode(prompt: str) -> tuple[Tensor, Tensor]:
-            pipe = parts.pipeline("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2")
             limit = self.text_tokens(parts.folder, request)
-            warn_if_cut(pipe.tokenizer_2, prompt, limit)
-            return pipe.encode_prompt(prompt, device=parts.device, max_sequence_length=limit)[:2]
+            with parts.pipeline("text_encoder", "tokenizer", "text_encoder_2", "tokenizer_2") as pipe:
+                warn_if_cut(pipe.tokenizer_2, prompt, limit)
+                return pipe.encode_prompt(prompt, device=parts.device, max_sequence_length=limit)[:2]
 
         text, pooled = (torch.cat(tensors) for tensors in zip(*parts.texts(prompts, encode), strict=True))
         return {"text": text, "pooled": pooled, "guidance": torch.full((len(text),), request.guidance)}

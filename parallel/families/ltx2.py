@@ -1,4 +1,4 @@
-"""LTX-2 and 2.3 with audio, from text or an image, in one stage or two.
+"""LTX-2, 2.3 and 2.5 with audio, from text or an image, in one stage or two.
 
 Only the video is cut. Its self-attention is sharded, and audio queries meet its shards by log-sum-exp; the other four
 attentions of a block have whole keys. Latents are [video, audio]. A step has up to four branches, combined as
@@ -8,6 +8,7 @@ predictions of the clean latents.
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..common.specs import Request
 from ..common.work import Shape, Work
 from ..context.plan import Attend, Cut, Gather
 from ..files.folder import Folder
+from ..files.lora import read_lora
 from ..files.naming import Naming
 from .base import (
     PER_TOKEN_TIME,
@@ -95,6 +97,7 @@ class Ltx2(Family):
     pipelines = ("LTX2Pipeline", "LTX2ImageToVideoPipeline")
     needs = (*Family.needs, "audio_vae", "vocoder", "connectors")
     transformer = "LTX2VideoTransformer3DModel"
+    vae = "AutoencoderKLLTX2Video"
     overrides: ClassVar = {"perturbed_attn": True}  # without it, diffusers skips STG without a word
     video = True
     settings = (
@@ -150,7 +153,7 @@ class Ltx2(Family):
             raise InputError(f"stg_block is {request.stg_block}. It needs stg above 0, and the last block is {last}.")
         if request.stg_block >= 0:
             return request.stg_block
-        makers_choice = 28 if config.get("cross_attn_mod") else 29  # in 2.3, and in 2.0
+        makers_choice = 28 if config.get("cross_attn_mod") else 29  # from 2.3 on, and in 2.0
         return min(last, makers_choice)
 
     def outline(self, folder: Folder, request: Request) -> list[Work]:
@@ -161,6 +164,8 @@ class Ltx2(Family):
         self.stg_block(folder, request)
         if request.distilled and request.steps != 8:
             raise InputError(f"steps is {request.steps}, but the distilled schedule has 8. Set steps to 8.")
+        if request.distilled and request.shift:
+            raise InputError(f"shift is {request.shift}, but the distilled schedule is fixed. Set it to 0.")
         if request.rescale and not _guidance(request):
             raise InputError(f"rescale is {request.rescale}, but no guidance is on. Set it to 0.")
         tokens = (request.frames // _TIME + 1) * request.height * request.width // _SPACE**2
@@ -178,24 +183,30 @@ class Ltx2(Family):
         second = replace(work, name="stage 2", branches=1, steps=3, loras=loras)
         return [replace(work, name="stage 1", tokens=tokens // 4), second]
 
-    def encode(self, parts: Parts, request: Request) -> Arguments:
+    def prepare(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Arguments:
-            pipe = parts.pipeline("text_encoder", "tokenizer")
-            warn_if_cut(pipe.tokenizer, prompt, _TEXT)
-            hidden, mask = pipe.encode_prompt(prompt, do_classifier_free_guidance=False, device=parts.device)[:2]
-            video, audio, mask = parts["connectors"](hidden, mask, padding_side="left")
+            with parts.pipeline("text_encoder", "tokenizer") as pipe:
+                warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+                hidden, mask = pipe.encode_prompt(prompt, do_classifier_free_guidance=False, device=parts.device)[:2]
+                video, audio, mask = parts["connectors"](hidden, mask, padding_side="left")
             return {"text": video[:, mask[0].bool()], "audio_text": audio[:, mask[0].bool()]}
 
         def first_frame() -> Tensor:
-            from diffusers.pipelines.ltx2.utils import DEFAULT_IMAGE_CRF, apply_image_conditioning_crf
+            from diffusers.pipelines.ltx2.utils import apply_image_conditioning_crf, resolve_default_image_crf
 
             # The model was trained on compressed video, and hardly moves a pristine picture.
-            compressed = apply_image_conditioning_crf(np.array(pictures(request)[0]), DEFAULT_IMAGE_CRF)
+            encoder = SimpleNamespace(config=SimpleNamespace(**parts.folder.config("text_encoder")))  # not loaded
+            compressed = apply_image_conditioning_crf(
+                np.array(pictures(request)[0]), resolve_default_image_crf(encoder)
+            )
             pixels = to_pixels(PIL.Image.fromarray(compressed), width * _SPACE, height * _SPACE, "bilinear")
             return _normalise(parts, encode_pixels(self, parts, pixels[:, :, None]).mode().float())
 
         prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
         inputs: Arguments = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
+        if request.stage2_lora and read_lora(request.stage2_lora).keys() != {"transformer"}:
+            with parts.also(request.stage2_lora):
+                (inputs["stage 2"],) = parts.texts(prompts[:1], text)
         generator = torch.Generator().manual_seed(request.seed)
         channels = parts.folder.config("transformer")["in_channels"]
         frames, side = request.frames // _TIME + 1, _first_stage_token(request)
@@ -223,14 +234,14 @@ class Ltx2(Family):
             "modality": positive | {"isolate": True},
         }
         if request.distilled:
-            solver = solver_for(parts["scheduler"], DISTILLED_SIGMA_VALUES)
+            solver = solver_for(parts, 0, DISTILLED_SIGMA_VALUES)
         else:
-            solver = solver_for(parts["scheduler"], even_sigmas(request.steps), inputs["latents"][0][0, 0].numel())
+            solver = solver_for(parts, request.shift, even_sigmas(request.steps), inputs["latents"][0][0, 0].numel())
         guiding = [branches[name] for name in guidance]
         first = _stage(request, solver, [positive, *guiding], list(guidance.values()))
         if not request.two_stage:
             return [first]
-        solver = solver_for(parts["scheduler"], STAGE_2_DISTILLED_SIGMA_VALUES)
+        solver = solver_for(parts, 0, STAGE_2_DISTILLED_SIGMA_VALUES)
 
         def upsample(latents: Latents) -> Latents:
             video = parts["latent_upsampler"](_denormalise(parts, latents[0]).to(parts.dtype))
@@ -241,7 +252,7 @@ class Ltx2(Family):
                 noised[0][:, :, 0] = clean[0][:, :, 0]
             return noised
 
-        second = _stage(request, solver, [positive], [])
+        second = _stage(request, solver, [inputs.get("stage 2", positive)], [])
         return [first, replace(second, enter=upsample, entering="upsample")]
 
     def predict(

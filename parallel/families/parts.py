@@ -1,11 +1,14 @@
 """What a family may ask of a folder's text encoders, VAEs and other parts. The worker's `Components` provides it."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
+from ..common.loose import Keywords
+from ..common.specs import Lora, Request
 from ..files.folder import Folder
 
 if TYPE_CHECKING:
@@ -31,11 +34,17 @@ class Parts(Protocol):
     def tensor(self, name: str, key: str) -> Tensor:
         """One of a part's tensors, without loading the part."""
 
-    def pipeline(self, *names: str, kind: str | None = None) -> "DiffusionPipeline":
-        """A stock pipeline that holds those parts alone, for its methods that encode."""
+    def pipeline(self, *names: str, kind: str | None = None) -> AbstractContextManager["DiffusionPipeline"]:
+        """A stock pipeline that holds those parts alone, for its methods that encode. Its errors name their files."""
+
+    def also(self, lora: Lora) -> AbstractContextManager[None]:
+        """Adds a LoRA to the job's own, for what is encoded meanwhile."""
+
+    def rehearse(self, request: Request, inputs: Keywords) -> None:
+        """Refuses a folder whose transformer would fail on the family's inputs. Tries once for each folder."""
 
     def cached(self, key: Hashable, images: Sequence[Tensor], encode: Callable[[], Encoded]) -> Encoded:
-        """The tensors that `encode` gives, on the host. The least recently used make way for new ones."""
+        """The tensors that `encode` gives, on the host, with its warnings each time. The least recently used go."""
 
     def texts(
         self, prompts: Sequence[str], encode: Callable[[str], Encoded], images: Sequence[Tensor] = ()

@@ -38,6 +38,7 @@ class QwenImage(Still):
     pipelines = ("QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline")
     references: ClassVar = {"QwenImageEditPipeline": (1, 1), "QwenImageEditPlusPipeline": (1, 3)}
     transformer = "QwenImageTransformer2DModel"
+    vae, channels = "AutoencoderKLQwenImage", ("z_dim", "in_channels", 4)
     settings = ("batch_size", "denoise")
     defaults: ClassVar = {"width": 1328, "height": 1328, "steps": 50, "cfg": 4.0}
     latent_format = "Wan21"
@@ -81,14 +82,15 @@ class QwenImage(Still):
         editing = parts.folder.pipeline in self.references
 
         def encode(prompt: str) -> Tensor:
-            needed = ("text_encoder", "tokenizer", "processor") if editing else ("text_encoder", "tokenizer")
-            pipe = parts.pipeline(*needed)
             if not editing:
-                warn_if_cut(pipe.tokenizer, prompt, _MAX_TEXT)
-                return pipe.encode_prompt(prompt, parts.device, max_sequence_length=_MAX_TEXT)[0][0]
+                with parts.pipeline("text_encoder", "tokenizer") as pipe:
+                    warn_if_cut(pipe.tokenizer, prompt, _MAX_TEXT)
+                    return pipe.encode_prompt(prompt, parts.device, max_sequence_length=_MAX_TEXT)[0][0]
+            parts.folder.check_complete(("processor",))
             area = 384**2 if "Plus" in parts.folder.pipeline else 1024**2
-            seen = [pipe.image_processor.resize(x, *_scaled(area, *x.size)[::-1]) for x in pictures(request)]
-            text = pipe.encode_prompt(prompt, seen, parts.device)[0][0]
+            with parts.pipeline("text_encoder", "tokenizer", "processor") as pipe:
+                seen = [pipe.image_processor.resize(x, *_scaled(area, *x.size)[::-1]) for x in pictures(request)]
+                text = pipe.encode_prompt(prompt, seen, parts.device)[0][0]
             if len(text) > 3 * _MAX_TEXT:  # past the table of positions
                 raise InputError(f"The prompt and images take {len(text)} tokens, and the limit is {3 * _MAX_TEXT}.")
             return text

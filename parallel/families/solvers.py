@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 from ..common.errors import InputError
+from ..files.blame import blame
+from .parts import Parts
 
 if TYPE_CHECKING:
     from diffusers import SchedulerMixin
@@ -69,18 +71,34 @@ def even_sigmas(steps: int) -> list[float]:
     return np.linspace(1, 1 / steps, steps).tolist()
 
 
-def solver_for(scheduler: "SchedulerMixin", schedule: int | Sequence[float], tokens: int | None = None) -> Solver:
-    """`schedule` is a number of the scheduler's own steps, or sigmas. These are shifted if `tokens` gives a size."""
-    from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+def solver_for(parts: Parts, shift: float, schedule: int | Sequence[float], tokens: int | None = None) -> Solver:
+    """`schedule` is a number of the scheduler's own steps, or sigmas. These are shifted if `tokens` gives a size.
 
+    A `shift` other than 0 takes the place of the scheduler's own, also of one that depends on the size.
+    """
+    scheduler, file = parts["scheduler"], parts.folder.config("scheduler").path
     kind, config = type(scheduler).__name__, scheduler.config
     solver = _SOLVERS.get(kind)
     if solver is None or config.get("stochastic_sampling") or config.get("thresholding"):
         raise InputError(
-            f"The model folder's scheduler is a {kind}. Lockstep runs FlowMatchEulerDiscreteScheduler and "
-            "UniPCMultistepScheduler, without stochastic sampling or thresholding."
+            f"The model folder's scheduler is a {kind}, set up by {file}. Lockstep runs "
+            "FlowMatchEulerDiscreteScheduler and UniPCMultistepScheduler, without stochastic sampling or thresholding."
         )
-    scheduler = type(scheduler).from_config(dict(config))
+    changes = {"shift" if solver is Euler else "flow_shift": shift, "use_dynamic_shifting": False} if shift else {}
+    other_spacing = any(config.get(f"use_{name}_sigmas") for name in ("karras", "exponential", "beta"))
+    if shift and solver is UniPC and (other_spacing or not config.use_flow_sigmas):
+        raise InputError(f"shift is {shift}, but the schedule in {file} has none. Set it to 0.")
+    with blame(file):
+        scheduler = type(scheduler).from_config(dict(config), **changes)
+        _set_schedule(scheduler, schedule, tokens)
+        if not scheduler.sigmas.isfinite().all():
+            raise ValueError("its schedule is not finite")
+        return solver(scheduler)
+
+
+def _set_schedule(scheduler: "SchedulerMixin", schedule: int | Sequence[float], tokens: int | None) -> None:
+    from diffusers.pipelines.flux.pipeline_flux import calculate_shift
+
     if isinstance(schedule, int):
         scheduler.set_timesteps(schedule)
     elif tokens is None:
@@ -90,6 +108,5 @@ def solver_for(scheduler: "SchedulerMixin", schedule: int | Sequence[float], tok
         if len(schedule) == 1:  # stretching one step to a terminal value divides by zero
             scheduler.register_to_config(shift_terminal=None)
         ends = {"base_image_seq_len": 256, "max_image_seq_len": 4096, "base_shift": 0.5, "max_shift": 1.15}
-        shift = calculate_shift(tokens, *(config.get(key, usual) for key, usual in ends.items()))
+        shift = calculate_shift(tokens, *(scheduler.config.get(key, usual) for key, usual in ends.items()))
         scheduler.set_timesteps(sigmas=np.array(schedule), mu=shift)
-    return solver(scheduler)

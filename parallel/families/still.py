@@ -84,7 +84,7 @@ class Still(Family):
                 )
         return [Work("sample", tokens, 1 if request.cfg == 1 else 2, len(_steps(request)), request.batch_size)]
 
-    def encode(self, parts: Parts, request: Request) -> Arguments:
+    def prepare(self, parts: Parts, request: Request) -> Arguments:
         branches = [self.condition(parts, request, prompts) for prompts in branch_prompts(request, request.cfg != 1)]
         generator = torch.Generator().manual_seed(request.seed)
         shape, dtype = self.latent_shape(parts.folder, request), self.noise_dtype(parts, request)
@@ -108,7 +108,7 @@ class Still(Family):
 
     def solver(self, parts: Parts, request: Request) -> Solver:
         tokens = math.prod(self.latent_shape(parts.folder, request)[-2:]) // 4
-        return solver_for(parts["scheduler"], self.sigmas(request.steps), tokens)
+        return solver_for(parts, request.shift, self.sigmas(request.steps), tokens)
 
     def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         solver = self.solver(parts, request)

@@ -50,6 +50,7 @@ class Wan(Family):
     pipelines: ClassVar[tuple[str, ...]] = ("WanPipeline", "WanImageToVideoPipeline")
     encoder_pipeline = "WanImageToVideoPipeline"
     transformer = "WanTransformer3DModel"
+    vae, channels = "AutoencoderKLWan", ("z_dim", "out_channels", 1)
     video = True
     settings: ClassVar[tuple[str, ...]] = ("frames", "fps")
     defaults: ClassVar = {"width": 832, "height": 480, "frames": 81, "fps": 16.0, "steps": 50, "cfg": 5.0}
@@ -88,7 +89,8 @@ class Wan(Family):
             "ffn.0": "ffn.net.0.proj",
             "ffn.2": "ffn.net.2",
             "norm3": "norm2",
-        }
+        },
+        optional="image_embedder|add_[kv]_proj|norm_added_k",
     )
 
     def shape(self, config: Arguments) -> Shape:
@@ -111,24 +113,27 @@ class Wan(Family):
         config, per_token = folder.config("transformer"), bool(folder.index.get("expand_timesteps"))
         if config.get("pos_embed_seq_len"):
             raise InputError(f"{folder.path} is a first-and-last-frame model, which Lockstep does not run.")
+        if config.get("image_dim"):
+            folder.check_complete(("image_encoder", "image_processor"))
         joined = config["in_channels"] > channels
         self.check_images(request, joined, joined or per_token)
         tokens, extra = frames * height * width // 4, PER_TOKEN_TIME * (per_token and bool(request.images))
         work = Work("sample", tokens, 1 if request.cfg == 1 else 2, request.steps, batch, activations=extra)
         if folder.index.get("boundary_ratio") is None:
             return [work]
+        folder.check_complete(("transformer_2",))
         half = replace(work, steps=(request.steps + 1) // 2)
         return [replace(half, name="high noise"), replace(half, name="low noise", transformer="transformer_2")]
 
-    def encode(self, parts: Parts, request: Request) -> Arguments:
+    def prepare(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Tensor:
-            pipe = parts.pipeline("text_encoder", "tokenizer", kind=self.encoder_pipeline)
-            warn_if_cut(pipe.tokenizer, prompt, _TEXT)
-            return pipe.encode_prompt(prompt, None, False, max_sequence_length=_TEXT, device=parts.device)[0]
+            with parts.pipeline("text_encoder", "tokenizer", kind=self.encoder_pipeline) as pipe:
+                warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+                return pipe.encode_prompt(prompt, None, False, max_sequence_length=_TEXT, device=parts.device)[0]
 
         def vision() -> Tensor:
-            pipe = parts.pipeline("image_encoder", "image_processor", kind=self.encoder_pipeline)
-            return pipe.encode_image(pictures(request)[0], parts.device).to(parts.dtype)
+            with parts.pipeline("image_encoder", "image_processor", kind=self.encoder_pipeline) as pipe:
+                return pipe.encode_image(pictures(request)[0], parts.device).to(parts.dtype)
 
         def start() -> Tensor:
             pixels = to_pixels(pictures(request)[0], request.width, request.height)[:, :, None]
@@ -156,7 +161,7 @@ class Wan(Family):
         return inputs | {"latents": [latents], "branches": branches}
 
     def stage(self, parts: Parts, request: Request, inputs: Arguments) -> Stage:
-        solver, free = solver_for(parts["scheduler"], request.steps), inputs.get("free")
+        solver, free = solver_for(parts, request.shift, request.steps), inputs.get("free")
 
         def arguments(latents: Latents, step: int) -> Arguments:
             x, timestep = latents[0], per_item(solver.timesteps[step], latents[0])

@@ -85,9 +85,12 @@ class ZImage(Still):
 
     def condition(self, parts: Parts, request: Request, prompts: Sequence[str]) -> Arguments:
         def encode(prompt: str) -> Tensor:
-            pipe = parts.pipeline("text_encoder", "tokenizer")
-            warn_if_cut(pipe.tokenizer, prompt, 504)  # the chat template takes the rest of 512
-            return pipe.encode_prompt(prompt, parts.device, do_classifier_free_guidance=False)[0][0]
+            with parts.pipeline("text_encoder", "tokenizer") as pipe:
+                if not pipe.tokenizer.chat_template:
+                    file = parts.folder.path / "tokenizer" / "chat_template.jinja"
+                    raise InputError(f"The model folder is incomplete: {file} is missing.")
+                warn_if_cut(pipe.tokenizer, prompt, 504)  # the chat template takes the rest of 512
+                return pipe.encode_prompt(prompt, parts.device, do_classifier_free_guidance=False)[0][0]
 
         return {"text": parts.texts(prompts, encode)}
 

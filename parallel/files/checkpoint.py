@@ -38,7 +38,8 @@ _DTYPES = {
 
 class Checkpoint:
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.name = str(paths[0] if len(paths) == 1 else paths[0].parent)
+        self.folder = paths[0].parent
+        self.name = str(paths[0]) if len(paths) == 1 else f"{self.folder} ({paths[0].name} to {paths[-1].name})"
         self.tensors: dict[str, Tensor] = {}
         self.metadata: dict[str, str] = {}
         self.ggml: dict[str, tuple[str, tuple[int, ...]]] = {}  # type and true shape of GGUF's quantised tensors

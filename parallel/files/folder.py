@@ -1,78 +1,91 @@
 """A diffusers folder, read from its JSON files alone. Finds `demo`, and downloads a Hub id."""
 
-import json
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import InputError
-from ..common.loose import Config
+from .fields import Fields
+from .hub import Progress, fetch_file, fetch_matching
 
 DEMO = Path(__file__).parents[2] / "demo" / "model"
-_UNUSED = ("prompt_enhancer", "duration_head")
-
-
-def _read_json(path: Path) -> Config:
-    try:
-        content = json.loads(path.read_bytes())
-    except OSError:
-        raise InputError(f"The model folder is incomplete: {path} is missing.") from None
-    except ValueError as error:
-        raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from None
-    if not isinstance(content, dict):
-        raise InputError(f"{path} does not hold a JSON object. Download it again.")
-    return content
+_WITH_WEIGHTS = (
+    *("transformer", "transformer_2", "text_encoder", "text_encoder_2", "image_encoder"),
+    *("vae", "audio_vae", "vocoder", "connectors", "latent_upsampler"),
+)
+_WEIGHTLESS = ("scheduler", "tokenizer", "tokenizer_2", "processor", "image_processor")
+_VARIANTS = ("fp16", "bf16")  # taken, in this order, only where a component has no plain files
 
 
 @dataclass(frozen=True)
 class Folder:
     path: Path
-    index: Config
+    index: Fields
 
     @classmethod
     def open(cls, path: Path | str) -> "Folder":
-        return cls(Path(path), _read_json(Path(path) / "model_index.json"))
+        return cls(Path(path), Fields.read(Path(path) / "model_index.json"))
 
     @property
     def pipeline(self) -> str:
-        return str(self.index.get("_class_name"))
+        return self.index["_class_name"]
 
     @property
     def components(self) -> list[str]:
+        """Those that a family may use. Others, such as a prompt enhancer, are neither checked nor downloaded."""
         listed = [name for name, entry in self.index.items() if isinstance(entry, list) and entry and entry[0]]
-        return [name for name in listed if name.isidentifier() and name[0] != "_" and name not in _UNUSED]
+        return [name for name in listed if name in _WITH_WEIGHTS + _WEIGHTLESS]
 
-    def config(self, component: str) -> Config:
+    def config(self, component: str) -> Fields:
         kind = component.removesuffix("_2")
         name = f"{kind}_config.json" if kind in ("scheduler", "tokenizer") else "config.json"
-        return _read_json(self.path / component / name)
+        return Fields.read(self.path / component / name)
+
+    def stem(self, component: str) -> str:
+        """How the component's library names its weights."""
+        of_transformers = component in self.components and self.index[component][0] == "transformers"
+        return "model" if of_transformers else "diffusion_pytorch_model"
+
+    def entry(self, component: str, variant: str | None) -> Path | None:
+        """The weights, or their index, that the component's library would open."""
+        stem, tag = self.stem(component), f".{variant}" if variant else ""
+        single, index = f"{stem}{tag}.safetensors", f"{stem}.safetensors.index{tag}.json"
+        names = (single, index) if stem == "model" else (index, f"{stem}.safetensors{tag}.index.json", single)
+        return next((file for name in names if (file := self.path / component / name).is_file()), None)
+
+    def variant(self, component: str) -> str | None:
+        return next((variant for variant in (None, *_VARIANTS) if self.entry(component, variant)), None)
 
     def files(self, component: str) -> list[Path]:
         """The component's weights."""
-        folder = self.path / component
-        # The shortest name is the one with no variant, such as .fp16, in it.
-        if indexes := sorted(folder.glob("*.safetensors.index*.json"), key=lambda path: len(path.name)):
-            shards = _read_json(indexes[0]).get("weight_map", {}).values()
-            files = [folder / Path(name).name for name in sorted(set(shards))]
-        else:
-            files = sorted(folder.glob("*.safetensors"), key=lambda path: len(path.name))[:1]
-            if files and re.search(r"-\d+-of-\d+", files[0].name):
-                raise InputError(f"The model folder is incomplete: {folder} has shards but no .index.json.")
-        if not files:
-            raise InputError(f"The model folder is incomplete: {folder} has no .safetensors file.")
-        if missing := [file for file in files if not file.is_file()]:
-            raise InputError(f"The model folder is incomplete: {missing[0]} is missing.")
-        return files
+        folder, stem = self.path / component, self.stem(component)
+        if not (entry := self.entry(component, self.variant(component))):
+            raise InputError(
+                f"The model folder is incomplete: {folder} has no .safetensors file named {stem}.safetensors, and "
+                f"no {stem}.safetensors.index.json, as its entry in model_index.json calls for."
+            )
+        if entry.suffix == ".safetensors":
+            return [entry]
+        index = Fields.read(entry)
+        shards = sorted(set(map(str, index["weight_map"].values())))
+        if not shards or any(Path(name).name != name for name in shards):
+            raise index.wrong("weight_map", "a table of tensors and of files in that folder")
+        if missing := [name for name in shards if not (folder / name).is_file()]:
+            raise InputError(
+                f"The model folder is incomplete: {folder / missing[0]} is missing. {entry.name} lists it."
+            )
+        return [folder / name for name in shards]
 
     def check_complete(self, needed: tuple[str, ...]) -> None:
         for name in dict.fromkeys([*needed, *self.components]):
-            if name not in self.components or not (self.path / name).is_dir():
+            if name not in self.components:
+                raise InputError(f"The model folder is incomplete: {self.index.path} has no {name}.")
+            if not (self.path / name).is_dir():
                 raise InputError(f"The model folder is incomplete: {self.path} has no {name}.")
-            if not re.search("tokenizer|processor|extractor", name):
+            if "processor" not in name:
                 self.config(name)
-                if name != "scheduler":
-                    self.files(name)
+            if name in _WITH_WEIGHTS:
+                self.files(name)
 
 
 def model_name(path: Path) -> str:
@@ -92,7 +105,7 @@ def hub_id(text: str) -> str | None:
     return match[1] if match and ".." not in match[1] else None
 
 
-def find_folder(model: str, progress: Callable[[int, int], None] | None) -> Folder:
+def find_folder(model: str, progress: Progress | None) -> Folder:
     """`progress` hears of a download's bytes. Without it, a Hub id must have been downloaded already."""
     if model.lower() == "demo":
         return Folder.open(DEMO)
@@ -106,36 +119,19 @@ def find_folder(model: str, progress: Callable[[int, int], None] | None) -> Fold
     raise InputError(f"The model {model!r} is not a folder, a Hub id such as owner/name, or demo.")
 
 
-def _download(repository: str, progress: Callable[[int, int], None] | None) -> Folder:
-    """Fetches the components' JSON, vocabularies and safetensors: no code, no pickle and no single-file copy."""
-    from huggingface_hub import hf_hub_download, snapshot_download
-    from tqdm.auto import tqdm
-
-    class Bar(tqdm):
-        def __init__(self, name: str = "", **settings: float | str | bool) -> None:
-            super().__init__(**settings | {"disable": False})
-
-        def display(self, msg: str | None = None, pos: int | None = None) -> None:
-            """The job's own progress bar shows it."""
-
-        def update(self, n: float | None = 1) -> None:
-            super().update(n)
-            if progress and self.unit == "B" and self.total:
-                progress(int(self.n), int(self.total))
-
-    try:
-        folder = Folder.open(
-            Path(hf_hub_download(repository, "model_index.json", local_files_only=not progress)).parent
-        )
-        if not progress:
-            return folder
-        kinds = ("json", "txt", "model", "jinja", "safetensors")
-        wanted = [f"{name}/*.{kind}" for name in (*folder.components, "latent_upsampler") for kind in kinds]
-        variants = ["*.fp16.*", "*.fp16-*", "text_encoder*/diffusion_pytorch_model*"]
-        snapshot_download(repository, allow_patterns=wanted, ignore_patterns=variants, tqdm_class=Bar)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"{repository} is not a folder here, and the Hub did not give it as a diffusers model: "
-            f"{str(error).strip().splitlines()[0]} For a gated model, accept its licence and run: hf auth login"
-        ) from None
+def _download(repository: str, progress: Progress | None) -> Folder:
+    """Fetches the components' JSON, vocabularies and one set of safetensors: no code, pickle or single-file copy."""
+    folder = Folder.open(fetch_file(repository, "model_index.json", offline=not progress).parent)
+    if not progress:
+        return folder
+    names = [*folder.components, "latent_upsampler"]
+    stems = {name: f"{name}/{folder.stem(name)}" for name in names if name in _WITH_WEIGHTS}
+    wanted = [f"{name}/*.{kind}" for name in names for kind in ("json", "txt", "model", "jinja")]
+    wanted += [f"{stem}{shard}.safetensors" for stem in stems.values() for shard in ("", "-*")]
+    fetch_matching(repository, wanted, ["*.*.safetensors"], progress)
+    lacking = [name for name in stems if (folder.path / name).is_dir() and not folder.entry(name, None)]
+    for variant in _VARIANTS:
+        if lacking:
+            fetch_matching(repository, [f"{stems[name]}*.{variant}*.safetensors" for name in lacking], [], progress)
+        lacking = [name for name in lacking if not folder.entry(name, variant)]
     return folder

@@ -17,6 +17,7 @@ class Naming:
     renames: Mapping[str, str] = field(default_factory=dict)  # applied in order
     fused: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # the parts, with their relative heights
     swapped: str = ""  # a layer whose two halves change places
+    optional: str = ""  # the layers that only some of a family's models have
 
     def pieces(self, key: str) -> dict[str, list[Span]]:
         """The diffusers weights that `key` holds, and the rows of it that make up each."""

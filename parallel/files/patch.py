@@ -10,6 +10,16 @@ from torch import Tensor
 
 
 @dataclass(frozen=True)
+class Magnitude:
+    """DoRA's lengths for the rows or the columns of a weight. PEFT and ComfyUI each read their own kind."""
+
+    values: Tensor
+    by_row: bool
+    of_peft: bool
+    blend: float  # from the weight as it was to the rescaled one: ComfyUI's meaning of strength
+
+
+@dataclass(frozen=True)
 class Patch:
     """Adds `scale` × a delta to a parameter."""
 
@@ -19,6 +29,7 @@ class Patch:
     tensors: Sequence[Tensor]
     scale: float
     moves: Sequence[Sequence[int]] = ()  # (row of the delta, row of the target, count), once it is routed
+    magnitude: Magnitude | None = None
 
     @property
     def shape(self) -> tuple[int, int]:
@@ -33,6 +44,13 @@ class Patch:
         if self.kind == "diff":
             return factors[0]
         return math.prod(up @ down for up, down in zip(factors[::2], factors[1::2], strict=True))  # type: ignore[return-value]
+
+    def add_to(self, out: Tensor, x: Tensor) -> Tensor:
+        """Adds the routed patch's effect to `out`, which is a linear layer's answer to `x`."""
+        for source, at, count in self.moves:
+            # Not add_'s alpha, which Inductor loses when it fuses the addition into the product.
+            out[..., at : at + count] += self.project(x, source, count)
+        return out
 
     def project(self, x: Tensor, start: int, count: int) -> Tensor:
         """x times some rows of the scaled delta, without building it where its form allows."""

@@ -1,34 +1,36 @@
 """The parts of a diffusers folder other than its transformers: text encoders, VAEs and the like, loaded on first use.
 
-A part goes to the device whole if there is room, and otherwise runs layer by layer from the host. Classes come from
-diffusers and transformers alone, and weights from safetensors alone.
+A part goes to the device whole if there is room, and otherwise runs layer by layer from the host.
 """
 
 import hashlib
-import importlib
 import inspect
-import json
 import logging
-import re
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ..common.errors import InputError
-from ..common.specs import Lora
+from ..common.specs import Lora, Request
+from ..families.base import Arguments
 from ..families.parts import Encoded
+from ..files.blame import blame
 from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder
 from ..files.formats import quantize
 from ..files.lora import patches_for
 from ..files.naming import Naming
+from ..files.peft import lora_files
 from .packed import PackedLinear
 from .patches import Patched, route
+from .pretrained import load_part
+from .rehearsal import rehearse
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL, DiffusionPipeline, ModelMixin
@@ -36,12 +38,26 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _ENCODER_ROOM = 2 * 2**30  # for its activations
-_WEIGHTLESS = "Tokenizer|Processor|Scheduler|Extractor"
 _CACHE_BYTES = 512 * 2**20
+_NAMING = Naming(
+    {r"^shared\.": "encoder.embed_tokens.", "^aggregate_embed": "text_proj_in", "_aggregate_embed": "_text_proj_in"}
+)
 
 
 def module_bytes(module: nn.Module, device: torch.device) -> int:
     return sum(p.nbytes for p in module.parameters() if p.device.type == device.type)
+
+
+@contextmanager
+def _warnings() -> Iterator[list[logging.LogRecord]]:
+    """Those that are given meanwhile."""
+    logger, heard = logging.getLogger(__name__.rsplit(".", 2)[0]), BufferingHandler(capacity=2**20)
+    heard.setLevel(logging.WARNING)
+    logger.addHandler(heard)
+    try:
+        yield heard.buffer
+    finally:
+        logger.removeHandler(heard)
 
 
 class Components:
@@ -53,9 +69,10 @@ class Components:
         self.folder, self.dtype, self.method, self.device, self.room = folder, dtype, method, device, room
         self.loras: Sequence[Lora] = ()
         self.reclaim: Callable[[float], None] | None = None  # frees transformers, while none is in use
+        self.rehearsed = False
         self._loaded: dict[str, Any] = {}
         self._patched: dict[str, tuple[Hashable, Patched]] = {}
-        self._cache: OrderedDict[Hashable, Any] = OrderedDict()
+        self._cache: OrderedDict[Hashable, tuple[Any, list[logging.LogRecord]]] = OrderedDict()
 
     @property
     def nbytes(self) -> int:
@@ -79,23 +96,43 @@ class Components:
         return vae
 
     def tensor(self, name: str, key: str) -> Tensor:
-        return Checkpoint(self.folder.files(name)).tensors[key].clone()
+        with blame(self.folder.path / name):
+            return Checkpoint(self.folder.files(name)).tensors[key].clone()
 
-    def pipeline(self, *names: str, kind: str | None = None) -> "DiffusionPipeline":
+    @contextmanager
+    def pipeline(self, *names: str, kind: str | None = None) -> Iterator["DiffusionPipeline"]:
         import diffusers
 
         pipeline = getattr(diffusers, kind or self.folder.pipeline)
         required = [name for name, p in inspect.signature(pipeline).parameters.items() if p.default is p.empty]
-        return pipeline(**dict.fromkeys(required) | {name: self[name] for name in names})
+        with blame(*(self.folder.path / name for name in names), self.folder.index.path):
+            yield pipeline(**dict.fromkeys(required) | {name: self[name] for name in names})
+
+    @contextmanager
+    def also(self, lora: Lora) -> Iterator[None]:
+        own, self.loras = self.loras, [*self.loras, lora]
+        try:
+            yield
+        finally:
+            self.loras = own
+
+    def rehearse(self, request: Request, inputs: Arguments) -> None:
+        if not self.rehearsed:
+            rehearse(self, request, inputs)
+        self.rehearsed = True
 
     def cached(self, key: Hashable, images: Sequence[Tensor], encode: Callable[[], Encoded]) -> Encoded:
         pictures = [(image.shape, hashlib.sha256(image.contiguous().numpy().data).digest()) for image in images]
         key = (key, *pictures, self._lora_key())
-        if key not in self._cache:
-            self._cache[key] = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), encode())
+        if key in self._cache:
+            for record in self._cache[key][1]:
+                log.handle(record)
+        else:
+            with _warnings() as records:
+                self._cache[key] = tree_map_only(Tensor, lambda tensor: tensor.to("cpu", copy=True), encode()), records
         self._cache.move_to_end(key)
-        found = self._cache[key]
-        while sum(t.nbytes for t in tree_leaves(list(self._cache.values())) if t is not None) > _CACHE_BYTES:
+        found, _ = self._cache[key]
+        while sum(t.nbytes for t in tree_leaves(list(self._cache.values())) if isinstance(t, Tensor)) > _CACHE_BYTES:
             self._cache.popitem(last=False)
         return found
 
@@ -105,33 +142,14 @@ class Components:
         return [self.cached(("text", prompt), images, partial(encode, prompt)) for prompt in prompts]
 
     def _lora_key(self) -> tuple:
-        return tuple(self.loras), stamp(lora.path for lora in self.loras)
-
-    def _class(self, name: str) -> "type[ModelMixin]":
-        listed = self.folder.index.get(name) or ["diffusers", self.folder.config(name).get("_class_name")]
-        library = "transformers" if listed[0] == "transformers" else "diffusers"
-        for module in (library, "diffusers.pipelines.ltx2"):
-            found = getattr(importlib.import_module(module), str(listed[-1]), None)
-            if isinstance(found, type) and (issubclass(found, nn.Module) or re.search(_WEIGHTLESS, found.__name__)):
-                return found
-        raise InputError(f"{self.folder.path} needs {listed} for its {name}. Code from a model folder is never run.")
+        return tuple(self.loras), stamp(lora_files(self.loras))
 
     def _load(self, name: str) -> "ModelMixin":
-        kind, path = self._class(name), self.folder.path / name
-        safe = {"local_files_only": True, "trust_remote_code": False}
-        has_weights = issubclass(kind, nn.Module)
-        if not has_weights:
-            try:
-                return kind.from_pretrained(path, **safe)
-            except (OSError, ValueError) as error:
-                raise InputError(f"The model folder is incomplete or damaged at {path}: {error}") from None
-        Checkpoint(self.folder.files(name))  # names a truncated file
-        if re.search(r'implementation\w*": "[^"]*/', json.dumps(self.folder.config(name))):
-            raise InputError(f"{path} asks for a kernel from the Hub. Code from a model folder is never run.")
         # VAEs overflow in fp16, and a vocoder is audibly worse in either half type.
         full = name in ("audio_vae", "vocoder") or (name == "vae" and self.dtype == torch.float16)
-        module = kind.from_pretrained(path, dtype=torch.float32 if full else self.dtype, use_safetensors=True, **safe)
-        module.eval().requires_grad_(False)
+        module = load_part(self.folder, name, torch.float32 if full else self.dtype)
+        if not isinstance(module, nn.Module):
+            return module
         if name.startswith("text_encoder") and self.method != "none":
             self._quantize(module)
         if name == "vae":
@@ -157,12 +175,13 @@ class Components:
         if key == self._lora_key():
             return
         module = self._loaded[name]
-        shapes = {
-            f"{layer_name}.weight": layer.shape if isinstance(layer, PackedLinear) else layer.weight.shape
-            for layer_name, layer in module.named_modules()
-            if isinstance(layer, nn.Linear | PackedLinear)
+        shapes: dict[str, Sequence[int]] = {
+            key: weight.shape for key, weight in module.named_parameters(remove_duplicate=False)
         }
-        patches = route(patches_for(name, self.loras), shapes, Naming())
+        shapes |= {f"{key}.weight": layer.shape for key, layer in module.named_modules() if type(layer) is PackedLinear}
+        shapes.pop("shared.weight", None)  # T5's second name for its embedding, under which it never runs
+        patches = route(patches_for(name, self.loras), shapes, _NAMING)
         if old:
             old.remove()
+            del self._patched[name]
         self._patched[name] = self._lora_key(), Patched(module, patches)

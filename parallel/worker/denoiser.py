@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common.loose import Function, Keywords, Positionals
 from ..common.specs import Model, Parallel
 from ..context.exchange import Group, Team
 from ..context.kernels import Kernel, find_kernel, sdpa
-from ..context.sharding import Sharding, argument_place
+from ..context.sharding import Sharding, argument_place, find_modules
 from ..context.shards import Shards
 from ..families import FAMILIES
 from ..families.catalog import open_source
@@ -45,6 +45,7 @@ class Denoiser:
         self._cached = [name for name in names if name.split(".")[0] not in self.family.refiners]
         self._places = {key: argument_place(self.module.get_submodule(names[-1]), key) for key in self.family.carried}
         self.block_count, self.tokens = len(names), 0  # this rank's tokens of the picture, in the last forward
+        self._all_tokens = 0  # and all ranks'
         for number, name in enumerate(names):
             # Inside any hook of offloading, so the block's weights are here when this runs.
             block = self.module.get_submodule(name)
@@ -54,6 +55,11 @@ class Denoiser:
         self._shards = Shards(everyone, self.device)
         self._root = load_weights(self.module, self.source, self.model, self._shards, shared, progress)
         self._sharding = Sharding(self.module, self.family.plan)  # last, for loading replaces quantised layers
+        for output in find_modules(self.module, self.family.plan[-1].module):
+            output.register_forward_hook(self._count_gathered)
+
+    def _count_gathered(self, module: nn.Module, args: Positionals, out: Tensor) -> None:
+        self._all_tokens = out.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -80,6 +86,8 @@ class Denoiser:
         with self._sharding.running(team, self._kernel), self._patched.swapped(""), self._shards.settling():
             predictions = self._root(lambda: self.family.predict(self.module, **arguments))
         self._cache = None
+        if cache:
+            cache.copy = team.context.index > 0 and self.tokens == self._all_tokens
         return predictions
 
     def _block(self, number: int, name: str, forward: Function, *args: Any, **kwargs: Any) -> BlockOutput:

@@ -20,6 +20,7 @@ from ..common.errors import InputError
 from ..common.loose import Function
 from ..files.naming import Naming, row_ranges
 from ..files.patch import Patch
+from .dora import Dora
 
 log = logging.getLogger(__name__)
 
@@ -29,18 +30,28 @@ def _flat(name: str) -> str:
 
 
 def route(patches: Sequence[Patch], shapes: Mapping[str, Sequence[int]], naming: Naming) -> list[Patch]:
-    """The patches, aimed at the parameters in `shapes`. A file that fits none of them is refused."""
+    """The patches, aimed at the parameters in `shapes`. A file that does not fit is refused.
+
+    Layers that the family has only in its other models are left out, with a warning.
+    """
     names = {_flat(name): name for name in shapes}
     routed: list[Patch] = []
     missed = defaultdict(list)
     for patch in patches:
         pieces = (Naming() if _flat(patch.target) in names else naming).pieces(patch.target)
         if not all(_flat(piece) in names for piece in pieces):
+            if not (naming.optional and all(re.search(naming.optional, piece) for piece in pieces)):
+                raise InputError(f"{patch.origin} was made for another model: this one has no {patch.target}.")
             missed[patch.origin].append(patch.target)
             continue
         targets = {names[_flat(piece)]: spans for piece, spans in pieces.items()}
         rows = sum(shapes[name][0] for name in targets)
         for name, spans in targets.items():
+            if patch.magnitude and (len(shapes[name]) != 2 or (len(targets) > 1 and not patch.magnitude.by_row)):
+                raise InputError(
+                    f"{patch.origin} is a DoRA that rescales a convolution, or the columns of a fused layer, at "
+                    f"{patch.target}. Load it with ComfyUI's own Load LoRA, on the drop-in route."
+                )
             if patch.shape != (rows, math.prod(shapes[name][1:])):
                 raise InputError(
                     f"{patch.origin} was made for another model: its {patch.target} is {list(patch.shape)}, "
@@ -67,7 +78,7 @@ class Patched:
     """Routed patches, bound to a model until `remove`.
 
     With a `device` their factors stay on it, and otherwise they are copied in at each use. `scope` gives the name
-    under which `swapped` finds a parameter.
+    under which `swapped` finds a parameter. Without one, each layer swaps its own as it runs.
     """
 
     def __init__(
@@ -76,30 +87,48 @@ class Patched:
         patches: Sequence[Patch] = (),
         dtype: torch.dtype | None = None,
         device: torch.device | None = None,
-        scope: Callable[[str], str] = str,
+        scope: Callable[[str], str] | None = None,
     ) -> None:
         self._model = model
-        self._replaced: list[tuple[nn.Module, Function | None]] = []
+        self._replaced: list[tuple[nn.Module, str, Function | None]] = []
         self._swaps: dict[str, list[Patch]] = defaultdict(list)
         moved = {id(t): t if device is None else t.to(device, dtype) for patch in patches for t in patch.tensors}
         self.nbytes = 0 if device is None else sum(tensor.nbytes for tensor in moved.values())
+        bare: dict[str, Function] = {}
         for patch in patches:
             patch = replace(patch, tensors=[moved[id(tensor)] for tensor in patch.tensors])
             owner, _, leaf = patch.target.rpartition(".")
             module = model.get_submodule(owner)
-            if leaf == "weight" and (isinstance(module, nn.Linear) or hasattr(module, "packed_data")):
-                # Not a hook: torch.compile notices a new forward, but would replay its graph past a new hook.
-                self._replaced.append((module, vars(module).get("forward")))
-                module.forward = partial(_side_path, patch, module.forward)
-            else:
+            # Inside accelerate's offloading, where the layer's weights are present.
+            method = "_old_forward" if hasattr(module, "_old_forward") else "forward"
+            forward = getattr(module, method)
+            bare.setdefault(owner, forward)
+            linear = leaf == "weight" and (isinstance(module, nn.Linear) or hasattr(module, "packed_data"))
+            if patch.magnitude and not linear:
+                self.remove()
+                raise InputError(f"{patch.origin} is a DoRA that rescales {patch.target}, which is no linear layer.")
+            if patch.magnitude:
+                self._replace(module, method, Dora(patch, patch.magnitude, bare[owner], forward))
+            elif linear:
+                self._replace(module, method, partial(_side_path, patch, forward))
+            elif scope:
                 self._swaps[scope(patch.target)].append(patch)
+            else:
+                if patch.target not in self._swaps:
+                    self._replace(module, method, self.swapped(patch.target)(forward))
+                self._swaps[patch.target].append(patch)
+
+    def _replace(self, module: nn.Module, method: str, forward: Function) -> None:
+        """Not a hook: torch.compile notices a new forward, but would replay its graph past a new hook."""
+        self._replaced.append((module, method, vars(module).get(method)))
+        setattr(module, method, forward)
 
     def remove(self) -> None:
         while self._replaced:
-            module, forward = self._replaced.pop()
-            del module.forward
+            module, method, forward = self._replaced.pop()
+            delattr(module, method)
             if forward:
-                module.forward = forward
+                setattr(module, method, forward)
 
     @contextmanager
     def swapped(self, scope: str) -> Iterator[None]:
@@ -122,8 +151,4 @@ class Patched:
 
 
 def _side_path(patch: Patch, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    out = forward(x)
-    for source, at, count in patch.moves:
-        # Not add_'s alpha, which Inductor loses when it fuses the addition into the product.
-        out[..., at : at + count] += patch.project(x, source, count)
-    return out
+    return patch.add_to(forward(x), x)

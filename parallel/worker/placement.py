@@ -20,10 +20,13 @@ from torch import Tensor, nn
 from ..common.errors import InputError
 from ..common.specs import Model
 from ..context.shards import Shards
+from ..files.blame import blame
 from ..files.checkpoint import Checkpoint
+from ..files.fields import Fields
 from ..files.formats import Stored, quantize
 from ..files.source import TORCH_DTYPES, Source
 from .packed import PackedLinear
+from .pretrained import check_types
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
@@ -46,8 +49,10 @@ def build_empty(class_name: str, source: Source) -> "ModelMixin":
     import accelerate
     import diffusers
 
-    with accelerate.init_empty_weights():
-        module = getattr(diffusers, class_name).from_config(source.config).eval().requires_grad_(False)
+    kind, config = getattr(diffusers, class_name), source.checkpoint.folder / "config.json"
+    check_types(kind, Fields(config, source.config))
+    with blame(config), accelerate.init_empty_weights():
+        module = kind.from_config(source.config).eval().requires_grad_(False)
     wanted = {name: tuple(parameter.shape) for name, parameter in module.named_parameters()}
     ignored = module._keys_to_ignore_on_load_unexpected or ()
     found = {name: w.shape for name, w in source.weights.items() if not any(part in name for part in ignored)}
@@ -61,7 +66,7 @@ def build_empty(class_name: str, source: Source) -> "ModelMixin":
     if faults:
         raise InputError(
             f"{source.checkpoint.name} is incomplete, or a variant that Lockstep does not run: "
-            f"{'; '.join(faults[:3])} ({len(faults)} differences from {class_name})."
+            f"{'; '.join(faults[:3])} ({len(faults)} differences from the {class_name} in {config})."
         )
     return module
 

@@ -22,6 +22,7 @@ from ..files.checkpoint import stamp
 from ..files.folder import Folder
 from ..files.lora import patches_for
 from ..files.patch import Patch
+from ..files.peft import lora_files
 from ..files.source import TORCH_DTYPES
 from .components import Components
 from .denoiser import Denoiser
@@ -38,6 +39,7 @@ class Residents:
         self.working = 0.0  # what the job's steps need beside the weights
         self.parts: Components | None = None
         self._opened: PartsSpec | None = None
+        self._sound: set[PartsSpec] = set()  # the folders that have passed their rehearsal
         self._base: Sequence[Patch] = ()  # the job's own patches, routed
         self._resident = False
 
@@ -47,9 +49,11 @@ class Residents:
 
     def open(self, spec: PartsSpec) -> Components:
         if self.parts is None or self._opened != spec:
+            if self.parts and self._opened and self.parts.rehearsed:
+                self._sound.add(self._opened)
             folder, dtype = Folder.open(spec.path), TORCH_DTYPES[spec.dtype]
             self.parts = Components(folder, dtype, spec.quantize, self.device, lambda: self.budget - self.nbytes)
-            self._opened = spec
+            self._opened, self.parts.rehearsed = spec, spec in self._sound
             self._collect()
         return self.parts
 
@@ -112,7 +116,7 @@ class Residents:
             done = itertools.count(1)
             denoiser.load(everyone, shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser
-        key = repr((loras, stamp(lora.path for lora in loras), resident))
+        key = repr((loras, stamp(lora_files(loras)), resident))
         if denoiser.bound != key:
             denoiser.bind(key, self._base, resident)
 

@@ -22,6 +22,7 @@ class StepCache:
     threshold: float
     main: int  # the stream that is watched
     skipped: int = 0
+    copy: bool = False  # whether this rank only holds a copy of a stream too short to cut, which must not count
     _effect: Tensor | None = None  # of the first block, when the others last ran
     _rest: Streams = ()  # of the other blocks
     _first: Streams = ()
@@ -43,6 +44,8 @@ class StepCache:
         self._skipping = False
         if self._effect is not None:
             sums = torch.stack([x.abs().sum(dtype=torch.float32) for x in (effect - self._effect, self._effect)])
+            if self.copy:
+                sums.zero_()
             change, size = group.gather(sums[None]).sum(0).tolist()
             self._skipping = change < self.threshold * size
         if self._skipping:

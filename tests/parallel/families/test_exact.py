@@ -1,7 +1,8 @@
 """The pipeline route gives the stock pipeline's latents and decoded output, on every layout."""
 
 import pytest
-from cases import BASE, CASES, LAYOUTS, MATRIX
+import stock
+from cases import BASE, CASES, LAYOUTS, MATRIX, ODD
 
 
 def _marks(case, layout):
@@ -18,6 +19,25 @@ def test_matches_stock(jobs, case, layout):
     assert first.ring == parallel.get("ring", 1)
     if parallel.get("cfg_parallel") == "on" and CASES[case][2].get("cfg"):
         assert first.cfg == 2
+
+
+@pytest.mark.parametrize("case", ["flux-img2img", "qwen", "z_image-turbo", "chronoedit", "wan22", "ltx2-two-stage"])
+def test_shift_replaces_the_schedulers_own(jobs, case):
+    folder, prompt, settings = jobs.job(case)
+    result = jobs.run(case, 2, shift=1.7)
+    stock.assert_matches(result, stock.run(folder, prompt, shift=1.7, **settings))
+    assert stock.differences(result, jobs.expected(case, ()))["latents"] > 0.01
+
+
+@pytest.mark.parametrize(("ranks", "height", "threshold"), [(2, 16, 0.5), (3, 32, 0.5), (2, 32, 0.5)])
+def test_the_step_cache_decides_as_one_rank_with_few_tokens(pools, models, ranks, height, threshold):
+    settings = ODD | {"width": 16, "height": height, "steps": 10}
+    alone, together = (
+        pools.run(n, models["flux"], "a fox", parallel={"step_cache": threshold, "ring": n}, **settings)
+        for n in (1, ranks)
+    )
+    assert 0 < alone.report.stages[0].skipped == together.report.stages[0].skipped
+    stock.assert_matches(together, {"latents": alone.latents, "images": alone.images})
 
 
 @pytest.mark.gpu

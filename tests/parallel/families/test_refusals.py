@@ -1,25 +1,20 @@
 """Bad input gets a message that names its cause, and the pool stays warm."""
 
-import json
 import shutil
 
 import pytest
 import torch
 from cases import CLIP, ODD, PHOTO
 from comfyui_lockstep import Engine, InputError, Lora, Parallel, Pipeline, generate
-from safetensors.torch import load_file, save_file
+from damage import edit_json, edit_tensors, still_warm
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
 
 @pytest.fixture
 def warm(jobs):
-    jobs.run("flux", 2)
-    engine = jobs.pools.of(2)[1]
-    pool = engine.pool
-    yield jobs.pools
-    jobs.check("flux", 2)
-    assert engine.pool is pool
+    with still_warm(jobs):
+        yield jobs.pools
 
 
 @pytest.mark.parametrize(
@@ -58,6 +53,9 @@ def warm(jobs):
         ("ltx2", CLIP | {"frames": 20}, "frames is 20.*multiple of 8 plus 1.*nearest valid value is 17"),
         ("ltx2", CLIP | {"two_stage": True, "height": 64}, "width is 96.*multiple of 64"),
         ("ltx2", CLIP | {"distilled": True}, "Set steps to 8"),
+        ("ltx2", CLIP | {"distilled": True, "steps": 8, "shift": 2.0}, "the distilled schedule is fixed"),
+        ("wan_i2v", {"video": False}, "Wan makes video.*If this is ChronoEdit"),
+        ("flux", {"images": [torch.full((8, 8, 3), 256)], "denoise": 0.5}, "outside 0..255"),
         ("ltx2", CLIP | {"stage2_lora": Lora("x.safetensors")}, "two_stage is off"),
     ],
 )
@@ -80,13 +78,11 @@ def test_a_missing_gpu_is_refused():
 
 
 def _json(name, **changes):
-    return lambda folder: (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | changes))
+    return lambda folder: edit_json(folder / name, **changes)
 
 
 def _tensors(change):
-    return lambda folder: save_file(
-        change({k: t.clone() for k, t in load_file(folder / WEIGHTS).items()}), folder / WEIGHTS
-    )
+    return lambda folder: edit_tensors(folder / WEIGHTS, change)
 
 
 def _truncate(name):
@@ -134,12 +130,13 @@ def test_wrong_files_as_loras_are_refused(warm, models, make_lora):
         warm.run(2, models["flux"], "a fox", (Lora(str(models["flux"] / WEIGHTS)),), **ODD)
 
 
-def test_input_without_effect_is_mentioned(pools, models):
-    notes = pools.run(2, models["flux"], "a long prompt " * 9, negative="blurry", **ODD).report.notes
-    assert notes == [
-        "The negative prompt has no effect while cfg is 1.",
-        "A prompt has 126 tokens, and this model reads only the first 77.",
-    ]
+def test_input_without_effect_is_mentioned_in_each_job(pools, models):
+    for _ in range(2):
+        notes = pools.run(2, models["flux"], "a long prompt " * 9, negative="blurry", **ODD).report.notes
+        assert notes == [
+            "The negative prompt has no effect while cfg is 1.",
+            "A prompt has 126 tokens, and this model reads only the first 77.",
+        ]
 
 
 def test_one_step_is_finite_with_a_terminal_shift(pools, models):
