@@ -51,7 +51,7 @@ class LockstepLoadPipeline:
 
 class LockstepLoadLora:
     CATEGORY = CATEGORY
-    DESCRIPTION = "Adds a LoRA, LoKr or LoHa to a pipeline. Chain it for several. Changing one reloads no model."
+    DESCRIPTION = "Adds a LoRA, DoRA, LoKr or LoHa to a pipeline. Chain it for several. Changing one reloads no model."
     RETURN_TYPES = ("LOCKSTEP_PIPELINE",)
     RETURN_NAMES = ("pipeline",)
     FUNCTION = "load"

@@ -19,7 +19,7 @@ def picture(width, height, seed=0):
 
 
 def load(folder, loras=(), tiled=False):
-    pipe = d.DiffusionPipeline.from_pretrained(folder)
+    pipe = d.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
     for number, lora in enumerate(loras):
         pipe.load_lora_weights(lora.path, adapter_name=f"lora{number}")
     if loras:

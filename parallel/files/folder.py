@@ -44,7 +44,7 @@ class Folder:
     def stem(self, component: str) -> str:
         """How the component's library names its weights."""
         of_transformers = component in self.components and self.index[component][0] == "transformers"
-        return "model" if of_transformers else "diffusion_pytorch_model"
+        return "model" if of_transformers or "encoder" in component else "diffusion_pytorch_model"
 
     def entry(self, component: str, variant: str | None) -> Path | None:
         """The weights, or their index, that the component's library would open."""
@@ -62,7 +62,7 @@ class Folder:
         if not (entry := self.entry(component, self.variant(component))):
             raise InputError(
                 f"The model folder is incomplete: {folder} has no .safetensors file named {stem}.safetensors, and "
-                f"no {stem}.safetensors.index.json, as its entry in model_index.json calls for."
+                f"no {stem}.safetensors.index.json. Its entry in model_index.json decides the name."
             )
         if entry.suffix == ".safetensors":
             return [entry]

@@ -1,4 +1,4 @@
-"""A Hub id is downloaded with progress and without code, and can be cancelled and resumed, from a stand-in for the Hub on loopback."""
+"""A Hub id is downloaded without code, with progress, cancel and resume, from a stand-in for the Hub on loopback."""
 
 import contextlib
 import hashlib

@@ -88,6 +88,7 @@ def test_xlabs_layout_is_read_as_diffusers_reads_it(pools, models, tmp_path):
 
 
 @pytest.mark.host
+@comfy_home.needs_comfy
 def test_doras_and_diffs_for_text_encoders_are_merged_as_comfyui_merges_them(pools, models, tmp_path):
     torch.manual_seed(0)
     pipe, path, tensors, weights = stock.load(models["flux"]), tmp_path / "lora.safetensors", {}, {}
@@ -110,7 +111,7 @@ def test_doras_and_diffs_for_text_encoders_are_merged_as_comfyui_merges_them(poo
     save_file(tensors, path)
     save_file({key: weight.data for key, weight in weights.items()}, tmp_path / "weights")
     script = Path(comfy_home.__file__).parent / "host" / "merge_lora.py"
-    subprocess.run([comfy_home.PYTHON, script, comfy_home.COMFYUI, tmp_path / "weights", path, "0.7"], check=True)
+    subprocess.run([comfy_home.COMFYUI_PYTHON, script, comfy_home.COMFYUI_DIR, tmp_path / "weights", path, "0.7"], check=True)
     for key, merged in load_file(tmp_path / "weights.merged").items():
         assert not torch.equal(weights[key], merged), key
         weights[key].data = merged
