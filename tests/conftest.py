@@ -19,8 +19,9 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # Tests that share the warm pools run in one process; the others go file by file.
-        item.add_marker(pytest.mark.xdist_group("pools" if "pools" in item.fixturenames else item.path.stem))
+        # Tests that share the server, or the warm pools, run in one process; the others go file by file.
+        shared = [name for name in ("server", "pools") if name in item.fixturenames]
+        item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 

@@ -1,0 +1,52 @@
+"""One real ComfyUI with one pool of two ranks, and one browser on it, for every test that asks."""
+
+import shutil
+import subprocess
+
+import graphs
+import pytest
+import torch
+from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
+from comfy_server import serve
+from graphs import ROOT
+from playwright.sync_api import expect, sync_playwright
+from safetensors.torch import save_file
+from stock import picture
+from visitor import MARKUP, demo
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory, models, make_lora):
+    base = tmp_path_factory.mktemp("comfyui")
+    for folder in ("input", "models/diffusers", "models/diffusion_models", "models/loras"):
+        (base / folder).mkdir(parents=True)
+    picture(200, 88).save(base / "input" / "example.png")
+    shutil.copytree(ROOT / "demo/model", base / "models/diffusers" / MARKUP)
+    files = base / "models/diffusion_models"
+    (base / "models/checkpoints").symlink_to(files)
+    shutil.copy(make_lora("ltx2", seed=9).path, base / "models/loras/stage2.safetensors")
+    layer = "diffusion_model.transformer_blocks.0.attn1.to_v"
+    lora = {f"{layer}.lora_A.weight": torch.eye(4, 48), f"{layer}.lora_B.weight": torch.eye(48, 4)}
+    save_file(lora, base / "models/loras/distilled.safetensors")
+    writer = subprocess.Popen([COMFYUI_PYTHON, ROOT / "tests/host/core_files.py", files], cwd=COMFYUI_DIR)
+    with writer, serve(base) as server:
+        server.queue(demo(seed=9))  # the pool starts while the models are built
+        for name in set(graphs.TINY_FOLDERS.values()) - {"demo"}:
+            (base / "models/diffusers" / name).symlink_to(models[name])
+        assert writer.wait() == 0
+        yield server
+
+
+@pytest.fixture(scope="session")
+def page(server):
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    server.call("/settings", {"Comfy.TutorialCompleted": True})
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+        page = browser.new_page(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
+        page.route(lambda url: not url.startswith((server.url, "blob:")), lambda route: route.abort())
+        page.goto(server.url)
+        page.locator(".lockstep-tab-button").wait_for(timeout=120_000)
+        page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
+        yield page
