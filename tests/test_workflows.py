@@ -1,14 +1,15 @@
-"""The shipped workflows against the node classes. Needs no ComfyUI."""
+"""The shipped workflows against the node classes and the official templates. No ComfyUI runs."""
 
-from itertools import combinations
+import re
 
 import graphs
 import PIL.Image
 import pytest
+import templates
+from comfy_home import needs_comfy
 from comfyui_lockstep import NODE_CLASS_MAPPINGS
 from graphs import NAMES, START, WORKFLOWS
 
-TITLE_HEIGHT = 30
 FILE_LISTS = {"model", "unet_name", "ckpt_name", "stage2_lora"}  # their choices are the user's files
 each_workflow = pytest.mark.parametrize("name", NAMES)
 
@@ -22,12 +23,25 @@ def test_start_here_is_first_and_every_workflow_has_a_twin_and_a_thumbnail():
 
 @each_workflow
 def test_no_two_nodes_overlap(name):
-    boxes = {}
+    assert graphs.overlapping(graphs.ui(name)) == []
+
+
+@each_workflow
+def test_every_model_file_has_a_link_in_its_node(name):
     for node in graphs.ui(name)["nodes"]:
-        (x, y), (width, height) = node["pos"], node["size"]
-        boxes[node["id"]] = [(x, x + width), (y - TITLE_HEIGHT, y + height)]
-    for a, b in combinations(boxes, 2):
-        assert any(p[1] <= q[0] or q[1] <= p[0] for p, q in zip(boxes[a], boxes[b], strict=True)), (a, b)
+        links = node["properties"].get("models", [])
+        assert [link["name"] for link in links] == graphs.files_of(node)
+        for link in links:
+            assert re.fullmatch(rf"https://huggingface.co/.+/resolve/.+/{link['name']}(\?download=true)?", link["url"])
+
+
+@pytest.mark.host
+@needs_comfy
+def test_every_link_is_one_that_an_official_template_has():
+    official = [link for name in templates.names() for link in templates.links(templates.ui(name))]
+    ours = [link for name in NAMES for link in templates.links(graphs.ui(name))]
+    assert ours
+    assert [link for link in ours if link not in official] == []
 
 
 @each_workflow

@@ -3,7 +3,8 @@
     python core_files.py OUTPUT_FOLDER
 
 writes NAME.safetensors for each name in CONFIGS. Text is 32 wide (FLUX's pooled vector 16; LTX-2's context 32 before
-its connectors, and LTX-2.3's 72), and CLIP vision is [257, 1280]. The LTX-2 files are all-in-one files without VAEs.
+its connectors, and LTX-2.3's 72; Krea 2's 3 layers of 80), and CLIP vision is [257, 1280]. The LTX-2 files are
+all-in-one files without VAEs.
 """
 
 import json
@@ -15,6 +16,7 @@ import comfyui  # noqa: F401
 # isort: split
 import torch
 from safetensors.torch import save_file
+from zoo import pictures, videos
 from zoo.case import build
 
 FLUX = {
@@ -68,6 +70,14 @@ _SMALL = {
 }
 CONFIGS = {name: (kind, config | _SMALL[config["image_model"]]) for name, (kind, config) in FULL.items()}
 CONFIGS["ltx23"][1].update(connector_attention_head_dim=24, audio_connector_attention_head_dim=12)
+# The zoo's models, with the heads that ComfyUI's detection takes for granted.
+_KREA = {"features": 512, "heads": 4, "kvheads": 2, "txtdim": 80, "txtheads": 20, "txtkvheads": 20}
+CONFIGS |= {
+    "flux2": ("Flux2", pictures.FLUX2 | {"hidden_size": 256, "num_heads": 2, "axes_dim": [32] * 4}),
+    "krea2": ("Krea2", pictures.KREA | _KREA),
+    "minimax_h3": ("MiniMaxH3", videos.H3),
+    "wan22_i2v_low": CONFIGS["wan22_i2v"],  # with other weights
+}
 
 
 def quantized(weights, form):

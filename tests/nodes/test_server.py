@@ -7,7 +7,7 @@ import PIL.Image
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import until
-from graphs import FRAMES, NAMES, ROOT, START, inputs_of
+from graphs import FRAMES, H3_FRAMES, NAMES, ROOT, START, inputs_of
 from playwright.sync_api import expect
 from visitor import blank, demo, drop, held, on_canvas
 
@@ -39,8 +39,8 @@ def test_workflow_runs_on_two_ranks_and_saves(server, name):
             frames = [frame.to_ndarray(format="rgb24") for frame in video.decode(video=0)]
         with av.open(file) as video:
             sound = [frame.to_ndarray() for stream in video.streams.audio for frame in video.decode(stream)]
-        assert len(frames) == FRAMES
-        assert any(samples.any() for samples in sound) == ("ltx" in name)
+        assert len(frames) == (H3_FRAMES if "minimax" in name else FRAMES)
+        assert any(samples.any() for samples in sound) == ("ltx" in name or "minimax" in name)
         pixels = frames[-1]
     assert pixels.std(axis=(0, 1)).max() > 0
     if sizes := [(inputs["height"], inputs["width"]) for inputs in inputs_of(prompt, "") if "width" in inputs]:
@@ -91,7 +91,28 @@ def test_dropped_workflow_gives_its_twins_prompt(page, name):
     drop(page, name)
     kinds = [node["type"] for node in graphs.ui(name)["nodes"]]
     assert page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds) == []
-    assert on_canvas(page)["output"] == graphs.api(name)
+    loaded = on_canvas(page)
+    assert loaded["output"] == graphs.api(name)
+    assert graphs.overlapping(loaded["workflow"]) == []  # the page enlarges a node that its widgets do not fit
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "drop-in-flux1-dev",
+        pytest.param("drop-in-ltx2-two-stage", marks=pytest.mark.long),
+        pytest.param("pipeline-ltx2-two-stage", marks=pytest.mark.long),
+    ],
+)
+def test_missing_models_panel_offers_every_file(page, name):
+    drop(page, name)
+    page.get_by_test_id("error-overlay-see-errors").click()
+    files = {file for node in graphs.ui(name)["nodes"] for file in graphs.files_of(node)}
+    expect(page.get_by_test_id("missing-model-download")).to_have_count(len(files))
+    for file in files:
+        expect(page.get_by_role("button", name=f"Download {file}")).to_be_enabled()
+    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
+    expect(page.get_by_test_id("panel-tab-errors")).to_be_hidden()
 
 
 def test_help_page_opens(page):

@@ -10,8 +10,11 @@ from comfy.model_patcher import ModelPatcher
 from torch.nn.functional import interpolate
 
 from . import loader
+from .record import Record
 
 loader.install()
+# A latent's channels, and the frames and pixels to each of its positions, where they are not Wan's.
+_LATENTS = {"ltx2": (128, 8, 32), "ltx23": (128, 8, 32), "flux2": (128, 1, 16), "minimax_h3": (24, 4, 16)}
 
 
 def _noise(*shape, seed=0):
@@ -28,14 +31,14 @@ class Text:
     def encode_from_tokens_scheduled(self, length):
         tokens = 512 if self.model.startswith(("wan", "chronoedit")) else 5 + length // 8
         extra = {"unprocessed_ltxav_embeds": True} if self.model.startswith("ltx") else {}
-        text = _noise(1, tokens, 72 if self.model == "ltx23" else 32, seed=length)
+        text = _noise(1, tokens, {"ltx23": 72, "krea2": 3 * 80}.get(self.model, 32), seed=length)
         return [[text, {"pooled_output": _noise(1, 16) if self.model == "flux" else None} | extra]]
 
 
 class Vae:
     def __init__(self, model):
-        self.channels, self.time, self.space = (128, 8, 32) if model.startswith("ltx") else (16, 4, 8)
-        self.still = model in ("flux", "z_image")
+        self.channels, self.time, self.space = _LATENTS.get(model, (16, 4, 8))
+        self.model, self.still = model, model in ("flux", "flux2", "z_image")
         self.downscale_index_formula = self.time, self.space, self.space
         statistics = SimpleNamespace(normalize=torch.clone, un_normalize=torch.clone)
         self.first_stage_model = SimpleNamespace(per_channel_statistics=statistics)
@@ -56,7 +59,8 @@ class Vae:
     def decode(self, latent, **tiles):
         latent = latent[:, :, None] if self.still else latent
         frames, height, width = latent.shape[2:]
-        size = (frames - 1) * self.time + 1, height * self.space, width * self.space
+        frames = (frames - 2) // 5 * 17 + 5 if self.model == "minimax_h3" else (frames - 1) * self.time + 1
+        size = frames, height * self.space, width * self.space
         return interpolate(latent[:, :3] / latent.std(), size).movedim(1, -1).sigmoid()
 
     decode_tiled = decode
@@ -104,4 +108,4 @@ class StandIn:
         return (PARTS[part](model),)
 
 
-NODE_CLASS_MAPPINGS = {"StandIn": StandIn}
+NODE_CLASS_MAPPINGS = {"StandIn": StandIn, "Record": Record}
