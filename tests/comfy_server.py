@@ -12,6 +12,8 @@ from urllib.request import urlopen
 from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
 from graphs import ROOT
 
+_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_TIMINGS": "off"}
+
 
 def until(condition, seconds=120):
     """The condition's first true value."""
@@ -38,6 +40,18 @@ class Server:
     def status(self):
         return self.call("/lockstep/status")
 
+    def runs(self, job):
+        return self.call(f"/lockstep/jobs/{job}")["runs"]
+
+    @contextmanager
+    def switched_on(self, **settings):
+        before = self.call("/lockstep/settings")
+        assert self.call("/lockstep/settings", {"enabled": True} | settings)["enabled"]
+        try:
+            yield
+        finally:
+            self.call("/lockstep/settings", before)
+
     def queue(self, prompt):
         reply = self.call("/prompt", {"prompt": prompt})
         assert "prompt_id" in reply, reply
@@ -63,14 +77,16 @@ class Server:
 @contextmanager
 def serve(base):
     """No GPU is visible to it, so `auto` is two CPU ranks."""
-    (base / "custom_nodes").mkdir()
-    (base / "custom_nodes" / "lockstep").symlink_to(ROOT)
-    (base / "custom_nodes" / "stand_ins").symlink_to(ROOT / "tests" / "stand_ins")
+    if not (packs := base / "custom_nodes").exists():
+        packs.mkdir()
+        (packs / "lockstep").symlink_to(ROOT)
+        for name in ("stand_ins", "locked_patch.py"):
+            (packs / name).symlink_to(ROOT / "tests" / name)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     command = [COMFYUI_PYTHON, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
-    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | _ENVIRONMENT
 
     def answers():
         assert process.poll() is None, log.read_text()

@@ -53,6 +53,11 @@ def items_are_independent(conditions: Conditions, count: int) -> bool:
     return not sized and "num_video_frames" not in constants
 
 
+def _without_control(condition: Options) -> Options:
+    """A ControlNet has done its work in the rehearsal."""
+    return {name: value for name, value in condition.items() if name != "control"}
+
+
 class Together:
     """For one step. `layout` is given if the batch is to go in parts."""
 
@@ -67,8 +72,7 @@ class Together:
         step(conds)
         outputs = self._sender.send(list(self._packed.values()), self._layout)
         self._outputs = dict(zip(self._packed, outputs, strict=True))
-        # A ControlNet has done its work in the rehearsal.
-        return step([conditions and [c | {"control": None} for c in conditions] for conditions in conds])
+        return step([conditions and list(map(_without_control, conditions)) for conditions in conds])
 
     def apply_model(self, executor: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """ComfyUI's wrapper around the denoising of one condition. The last of `args` are its transformer_options."""

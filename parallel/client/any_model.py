@@ -12,6 +12,8 @@ from .planner import Job
 _BLOCK = re.compile(r".*?\.\d+(?=\.)")
 # Layers that the picture's tokens do not pass through: modulation, and other streams' own.
 _ASIDE = re.compile(r"mod|adaln|norm|txt|text|context|add_|audio", re.IGNORECASE)
+_CROSS_ATTENTION = re.compile(r"\.(cross_attn|attn2)\.")
+_USUAL_CONTEXT = 256  # tokens
 _USUAL_HEAD_WIDTH = 128
 _USUAL_ACTIVATIONS = 22
 
@@ -41,6 +43,7 @@ def job_for(weights: Mapping[str, Weight], work: Work, itemsize: int, heads: int
         matrices=sum(map(math.prod, matrices)) / count / width**2,
         activations=working / (work.tokens * work.batch * width * itemsize) or _USUAL_ACTIVATIONS,
         whole=2,  # a model embeds its tokens whole, before the first block cuts them
+        context=_USUAL_CONTEXT if any(map(_CROSS_ATTENTION.search, weights)) else 0,
     )
     outside = sum(weight.nbytes for weight in weights.values()) - sum(block_bytes)
     sizes = Sizes(outside, sum(block_bytes), max(block_bytes, default=0), max(map(math.prod, matrices)))

@@ -30,7 +30,10 @@ def minimax_h3():
         minimax.MiniMaxH3VideoVAE, ch=32, ch_mult=(1,) * 6, num_res_blocks=1, tile_size=64, tile_overlap_min=16
     )
     with mock.patch.multiple(minimax, ViT3DDecoder=decoder, MiniMaxH3VideoVAE=small):
-        vae = comfy.sd.VAE(random_weights(small()))
+        model = small()
+        vae = comfy.sd.VAE(
+            model.state_dict() | random_weights(model) | {"decoder.mask_token": model.decoder.mask_token.zero_()}
+        )
     vae.patcher.cached_patcher_init = _minimax_patcher, ()
     return vae
 

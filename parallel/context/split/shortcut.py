@@ -23,6 +23,7 @@ from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
 from .witness import Witness
 
 _MAX_KNOWN = 256
+_MOST_REPEATED = 1.1
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
 
 
@@ -187,11 +188,17 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
     try:
         with mock.patch.object(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
             _try(recipe, ways, arguments, _Seen(before, tensors, attended, result))
-        same = True
+        same = not _repeats_much(recipe.work, scope)
     except Exception:
         same = False
     verdicts = scope.team.context.gather(torch.tensor([same], dtype=torch.uint8, device=tensors[0].device))
     return result, recipe if verdicts.all() else None
+
+
+def _repeats_much(work: Work, scope: Scope) -> bool:
+    """On plain tensors every rank works on the whole of a prompt, which split tensors share out."""
+    share = scope.seat.shares[scope.seat.index] / sum(scope.seat.shares)
+    return scope.team.layout.share_context and work.done > _MOST_REPEATED * share * work.whole
 
 
 @dataclass(frozen=True)

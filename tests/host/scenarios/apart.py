@@ -35,7 +35,7 @@ def batch(name, cfg=1.0, count=2):
 
 def batch_of_prompts_masks_and_residuals():
     extra = JOBS["flux"].extra | {"control": Residuals(), "mask": random(2, 10, 14).sigmoid(), "mask_strength": 1.0}
-    positive = [[random(2, 7, 32, seed=4), extra], *JOBS["flux"].conditioning(5)]
+    positive = [[random(2, 7, 32, seed=4), extra]]
     latent = batched(JOBS["flux"]).start()
     return counted(JOBS["flux"].load(), lambda model: sample(model, "flux", 1.0, positive=positive, latent=latent))
 

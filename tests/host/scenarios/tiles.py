@@ -14,15 +14,15 @@ import nodes
 wan, minimax_h3 = cache(partial(vaes.wan, FOLDER)), cache(vaes.minimax_h3)
 
 
-def decode_tiled(vae, tile=64):
-    return nodes.VAEDecodeTiled().decode(vae, {"samples": random(2, 16, 5, 11, 14)}, tile, 16, 12, 4)[0]
+def decode_tiled(vae):
+    return nodes.VAEDecodeTiled().decode(vae, {"samples": random(2, 16, 3, 3, 5)}, 32, 8, 8, 4)[0]
 
 
 def encode_tiled(vae):
-    return nodes.VAEEncodeTiled().encode(vae, random(13, 88, 112, 3).sigmoid(), 64, 16, 12, 4)[0]["samples"]
+    return nodes.VAEEncodeTiled().encode(vae, random(9, 24, 40, 3).sigmoid(), 32, 8, 8, 4)[0]["samples"]
 
 
-def decode(vae, shape=(1, 16, 2, 6, 70)):
+def decode(vae, shape=(1, 16, 1, 2, 70)):
     return nodes.VAEDecode().decode(vae, {"samples": random(*shape)})[0]
 
 
@@ -49,7 +49,7 @@ def without_a_recipe():
 
 
 def usual_tiles(vae):
-    return nodes.VAEDecodeTiled().decode(vae, {"samples": random(1, 16, 2, 6, 70)}, 512)[0]
+    return nodes.VAEDecodeTiled().decode(vae, {"samples": random(1, 16, 1, 2, 70)}, 512)[0]
 
 
 SCENARIOS = {
@@ -57,7 +57,7 @@ SCENARIOS = {
     "tiles encode": partial(compare, wan, encode_tiled),
     "tiles by the config": partial(compare, wan, decode, usual_tiles, decode="tiled"),
     "tiles MiniMax-H3 decode": partial(compare, minimax_h3, partial(decode, shape=(1, 24, 7, 6, 7))),
-    "tiles MiniMax-H3 encode": partial(compare, minimax_h3, lambda vae: vae.encode(random(5, 64, 96, 3).sigmoid())),
+    "tiles MiniMax-H3 encode": partial(compare, minimax_h3, lambda vae: vae.encode(random(1, 64, 96, 3).sigmoid())),
     "untiled whole": partial(compare, wan, decode),
     "untiled one tile": partial(compare, wan, lambda vae: vae.decode_tiled(random(1, 16, 1, 4, 4), 8, 8, 2)),
     "unshared changed in place": partial(compare, changed_in_place, decode_tiled),

@@ -111,7 +111,9 @@ def test_doras_and_diffs_for_text_encoders_are_merged_as_comfyui_merges_them(poo
     save_file(tensors, path)
     save_file({key: weight.data for key, weight in weights.items()}, tmp_path / "weights")
     script = Path(comfy_home.__file__).parent / "host" / "merge_lora.py"
-    subprocess.run([comfy_home.COMFYUI_PYTHON, script, comfy_home.COMFYUI_DIR, tmp_path / "weights", path, "0.7"], check=True)
+    subprocess.run(
+        [comfy_home.COMFYUI_PYTHON, script, comfy_home.COMFYUI_DIR, tmp_path / "weights", path, "0.7"], check=True
+    )
     for key, merged in load_file(tmp_path / "weights.merged").items():
         assert not torch.equal(weights[key], merged), key
         weights[key].data = merged

@@ -1,0 +1,134 @@
+"""The switch, Measure and the other routes, through a real ComfyUI's API."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+from urllib.error import HTTPError
+from urllib.request import urlopen
+
+import pytest
+from comfy_home import needs_comfy
+from comfy_server import serve, until
+from comfyui_lockstep import Parallel
+from graphs import inputs_of
+from plain_graphs import PAIR, difference, latent, latent_file, plain, with_node_before_the_sampler
+from safetensors import safe_open
+from visitor import demo
+
+pytestmark = [pytest.mark.host, needs_comfy]
+
+
+def test_the_switch_spreads_each_sampler_and_leaves_the_saved_prompt_alone(server):
+    prompt = plain(PAIR)
+    off = server.queue(prompt)
+    expected = latent(server, off)
+    with server.switched_on():
+        on = server.queue(prompt)
+        assert difference(latent(server, on), expected) < 1e-4
+    assert server.runs(off) == []
+    assert [(run["outcome"], run["notes"], len(run["stages"])) for run in server.runs(on)] == [("done", [], 1)] * 2
+    with safe_open(latent_file(server, on), "numpy") as file:
+        saved = json.loads(file.metadata()["prompt"])
+    assert {key: node["inputs"] for key, node in saved.items()} == {key: node["inputs"] for key, node in prompt.items()}
+
+
+def test_flipping_it_in_mid_queue_gives_no_stale_result(server):
+    """The lossy wire shows which jobs went through the workers."""
+    prompt = plain()
+    expected = latent(server, server.queue(prompt))
+    with server.switched_on(wire="8-bit", ulysses=2):
+        lossy = latent(server, server.queue(prompt))
+        running, waiting = server.queue(plain(steps=40)), server.queue(prompt)
+        until(lambda: server.runs(running))
+    assert 1e-5 < difference(lossy, expected) < 0.1
+    assert difference(latent(server, waiting), expected) == 0
+    assert server.runs(waiting) == []
+    assert [run["outcome"] for run in server.runs(running)] == ["done"]
+
+
+def test_a_lockstep_node_takes_precedence(server):
+    prompt = with_node_before_the_sampler(plain(), "LockstepParallelModel", parallel=["config", 0])
+    config = {"devices": "auto", "ulysses": 1, "ring": 2, "cfg_parallel": "off"}
+    with server.switched_on(ulysses=2):
+        job = server.queue(prompt | {"config": {"class_type": "LockstepParallelConfig", "inputs": config}})
+        latent(server, job)
+    assert [run["stages"][0]["layout"] for run in server.runs(job)] == ["cfg 1 × ring 2 × ulysses 1"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        (b'{"enabled": "yes"}', "must be true or false"),
+        (b'{"enabled": true, "ulysses": 3}', "does not multiply"),
+        (b'{"enabled": true, "devices": "0,1"}', "this machine shows 0"),
+        (b'{"weights": "all"}', "Choose one of"),
+        (b'{"ring": true}', "cannot be true or false"),
+        (b'{"memory_gb": null}', "must be a number"),
+        (b'{"colour": 1}', "colour is not a setting"),
+        (b"[]", "JSON object"),
+        (b"{", "not valid JSON"),
+    ],
+)
+def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, body, cause):
+    before = server.call("/lockstep/settings")
+    assert before == {"enabled": False, "start_with_comfyui": False, **vars(Parallel())}
+    with pytest.raises(HTTPError) as refusal:
+        urlopen(f"{server.url}/lockstep/settings", body)
+    assert refusal.value.code == 400
+    assert cause in json.load(refusal.value)["error"]
+    assert server.call("/lockstep/settings") == before
+
+
+def measured(server):
+    """The table's rows, by layout."""
+    text = server.call("/lockstep/measure", {})["text"]
+    heading, *rows = (line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| "))
+    return {row[4]: dict(zip(heading, row, strict=True)) for row in rows}
+
+
+@pytest.mark.long
+def test_measure_times_stock_and_each_layout_and_auto_then_takes_the_fastest(server):
+    size = {"width": 80, "length": 5}  # of no other test, which would get the layout that is learnt here
+
+    def job():
+        prompt = plain(cfg=3.0)
+        inputs_of(prompt, "Empty")[0].update(size)
+        return server.queue(prompt)
+
+    with server.switched_on():
+        latent(server, job())
+        history = server.call("/history").keys()
+        rows = measured(server)
+        assert server.call("/history").keys() == history
+        latent(server, after := job())
+    stock = rows.pop("stock ComfyUI, one card")
+    assert {"one rank", "cfg 2 × ring 1 × ulysses 1", "cfg 1 × ring 1 × ulysses 2"} <= rows.keys()
+    assert (stock["Speed-up"], stock["Link"].partition(",")[0]) == ("1.00×", "shared memory")
+    assert all(float(row["Difference from one card"]) < 1e-4 and "wan" in row["Model"] for row in rows.values())
+    chosen = server.runs(after)[0]["stages"][0]["layout"].replace("cfg 1 × ring 1 × ulysses 1", "one rank")
+    seconds = {layout: float(row["Seconds a step"]) for layout, row in rows.items()}
+    assert seconds[chosen] <= 1.2 * min(seconds.values()) + 0.002, "the table's times include the sampler's"
+
+
+@pytest.mark.long
+def test_measure_takes_a_pipeline_job_too_and_can_be_cancelled(server):
+    server.run(demo(seed=77, width=96, height=48))
+    assert all(float(row["Difference from one card"]) < 1e-4 for row in measured(server).values())
+    with ThreadPoolExecutor(1) as thread:
+        reply = thread.submit(server.call, "/lockstep/measure", {})
+        until(lambda: "layout 1" in server.status()["measuring"])
+        server.call("/lockstep/cancel", {})
+        assert reply.result()["text"] == "Measure was cancelled."
+    assert server.run(demo(seed=78)).is_file()
+
+
+@pytest.mark.long
+def test_it_is_off_at_first_is_remembered_and_can_start_the_workers_with_comfyui(tmp_path):
+    with serve(tmp_path) as server:
+        assert (server.call("/lockstep/settings")["enabled"], server.status()["state"]) == (False, "stopped")
+        assert "queue your graph" in server.call("/lockstep/measure", {})["text"]
+        settings = server.call("/lockstep/settings", {"enabled": True, "start_with_comfyui": True, "wire": " 8-Bit"})
+        assert (settings["wire"], server.status()["state"]) == ("8-bit", "stopped")
+    with serve(tmp_path) as server:
+        assert server.call("/lockstep/settings") == settings
+        until(lambda: server.status()["state"] == "idle")
+        assert [rank["device"] for rank in server.status()["ranks"]] == ["cpu", "cpu"]
