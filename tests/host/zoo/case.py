@@ -34,17 +34,18 @@ def random_weights(module, seed=0):
     return weights
 
 
-def load(kind, config, prepare=None, disable_dynamic=False):
+def load(kind, config, prepare=None, make=build, disable_dynamic=False):
     """A loader as a node pack would write one: it gives a MODEL that ComfyUI can load again."""
-    model = build(kind, config)
-    weights = random_weights(model.diffusion_model)
-    for name, parameter in model.diffusion_model.named_parameters():
+    model = make(kind, config).requires_grad_(False).eval()
+    weights = random_weights(model)
+    for name, parameter in model.named_parameters():
         parameter.data = weights[name]
+    comfy.model_management.archive_model_dtypes(model.diffusion_model)
     if prepare:
         prepare(model)
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
     patcher = comfy.model_patcher.ModelPatcher(model, *devices)
-    patcher.cached_patcher_init = load, (kind, config, prepare)
+    patcher.cached_patcher_init = load, (kind, config, prepare, make)
     return patcher
 
 
@@ -57,9 +58,10 @@ class Case:
     extra: dict = field(default_factory=dict)  # the rest of the conditioning
     prepare: Callable | None = None  # sets buffers that a file would fill; it gets the BaseModel
     run: Callable | None = None  # takes the MODEL and the case and gives a LATENT, where KSampler will not do
+    make: Callable = build  # another, for a class that a config alone cannot build small
 
     def load(self):
-        return load(self.kind, self.config, self.prepare)
+        return load(self.kind, self.config, self.prepare, self.make)
 
     def conditioning(self, seed):
         return [[random(1, *self.text, seed=seed), dict(self.extra)]]

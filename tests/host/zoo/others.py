@@ -1,10 +1,8 @@
 """ComfyUI's audio and 3D models, and its classes that are not diffusion models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-import comfy.model_management
-import comfy.model_patcher
 import comfy.ops
 import comfy.supported_models
 import torch
@@ -13,36 +11,27 @@ from comfy.ldm.audio.embedders import NumberConditioner
 from comfy.ldm.minimax_music import dit as music
 from comfy.nested_tensor import NestedTensor
 
-from .case import Case, build, random, random_weights
+from .case import Case, build, random
 
 OPS = comfy.ops.disable_weight_init
 
 
-def load_made(make, kind, config, disable_dynamic=False):
-    model = make(kind, config).requires_grad_(False).eval()
-    weights = random_weights(model)
+def fill_norms_and_frequencies(model):
     for name, parameter in model.named_parameters():
-        parameter.data = weights[name] + name.endswith("gamma")
+        if name.endswith("gamma"):
+            parameter.data += 1
     for name, buffer in model.diffusion_model.named_buffers():
         if name.endswith("inv_freq"):
             buffer.copy_(10000 ** -(torch.arange(len(buffer)) / len(buffer)))
         elif name.endswith("beta"):
             buffer.zero_()
-    comfy.model_management.archive_model_dtypes(model.diffusion_model)
-    devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    patcher = comfy.model_patcher.ModelPatcher(model, *devices)
-    patcher.cached_patcher_init = load_made, (make, kind, config)
-    return patcher
 
 
 @dataclass(frozen=True)
 class MadeCase(Case):
-    """For a class that a config alone cannot build small. Its layers and its forward pass are still ComfyUI's."""
+    """For a case with a `make` of its own. Its layers and its forward pass are still ComfyUI's."""
 
-    make: Callable = field(kw_only=True)  # stands in for `build`
-
-    def load(self):
-        return load_made(self.make, self.kind, self.config)
+    prepare: Callable = fill_norms_and_frequencies
 
 
 def stable_audio(kind, config):

@@ -2,9 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-import comfy.model_management
-import comfy.model_patcher
 import comfy.ops
 import comfy.supported_models
 import torch
@@ -12,27 +11,19 @@ from comfy.ldm.anima.model import LLMAdapter
 from comfy.ldm.hunyuan_video.model import ByT5Mapper
 from comfy.ldm.modules.diffusionmodules.mmdit import TimestepEmbedder
 
-from .case import Case, random, random_weights
+from .case import Case, load, random
 
 OPS = comfy.ops.disable_weight_init
 
 
-def load_forced(kind, config, prepare, shrink, file, disable_dynamic=False):
+def build_forced(kind, config, shrink, file):
     supported = getattr(comfy.supported_models, kind)(config)
     supported.unet_config |= config
     supported.set_inference_dtype(torch.float32, None)
     model = supported.get_model(file or {})
     if shrink:
         shrink(model.diffusion_model)
-    weights = random_weights(model.diffusion_model.requires_grad_(False).eval())
-    for name, parameter in model.diffusion_model.named_parameters():
-        parameter.data = weights[name]
-    if prepare:
-        prepare(model)
-    devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    patcher = comfy.model_patcher.ModelPatcher(model, *devices)
-    patcher.cached_patcher_init = load_forced, (kind, config, prepare, shrink, file)
-    return patcher
+    return model
 
 
 @dataclass(frozen=True)
@@ -43,7 +34,7 @@ class Forced(Case):
     file: dict | None = None  # tensors that `get_model` reads
 
     def load(self):
-        return load_forced(self.kind, self.config, self.prepare, self.shrink, self.file)
+        return load(self.kind, self.config, self.prepare, partial(build_forced, shrink=self.shrink, file=self.file))
 
 
 @dataclass(frozen=True)
