@@ -13,7 +13,7 @@ def _tensors(value):
     if isinstance(value, NestedTensor):
         return list(value.unbind())
     if isinstance(value, dict):
-        value = list(value.values())
+        value = [item for key, item in value.items() if key != "noise_mask"]  # a sampler only passes that on
     return [tensor for item in value for tensor in _tensors(item)] if isinstance(value, list) else []
 
 

@@ -1,0 +1,50 @@
+"""ComfyUI's own templates, with no Lockstep node in them, give the same results with the switch on as with it off."""
+
+import pytest
+import records
+import templates
+from comfy_home import needs_comfy
+
+pytestmark = [pytest.mark.host, needs_comfy]
+ON, OFF = {"enabled": True, "ulysses": 2}, {"enabled": False, "ulysses": 0}
+SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustomAdvanced")
+# Each template, and the tiny file that each of its samplers runs.
+TEMPLATES = [
+    pytest.param("image_z_image_turbo", ["z_image"], id="Z-Image Turbo"),
+    pytest.param("video_wan2_2_14B_i2v", ["wan22_i2v", "wan22_i2v_low"], id="Wan 2.2"),
+    pytest.param("image_qwen_image_edit_2511", ["qwen_2511"], id="Qwen-Image-Edit", marks=pytest.mark.long),
+    pytest.param("video_ltx2_3_i2v", ["ltx23", "ltx23"], id="LTX-2.3", marks=pytest.mark.long),
+    pytest.param("video_minimax_h3_i2v", ["minimax_h3"], id="MiniMax-H3", marks=pytest.mark.long),
+]
+
+
+@pytest.fixture
+def switch(server):
+    yield lambda settings: server.call("/lockstep/settings", settings)
+    server.call("/lockstep/settings", OFF)
+
+
+def runs(server, job):
+    return (server.call(f"/lockstep/jobs/{job}") or {}).get("runs", [])
+
+
+@pytest.mark.parametrize(("name", "files"), TEMPLATES)
+def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, switch, name, files):
+    prompt = templates.on_tiny_files(page, name)
+    watched = [key for key, node in prompt.items() if node["class_type"] in SAMPLERS or "Decode" in node["class_type"]]
+    assert len(watched) > len(files)
+
+    switch(OFF)
+    job, expected = records.run(server, prompt, watched)
+    assert runs(server, job) == []
+
+    switch(ON)
+    job, found = records.run(server, prompt, watched)
+    for key in watched:
+        assert records.difference(found[key], expected[key]) < 1e-4, prompt[key]["class_type"]
+    for run, file in zip(runs(server, job), files, strict=True):
+        assert f"({file}.safetensors)" in run["model"]
+        assert run["notes"] == []
+        assert run["stages"]
+        for stage in run["stages"]:
+            assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]
