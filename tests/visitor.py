@@ -35,5 +35,10 @@ def open_sidebar(page):
     return page.locator("div.lockstep")
 
 
+def close_side_panel(page):
+    """ComfyUI's own, on the right, where errors and help pages open."""
+    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
+
+
 def on_canvas(page):
     return page.evaluate("app.graphToPrompt()")

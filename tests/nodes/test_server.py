@@ -9,7 +9,7 @@ from comfy_home import needs_comfy
 from comfy_server import until
 from graphs import FRAMES, H3_FRAMES, NAMES, ROOT, START, inputs_of
 from playwright.sync_api import expect
-from visitor import blank, demo, drop, held, on_canvas
+from visitor import blank, close_side_panel, demo, drop, held, on_canvas
 
 pytestmark = [pytest.mark.host, needs_comfy]
 QUICK = (
@@ -111,8 +111,7 @@ def test_missing_models_panel_offers_every_file(page, name):
     expect(page.get_by_test_id("missing-model-download")).to_have_count(len(files))
     for file in files:
         expect(page.get_by_role("button", name=f"Download {file}")).to_be_enabled()
-    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', false)")
-    expect(page.get_by_test_id("panel-tab-errors")).to_be_hidden()
+    close_side_panel(page)
 
 
 def test_help_page_opens(page):
@@ -121,9 +120,11 @@ def test_help_page_opens(page):
     page.get_by_test_id("info-button").click()
     first_sentence = (ROOT / "js/docs/LockstepParallelConfig.md").read_text("utf-8").split(". ")[0]
     expect(page.get_by_text(first_sentence)).to_be_visible()
+    close_side_panel(page)
 
 
 def test_templates_browser_lists_the_workflows(page):
+    size = page.viewport_size
     page.set_viewport_size({"width": 1780, "height": 860})  # a narrow dialog has no room for Sort by
     page.locator(".templates-tab-button").click()
     dialog = page.get_by_role("dialog")
@@ -132,8 +133,10 @@ def test_templates_browser_lists_the_workflows(page):
     page.get_by_role("option", name="A → Z").click()
     cards = dialog.locator("[data-testid^='template-workflow-'] h3")
     expect(cards.first).to_have_text(START)
+    expect(dialog.get_by_role("img", name=START)).to_have_js_property("naturalWidth", 320)
+    cards.last.scroll_into_view_if_needed()  # it shows 24 at first
     expect(cards).to_have_count(len(NAMES))
     assert sorted(title.strip() for title in cards.all_text_contents()) == NAMES
-    expect(dialog.get_by_role("img", name=START)).to_have_js_property("naturalWidth", 320)
     dialog.get_by_role("button", name="Close dialog").click()
     expect(dialog).to_be_hidden()
+    page.set_viewport_size(size)
