@@ -6,6 +6,9 @@ BIN := .venv/bin
 COMFYUI_DIR ?= $(HOME)/comfy/ComfyUI
 COMFYUI_PYTHON ?= $(COMFYUI_DIR)/.venv/bin/python
 
+# That many jobs in each of the first two.
+SOAK := tests/nodes/test_server_soak.py tests/parallel/client/test_soak.py tests/parallel/files/test_damage.py
+
 .PHONY: demo test test-all lint soak sweep benchmark
 
 demo: .venv/installed
@@ -18,13 +21,13 @@ test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
 soak: .venv/installed
-	LOCKSTEP_SOAK_JOBS=300 $(BIN)/pytest tests/parallel/client/test_soak.py
+	LOCKSTEP_SOAK_JOBS=500 $(BIN)/pytest -n 2 --dist loadfile -rP $(SOAK)
 
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py
 
 benchmark: .venv/installed
-	$(COMFYUI_PYTHON) benchmarks/dropin.py
+	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank
 	$(COMFYUI_PYTHON) benchmarks/host_time.py
 	$(BIN)/python benchmarks/speed.py
 

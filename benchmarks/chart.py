@@ -15,10 +15,9 @@ tables = [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines if 
 heading = next(cells for cells in tables if cells[:2] == ["Link", "Model"])
 rows = [dict(zip(heading, cells, strict=True)) for cells in tables if cells[0] in ("loopback", "slow")]
 
-figure, panels = plt.subplots(2, 2, figsize=(10, 6), sharey=True, layout="constrained")
-cases = [(link, guided) for link in ("loopback", "slow") for guided in ("no", "yes")]
-for panel, (link, guided) in zip(panels.flat, cases, strict=True):
-    shown = [row for row in rows if (row["Link"], row["Guided"]) == (link, guided)]
+figure, panels = plt.subplots(1, 2, figsize=(10, 3.5), sharey=True, layout="constrained")
+for panel, link in zip(panels, ("loopback", "slow"), strict=True):
+    shown = [row for row in rows if (row["Link"], row["Job"]) == (link, "unguided")]
     for column, (label, colour, offset) in BARS.items():
         timed = {place + offset: row[column] for place, row in enumerate(shown) if row[column] != "fails"}
         speeds, spreads = zip(*(map(float, cell.split("±")) for cell in timed.values()), strict=True)
@@ -27,7 +26,7 @@ for panel, (link, guided) in zip(panels.flat, cases, strict=True):
             panel.text(place + offset, 0.05, "fails", rotation=90, ha="center", color=colour)
     panel.axhline(1, color="black", linewidth=0.5)
     panel.set_xticks(range(len(shown)), [row["Model"] for row in shown])
-    panel.set_title(f"{link.capitalize()} link, {'guided' if guided == 'yes' else 'unguided'}")
-figure.supylabel("Speed on two CPU ranks against one")
+    panel.set_title(f"{link.capitalize()} link, unguided")
+figure.supylabel("Two CPU ranks against one")
 figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
 figure.savefig(DOCS / "images" / "speed.png", dpi=90)

@@ -1,10 +1,11 @@
 """The drop-in route against stock ComfyUI on the same file, interleaved in one run. Run it with ComfyUI's Python.
 
     python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
+        [--link-rate 31e6] [--wire 8-bit] [--one-rank]
 
-Each contender is a ComfyUI in a process of its own, and a whole KSampler node is timed. On CPU ranks (one thread each)
-the models are mid-size; on GPUs they have their full width. Weights are random and blocks are few. COMFYUI_ARGUMENTS
-holds arguments for all contenders, such as "--fast --use-sage-attention".
+Each contender is a ComfyUI in a process of its own, and a whole KSampler node is timed, or for `vae` a VAE Decode
+(Tiled) of a video. On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are
+random and blocks are few. COMFYUI_ARGUMENTS holds arguments for all, such as "--fast --use-sage-attention".
 """
 
 import argparse
@@ -22,7 +23,7 @@ import torch
 from figures import ratio, ratios
 
 CUDA = torch.cuda.is_available()
-MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3")
+MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3", "vae")
 
 
 class Contender:
@@ -34,6 +35,7 @@ class Contender:
         self.processes = []
         for copy in range(copies):
             environment = os.environ | {"OMP_NUM_THREADS": "1", "LOCKSTEP_TEST_DEVICE": "cuda" if CUDA else "cpu"}
+            environment["LOCKSTEP_TIMINGS"] = str(Path(folder) / f"timings {ranks}.json")
             # As in a CPU rank, or stock ComfyUI's time would depend on what it happened to allocate before.
             environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
             environment.setdefault("COMFYUI_ARGUMENTS", "--use-pytorch-cross-attention")  # the fastest on a CPU too
@@ -69,9 +71,12 @@ def row(contenders, job, arguments):
     seconds = {name: [found[name]["seconds"] for found in rounds] for name in contenders}
     speeds = {name: ratios(seconds["stock"], seconds[name]) for name in contenders}
     ceiling = [arguments.ranks * speed for speed in speeds["ceiling"]]
-    cells = [ratio(ceiling), ratio(speeds["one"]), ratio(speeds["all"]), ratio(ratios(speeds["all"], ceiling))]
-    stock, layout = statistics.median(seconds["stock"]), rounds[-1]["all"]["layout"]
-    return f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} | {layout} |"
+    one = ratio(speeds["one"]) if "one" in speeds else ""
+    cells = [ratio(ceiling), one, ratio(speeds["all"]), ratio(ratios(speeds["all"], ceiling))]
+    stock, last = statistics.median(seconds["stock"]), rounds[-1]["all"]
+    return (
+        f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} | {last['sent'] / 2**20:.1f} MB | {last['layout']} |"
+    )
 
 
 def main():
@@ -82,21 +87,28 @@ def main():
     parser.add_argument("--steps", type=int, default=8 if CUDA else 4)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--guided", action="store_true")
+    parser.add_argument("--wire", default="exact")
+    parser.add_argument("--link-rate", type=float, default=0, help="bytes a second to slow shared memory down to")
+    parser.add_argument("--one-rank", action="store_true", help="also time a pool of one rank")
     parser.add_argument("--limit", type=float, default=180, help="seconds that one job may take")
     arguments = parser.parse_args()
+    os.environ["LOCKSTEP_LINK_RATE"] = str(arguments.link_rate)
     print(f"{processor()}, torch {torch.__version__}\n")
-    print(f"| Model | Stock | Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling | Layout |")
-    print("|---" * 7 + "|", flush=True)
+    print(
+        f"| Model | Stock | Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling | Sent a step | Layout |"
+    )
+    print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         contenders = {
             "stock": Contender(folder, arguments.limit),
-            "one": Contender(folder, arguments.limit, ranks=1),
             "all": Contender(folder, arguments.limit, ranks=arguments.ranks),
             "ceiling": Contender(folder, arguments.limit, copies=arguments.ranks),
         }
+        if arguments.one_rank:
+            contenders["one"] = Contender(folder, arguments.limit, ranks=1)
         try:
             for model in arguments.models:
-                job = {"model": model, "steps": arguments.steps, "batch": arguments.batch}
+                job = {"model": model, "steps": arguments.steps, "batch": arguments.batch, "wire": arguments.wire}
                 print(row(contenders, job | {"cfg": 3.0 if arguments.guided else 1.0}, arguments), flush=True)
         except TimeoutError:
             sys.exit(f"{model} did not finish in {arguments.limit:.0f} s. Leave it out, or raise --limit.")

@@ -12,17 +12,21 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
 
-from comfyui import DEVICE, ENGINE, spread
+from comfyui import DEVICE, ENGINE, config, pack, spread
 
 # isort: split
 import comfy.model_management
 import comfy.sd
 import core_files
 import torch
+import vaes
 from comfy.nested_tensor import NestedTensor
+from figures import short
 from safetensors.torch import save_file
 from zoo import CASES
 from zoo.case import Case, build, random, random_weights
+
+import nodes
 
 CUDA = DEVICE != "cpu"
 
@@ -98,17 +102,41 @@ def load(folder, model):
     return case, comfy.sd.load_diffusion_model(str(path))
 
 
-def run(folder, ranks, model, steps, batch, cfg):
+def devices(ranks):
+    return ",".join(str(rank % torch.cuda.device_count()) for rank in range(ranks)) if CUDA else ranks
+
+
+wan_vae = lru_cache(maxsize=1)(vaes.wan)
+
+
+def decode(folder, ranks):
+    vae, latent = wan_vae(folder, pick(8, 96)), random(1, 16, pick(3, 21), pick(20, 90), pick(26, 160))
+    if ranks:
+        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, config(devices(ranks)))
+    start = time.perf_counter()
+    nodes.VAEDecodeTiled().decode(vae, {"samples": latent}, pick(64, 512), pick(16, 64))
+    return {
+        "seconds": time.perf_counter() - start,
+        "sent": 0,
+        "layout": f"tiles {ENGINE.report.tiles}" if ranks else "",
+    }
+
+
+def run(folder, ranks, model, steps, batch, cfg, wire="exact"):
+    if model == "vae":
+        return decode(folder, ranks)
     case, patcher = load(folder, model)
     if isinstance(case.latent, tuple):
         case = replace(case, latent=(batch, *case.latent[1:]))
     if ranks:
-        cards = ",".join(str(rank % torch.cuda.device_count()) for rank in range(ranks)) if CUDA else ranks
-        patcher = spread(patcher, cards)
+        patcher = spread(patcher, devices(ranks), wire=wire)
     start = time.perf_counter()
     case.sample(patcher, cfg, steps)  # its result is in RAM, so a GPU has finished
-    seconds = time.perf_counter() - start
-    return {"seconds": seconds, "layout": str(ENGINE.report.stages[0].layout) if ranks else ""}
+    answer = {"seconds": time.perf_counter() - start}
+    if ranks:
+        stage = ENGINE.report.stages[0]
+        answer |= {"sent": max(stage.bytes_sent) / steps, "layout": short(stage.layout)}
+    return answer
 
 
 if __name__ == "__main__":

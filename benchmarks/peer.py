@@ -67,8 +67,7 @@ def run(pipe, folder, settings):
             marks.append(now())
 
     def before_decode(*_):
-        if not settings.get("decode"):
-            raise Denoised
+        raise Denoised
 
     with (
         contextlib.suppress(Denoised),
@@ -76,9 +75,8 @@ def run(pipe, folder, settings):
         pipe.transformer.register_forward_pre_hook(first_forward),
         pipe.transformer.register_forward_hook(lambda *_: marks.append(now())),
     ):
-        start = now()
         stock.run(folder, "a fox", pipe=pipe, **settings | {"images": [stock.picture(64, 64)] * settings["images"]})
-    return {"job": now() - start, "steps": marks[-1] - marks[0]}
+    return {"steps": marks[-1] - marks[0]}
 
 
 if __name__ == "__main__":

@@ -1,8 +1,8 @@
-"""The cost model's projection for FLUX.1 at 1008² and 28 steps, beside figures published for two L20 cards.
+"""The cost model's projection for two consumer cards, against stock ComfyUI with fp8 and Sage on one of them.
 
     python benchmarks/projection.py
 
-Only the one-card time is fitted. The links are assumed.
+Nothing here is measured. The cards' rates and the links' are assumptions, and the host's time is left out.
 """
 
 from dataclasses import replace
@@ -11,35 +11,34 @@ from comfyui_lockstep import Parallel
 from comfyui_lockstep.parallel.client.cost import Costs, Hardware
 from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout
-from comfyui_lockstep.parallel.common.work import Link, Work
-from comfyui_lockstep.parallel.families import FAMILIES
+from comfyui_lockstep.parallel.common.work import Link, Shape, Work
+from figures import short
 
-ONE_CARD, TWO_CARDS = 23.26, 13.55
-SHAPE = FAMILIES["FLUX.1"].shape(
-    {"num_layers": 19, "num_single_layers": 38, "num_attention_heads": 24, "attention_head_dim": 128}
-)
-WORK = Work("sample", 3969 + 512, 1, 28)
-LINKS = {
-    "PCIe 4 through the host": Link(12e9, 30e-6),
-    "PCIe 4 peer to peer": Link(22e9, 30e-6),
-    "NVLink": Link(150e9, 15e-6),
+# Operations a second in fp8, which Sage's attention is taken to reach too; and the link through host memory, each way.
+CARDS = {
+    "2 × RTX 4090, PCIe 4 x16": (330e12, Link(20e9, 100e-6)),
+    "2 × RTX 4090, PCIe 4 x8": (330e12, Link(11e9, 100e-6)),
+    "2 × RTX 5060 Ti, PCIe 4 x8": (95e12, Link(11e9, 100e-6)),
+    "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, Link(5.5e9, 100e-6)),
+}
+MODELS = {
+    "FLUX.1, 1024²": (Shape(24, 128, 57, 12, 22), 4096 + 512),
+    "Z-Image, 1024²": (Shape(30, 128, 32, 12, 14), 4096 + 128),
+    "Wan 14B, 480p × 81": (Shape(40, 128, 40, 11.4, 13), 32760),
 }
 
 
-def seconds(count, flops, link, layout=None):
-    """With a layout, nothing overlaps."""
-    shape = replace(SHAPE, beside=0) if layout else SHAPE
-    hardware = Hardware((flops,) * count, ("",) * count, link, link)
-    layout = layout or choose_layouts(Parallel(), [WORK], Costs(SHAPE, 2, hardware), fewer=False)[0]
-    return WORK.steps * Costs(shape, 2, hardware).step_seconds(layout, WORK)
+def gain(card, model, branches=1, wire="exact"):
+    (flops, link), (shape, tokens) = card, model
+    work, costs = Work("sample", tokens, branches, 20), Costs(shape, 2, Hardware((flops,) * 2, ("",) * 2, link, link))
+    (layout,) = choose_layouts(Parallel(wire=wire), [work], costs, fewer=True)
+    speed = costs.step_seconds(Layout((0,)), work) / costs.step_seconds(layout, work)
+    return f"{speed:.2f}×" + (f", {short(replace(layout, narrow=False))}" if len(layout.ranks) == 1 else "")
 
 
 if __name__ == "__main__":
-    flops = seconds(1, 1.0, LINKS["NVLink"]) / ONE_CARD
-    print(f"Fitted {flops / 1e12:.0f} TFLOP/s. Published for plain Ulysses on two cards: {TWO_CARDS} s.\n")
-    print("| Link | Plain Ulysses, 2 cards | 2 cards | 4 cards | 8 cards |\n|---|---|---|---|---|")
-    for name, link in LINKS.items():
-        plain = seconds(2, flops, link, Layout((0, 1), ulysses=2))
-        cells = [f"{ONE_CARD / seconds(count, flops, link):.2f}×" for count in (2, 4, 8)]
-        cells.insert(0, f"{plain:.2f} s ({plain / TWO_CARDS - 1:+.0%})")
-        print(f"| {name}, {link.bandwidth / 1e9:.0f} GB/s | {' | '.join(cells)} |")
+    print("| Cards | Model | Unguided | Unguided, 8-bit wire | Guided |\n|---|---|---|---|---|")
+    for cards, card in CARDS.items():
+        for name, model in MODELS.items():
+            cells = gain(card, model), gain(card, model, wire="8-bit"), gain(card, model, branches=2)
+            print(f"| {cards} | {name} | {' | '.join(cells)} |")

@@ -1,6 +1,6 @@
 """One rank, diffusers' own context parallelism and Lockstep, interleaved in one run.
 
-    python benchmarks/speed.py [--ranks 2] [--repeats 7] [--models flux small ...] [--links loopback slow]
+    python benchmarks/speed.py [--ranks 2] [--repeats 7] [--models flux small ...] [--links loopback slow] [--layouts]
 
 On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random and
 blocks are few. The slow link is loopback throttled inside a network namespace, which needs Linux and root. The
@@ -14,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "DIFFUSERS_VERBOSITY": "error"}
@@ -27,7 +26,7 @@ import figures
 import stock
 import tiny
 import torch
-from comfyui_lockstep import Engine, Parallel, Pipeline, generate
+from comfyui_lockstep import Engine, Parallel, Pipeline
 from denoise import denoise
 
 CUDA = torch.cuda.is_available()
@@ -75,6 +74,9 @@ MODELS = {
     ),
 }
 
+GUIDED, BATCH = {"guided": {"cfg": 3.0}}, {"batch of 2": {"batch_size": 2}}
+MORE_JOBS = {"flux": GUIDED | BATCH, "qwen": GUIDED | BATCH, "z_image": GUIDED, "chronoedit": GUIDED, "ltx2": GUIDED}
+
 
 class Peer:
     def __init__(self, ranks, scratch, apart=False):
@@ -104,20 +106,14 @@ def lockstep(engine, ranks, **config):
     parallel = Parallel(",".join(f"cuda:{rank}" if CUDA else "cpu" for rank in range(ranks)), **config)
 
     def run(folder, settings):
-        start, images = time.perf_counter(), [stock.picture(64, 64)] * settings["images"]
-        # A new prompt each time, so that no cached embedding flatters the whole job's time.
-        prompt = f"{time.monotonic_ns() % 10**5:05}"
+        images = [stock.picture(64, 64)] * settings["images"]
         pipeline, settings = Pipeline(str(folder), parallel=parallel), settings | {"images": images}
-        if settings.pop("decode", False):
-            report = generate(pipeline, prompt, engine=engine, **settings).report
-        else:
-            report = denoise(pipeline, prompt, engine, **settings)
-        layout = report.stages[0].layout
-        degrees = {"cfg": layout.cfg, "ring": layout.ring, "ulysses": layout.ulysses, "groups": layout.chunks}
+        report = denoise(pipeline, "a fox", engine, **settings)
+        (stage,) = report.stages
         return {
-            "job": time.perf_counter() - start,
-            "steps": report.seconds["sample"],
-            "layout": ", ".join(f"{name} {n}" for name, n in degrees.items() if n > 1) or "one rank",
+            "steps": stage.step_seconds * settings["steps"],
+            "layout": figures.short(stage.layout),
+            "sent": max(stage.bytes_sent) / settings["steps"],
         }
 
     return run
@@ -134,8 +130,8 @@ def compare(contenders, folder, settings, rounds):
     return found
 
 
-def ratio(above, below, key="steps", factor=1):
-    return figures.ratio([factor * a[key] / b[key] for a, b in zip(above, below, strict=True)])
+def ratio(above, below, factor=1):
+    return figures.ratio([factor * a["steps"] / b["steps"] for a, b in zip(above, below, strict=True)])
 
 
 def row(found, ranks):
@@ -144,43 +140,31 @@ def row(found, ranks):
             return "fails" if runs else ""
         return ratio(found["one rank"], runs, factor=ranks if name == "ceiling" else 1)
 
-    one = statistics.median(run["steps"] for run in found["one rank"])
-    cells = [cell(name) for name in ("ceiling", "diffusers", "auto", "ulysses", "ring", "cfg")]
-    return f"{one:.2f} s | {' | '.join(cells)} | {found['auto'][-1]['layout']}"
+    one, last = statistics.median(run["steps"] for run in found["one rank"]), found["auto"][-1]
+    share = ratio(found["ceiling"], found["auto"], factor=1 / ranks) if "ceiling" in found else ""
+    cells = [f"{one:.2f} s", *map(cell, ("ceiling", "diffusers", "auto")), share, f"{last['sent'] / 2**20:.1f} MB"]
+    return " | ".join([*cells, last["layout"], *(cell(name) for name in ("ulysses", "ring") if name in found)])
 
 
 def measure(arguments, link, scratch):
     ranks, repeats = arguments.ranks, arguments.repeats
     alone, diffusers_own, apart = peers = Peer(1, scratch), Peer(ranks, scratch), Peer(ranks, scratch, apart=True)
+    os.environ["LOCKSTEP_TIMINGS"] = str(scratch / f"timings {link}.json")
     try:
-        with Engine() as single, Engine() as engine:
+        with Engine() as engine:
+            contenders = {"one rank": alone, "auto": lockstep(engine, ranks)}
+            contenders |= {"ceiling": apart} if link == "loopback" else {}
+            for name in ("ulysses", "ring") if arguments.layouts else ():
+                contenders[name] = lockstep(engine, ranks, cfg_parallel="off", **{name: ranks})
             for model in (model for model in arguments.models if link == "loopback" or model != "small"):
                 folder, settings = scratch / model, {"steps": pick(1, 8), "images": 0, "cfg": 1.0} | MODELS[model][1]
-                contenders = {"one rank": alone, "diffusers": diffusers_own, "auto": lockstep(engine, ranks)}
-                contenders |= {
-                    name: lockstep(engine, ranks, cfg_parallel="off", **{name: ranks}) for name in ("ulysses", "ring")
-                }
-                unguided = contenders | ({"ceiling": apart} if link == "loopback" else {})
+                unguided = contenders | {"diffusers": diffusers_own}
                 if isinstance(error := compare(unguided, folder, settings, 1)["diffusers"], str):  # to warm up
                     print(f"diffusers on {model}: {error}", file=sys.stderr)
-                print(
-                    f"| {link} | {model} | no | {row(compare(unguided, folder, settings, repeats), ranks)} |",
-                    flush=True,
-                )
-                if model != "small":
-                    guided = contenders | (
-                        {"cfg": lockstep(engine, ranks, cfg_parallel="on")} if ranks % 2 == 0 else {}
-                    )
-                    found = compare(guided, folder, settings | {"cfg": 3.0}, repeats)
-                    print(f"| {link} | {model} | yes | {row(found, ranks)} |", flush=True)
-                if (link, model) == ("loopback", "flux"):
-                    whole = {"stock": alone, "pool": lockstep(single, 1)}
-                    found = compare(whole, folder, settings | {"steps": pick(2, 28), "decode": True}, 2 * repeats)
-                    cost = ratio(found["pool"][1:], found["stock"][1:], "job")
-                    print(
-                        f"A whole FLUX job on one rank through the pool, against the stock time: {cost}",
-                        file=sys.stderr,
-                    )
+                jobs = {"unguided": {}} | (MORE_JOBS.get(model, {}) if link == "loopback" else {})
+                for job, changes in jobs.items():
+                    found = compare(contenders if changes else unguided, folder, settings | changes, repeats)
+                    print(f"| {link} | {model} | {job} | {row(found, ranks)} |", flush=True)
     finally:
         for peer in peers:
             peer.close()
@@ -194,6 +178,7 @@ def main():
     parser.add_argument(
         "--links", nargs="+", choices=("loopback", "slow"), default=["loopback", *["slow"] * (not CUDA)]
     )
+    parser.add_argument("--layouts", action="store_true", help="also time Ulysses and ring")
     parser.add_argument("--inside", type=Path, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.inside:
@@ -205,8 +190,9 @@ def main():
             if "shift_terminal" in pipe.scheduler.config:  # with it, the stock schedule of one step is NaN
                 pipe.scheduler.register_to_config(shift_terminal=None)
             tiny.save(pipe, Path(scratch) / model)
-        print("| Link | Model | Guided | One rank | Ceiling | diffusers | auto | Ulysses | Ring | CFG | auto chose |")
-        print("|---" * 11 + "|", flush=True)
+        columns = ["Link", "Model", "Job", "One rank", "Ceiling", "diffusers", "auto", "Share of the ceiling"]
+        columns += ["Sent a step", "auto chose", *(["Ulysses", "Ring"] if arguments.layouts else [])]
+        print(f"| {' | '.join(columns)} |\n{'|---' * len(columns)}|", flush=True)
         if "loopback" in arguments.links:
             measure(arguments, "loopback", Path(scratch))
         if "slow" in arguments.links:

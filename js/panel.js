@@ -32,7 +32,8 @@ function drawOutput(content) {
   const lines = content.split("\n");
   const rows = lines.filter((line) => line.startsWith("| ")).map((line) => line.slice(2, -2).split(" | ").slice(4));
   if (rows.length === 0) return [text("pre", content)];
-  const drawRow = (cells, number) => box("tr", cells.map((cell) => text(number ? "td" : "th", cell)));
+  const short = (cell) => cell.replace(/\w+ 1 × | × \w+ 1\b/g, "");
+  const drawRow = (cells, number) => box("tr", cells.map((cell) => text(number ? "td" : "th", short(cell))));
   const markdown = box("details", text("summary", "As Markdown, to paste"), text("pre", content));
   return [box("table", rows.map(drawRow)), text("p.quiet", lines.at(-1)), markdown];
 }

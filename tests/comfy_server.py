@@ -12,8 +12,6 @@ from urllib.request import urlopen
 from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
 from graphs import ROOT
 
-_ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "LOCKSTEP_TIMINGS": "off"}
-
 
 def until(condition, seconds=120):
     """The condition's first true value."""
@@ -86,7 +84,7 @@ def serve(base):
         port = probe.getsockname()[1]
     command = [COMFYUI_PYTHON, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
-    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | _ENVIRONMENT
+    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
     def answers():
         assert process.poll() is None, log.read_text()
@@ -98,6 +96,7 @@ def serve(base):
     with log.open("w") as output:
         process = subprocess.Popen(command, cwd=COMFYUI_DIR, env=environment, stdout=output, stderr=output)
     try:
+        server.pid = process.pid
         until(answers)
         yield server
     finally:

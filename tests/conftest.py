@@ -12,6 +12,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 torch.set_num_threads(1)
 # As in the workers, so that the oracle fetches no code from the Hub.
 os.environ["USE_HUB_KERNELS"], sys.modules["kernels"] = "0", None
+# Or the layouts that the tests get would depend on how busy the machine was.
+os.environ["LOCKSTEP_TIMINGS"] = "off"
 # Or each compiling rank tries out every instruction set. The fork server reads this once, as it imports.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 

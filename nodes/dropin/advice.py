@@ -36,7 +36,8 @@ def _titles(nodes: list[Place]) -> str:
 def _homes(patcher: Patcher, model_options: Options) -> Iterator[str | None]:
     """The modules in which the patches were written."""
     options = model_options["transformer_options"]
-    for patch in tree_leaves([[options.get(name) for name in _PATCHES], patcher.object_patches]):
+    on_layers = [patch for path, patch in patcher.object_patches.items() if path.startswith("diffusion_model")]
+    for patch in tree_leaves([[options.get(name) for name in _PATCHES], on_layers]):
         if callable(patch):
             function = patch.func if isinstance(patch, partial) else getattr(patch, "__func__", patch)
             yield home_of(function) or home_of(type(function))

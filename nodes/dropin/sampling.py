@@ -154,6 +154,8 @@ class _Sampling(ExitStack):
 
     def _warn(self, trouble: Trouble) -> None:
         name = self._spread.origin.name(self._patcher)
+        if not self._report.stages:
+            self._report.placement = ""  # the plan never ran
         text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
         ENGINE.warn(self._report, f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip())
 

@@ -57,7 +57,11 @@ def test_the_switch_and_its_settings(server, sidebar):
 @pytest.mark.parametrize("route", ["pipeline", "drop-in"])
 def test_a_running_job_shows_its_model_and_step_and_a_cancel_its_true_time(server, sidebar, route):
     server.call("/lockstep/unload", {})
-    prompt, name = (demo(steps=1000, batch_size=4), "demo") if route == "pipeline" else (plain(steps=2000), "wan")
+    prompt, name = (
+        (demo(steps=1000, batch_size=4), "demo")
+        if route == "pipeline"
+        else (plain(steps=2000, sampler_name="euler"), "wan")
+    )
     with server.switched_on():
         queued, job = time.monotonic(), server.queue(prompt)
         expect(sidebar.locator(".hint")).to_have_text(re.compile(rf"Sampling .*{name}.*: \d\d+ of \d000 steps done"))

@@ -28,8 +28,9 @@ Layer = Callable[[Tensor], Tensor]
 class Tally:
     """Of one forward."""
 
-    tokens: int = 0  # this rank's, of the longest stream
-    longest: int = 0
+    picture: int = 0  # the tokens of the longest stream that has come first among a block's
+    tokens: int = 0  # this rank's, of those
+    longest: int = 0  # of any stream
     done: int = 0  # multiplications in linear layers, on this rank
     whole: int = 0  # and on one GPU
     shortcuts: int = 0  # blocks that took one
@@ -124,7 +125,7 @@ class Splitter:
             if self.scope and not isinstance(x, Split) and _worth_sharing(x, streams[0], self.scope):
                 copies.append((x, cut(x, *_token_axes(x), self.scope)))
                 x = copies[-1][1]
-            self._count_tokens(x)
+            self._count_tokens(x, first=len(streams) == 1)
             return x
 
         for place, name in enumerate(names):
@@ -154,11 +155,12 @@ class Splitter:
             self._entries[block] = names, {vars(layer)["in_features"] for layer in block.modules() if is_linear(layer)}
         return self._entries[block]
 
-    def _count_tokens(self, x: Tensor) -> None:
+    def _count_tokens(self, x: Tensor, first: bool) -> None:
         count = _token_count(x)
-        if count > self.tally.longest:
+        self.tally.longest = max(self.tally.longest, count)
+        if first and count > self.tally.picture:
             own = x.local.numel() * count // x.numel() if isinstance(x, Split) else count
-            self.tally.longest, self.tally.tokens = count, own
+            self.tally.picture, self.tally.tokens = count, own
 
     def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):

@@ -1,4 +1,4 @@
-"""Seeded mixed jobs on one engine. LOCKSTEP_SOAK_JOBS sets how many; `make soak` runs 300."""
+"""Seeded mixed jobs of the pipeline route on one engine. LOCKSTEP_SOAK_JOBS sets how many."""
 
 import gc
 import os
@@ -41,12 +41,13 @@ def test_soak(frail, faults, make_lora):
     chance, seen, engine = random.Random(2026), Counter(), frail.pools.of(3)[1]
     layouts = [{}, {"weights": "shard"}, {"weights": "offload"}, LAYOUTS["3-ring"][1], LAYOUTS["3-ulysses"][1]]
     jobs = []
-    for _ in range(JOBS):
+    for number in range(JOBS):
         case = chance.choice(list(BASE))
         plain = case.startswith("ltx2-two") or chance.random() < 0.6
         loras = () if plain else (make_lora(BASE[case][0], chance.choice([0.5, -1.0])),)
         kind = chance.choices(["plain", "cancel", "bad", "kill"], [6, 2, 1, 1])[0]
-        jobs.append((case, chance.choice(layouts), loras, kind, frail.expected(case, loras)))
+        link = {"transport": ("shared", "gloo")[number * 6 // JOBS % 2]}
+        jobs.append((case, chance.choice(layouts) | link, loras, kind, frail.expected(case, loras)))
     frail.check("flux", 3)
     engine.stop()
     before, workers = own_use(), []
