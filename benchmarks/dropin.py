@@ -3,9 +3,9 @@
     python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
         [--link-rate 31e6] [--wire 8-bit] [--one-rank]
 
-Each contender is a ComfyUI in a process of its own, and a whole KSampler node is timed, or for `vae` a VAE Decode
-(Tiled) of a video. On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are
-random and blocks are few. COMFYUI_ARGUMENTS holds arguments for all, such as "--fast --use-sage-attention".
+Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or for `vae` a video's VAE Decode
+(Tiled). On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random
+and blocks are few. COMFYUI_ARGUMENTS holds arguments for all contenders, such as "--fast --use-sage-attention".
 """
 
 import argparse
