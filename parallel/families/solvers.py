@@ -48,6 +48,8 @@ class UniPC:
             sample, velocity, scheduler.last_sample, *scheduler.model_outputs = units
             stepped = scheduler.step(velocity, timestep, sample, return_dict=False)[0]
             self._matrices.append(torch.cat([stepped, scheduler.last_sample, *scheduler.model_outputs]).tolist())
+        if not np.isfinite(self._matrices).all():
+            raise ValueError("its steps are not finite")
 
     def step(self, latents: Latents, velocity: Latents, index: int) -> Latents:
         state = [latents[0], velocity[0].float(), *self.history]

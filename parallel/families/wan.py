@@ -112,7 +112,7 @@ class Wan(Family):
         batch, channels, frames, height, width = self.latent_shape(folder, request)
         config, per_token = folder.config("transformer"), bool(folder.index.get("expand_timesteps"))
         if config.get("pos_embed_seq_len"):
-            raise InputError(f"{folder.path} is a first-and-last-frame model, which Lockstep does not run.")
+            raise InputError(f"{config.path} is for a first-and-last-frame model, which Lockstep does not run.")
         if config.get("image_dim"):
             folder.check_complete(("image_encoder", "image_processor"))
         joined = config["in_channels"] > channels

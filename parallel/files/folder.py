@@ -81,7 +81,9 @@ class Folder:
             if name not in self.components:
                 raise InputError(f"The model folder is incomplete: {self.index.path} has no {name}.")
             if not (self.path / name).is_dir():
-                raise InputError(f"The model folder is incomplete: {self.path} has no {name}.")
+                raise InputError(
+                    f"The model folder is incomplete: {self.path} has no {name}, which model_index.json lists."
+                )
             if "processor" not in name:
                 self.config(name)
             if name in _WITH_WEIGHTS:

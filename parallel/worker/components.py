@@ -105,7 +105,7 @@ class Components:
 
         pipeline = getattr(diffusers, kind or self.folder.pipeline)
         required = [name for name, p in inspect.signature(pipeline).parameters.items() if p.default is p.empty]
-        with blame(*(self.folder.path / name for name in names), self.folder.index.path):
+        with blame(*(self.folder.path / name for name in names)):
             yield pipeline(**dict.fromkeys(required) | {name: self[name] for name in names})
 
     @contextmanager

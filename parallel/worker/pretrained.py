@@ -22,10 +22,10 @@ from ..files.folder import Folder
 
 if TYPE_CHECKING:
     from diffusers import ModelMixin
-    from transformers import PreTrainedTokenizerBase
 
 
 _WEIGHTLESS = "Tokenizer|Processor|Scheduler|Extractor"
+_VOCABULARIES = (("tokenizer.json",), ("spiece.model",), ("tokenizer.model",), ("vocab.json", "merges.txt"))
 _SAFE = {"local_files_only": True, "trust_remote_code": False}
 
 
@@ -38,10 +38,9 @@ def load_part(folder: Folder, name: str, dtype: torch.dtype) -> "ModelMixin":
             check_types(kind, folder.config(name))
             return kind.from_config(dict(folder.config(name)))
         if not issubclass(kind, nn.Module):
-            part = kind.from_pretrained(path, **_SAFE)
             if name != "image_processor":
-                _check_vocabulary(getattr(part, "tokenizer", part), path)
-            return part
+                _check_vocabulary(path)
+            return kind.from_pretrained(path, **_SAFE)
         checkpoint = Checkpoint(folder.files(name))  # names a truncated file
         _check_config(kind, folder.config(name), folder.index.path)
         module, report = kind.from_pretrained(
@@ -90,11 +89,10 @@ def _check_config(kind: "type[ModelMixin]", config: Fields, index: Path) -> None
         raise InputError(f"{index} names {kind.__name__}, but {config.path} describes another class: {described}.")
 
 
-def _check_vocabulary(tokenizer: "PreTrainedTokenizerBase", path: Path) -> None:
+def _check_vocabulary(path: Path) -> None:
     """Without one, transformers makes a tokenizer that knows its special tokens alone."""
-    others = [name for key, name in tokenizer.vocab_files_names.items() if key in ("vocab_file", "merges_file")]
-    if not (path / "tokenizer.json").is_file() and not (others and all((path / name).is_file() for name in others)):
-        files = " or ".join(filter(None, ("tokenizer.json", " with ".join(others))))
+    if not any(all((path / name).is_file() for name in names) for names in _VOCABULARIES):
+        files = " or ".join(" with ".join(names) for names in _VOCABULARIES)
         raise InputError(f"The model folder is incomplete: {path} has no vocabulary. It needs {files}.")
 
 

@@ -29,12 +29,11 @@ def test_shift_replaces_the_schedulers_own(jobs, case):
     assert stock.differences(result, jobs.expected(case, ()))["latents"] > 0.01
 
 
-@pytest.mark.parametrize(("ranks", "height", "threshold"), [(2, 16, 0.5), (3, 32, 0.5), (2, 32, 0.5)])
-def test_the_step_cache_decides_as_one_rank_with_few_tokens(pools, models, ranks, height, threshold):
+@pytest.mark.parametrize(("ranks", "height"), [(2, 16), (3, 32), (2, 32)])
+def test_the_step_cache_decides_as_one_rank_with_few_tokens(pools, models, ranks, height):
     settings = ODD | {"width": 16, "height": height, "steps": 10}
     alone, together = (
-        pools.run(n, models["flux"], "a fox", parallel={"step_cache": threshold, "ring": n}, **settings)
-        for n in (1, ranks)
+        pools.run(n, models["flux"], "a fox", parallel={"step_cache": 0.5, "ring": n}, **settings) for n in (1, ranks)
     )
     assert 0 < alone.report.stages[0].skipped == together.report.stages[0].skipped
     stock.assert_matches(together, {"latents": alone.latents, "images": alone.images})

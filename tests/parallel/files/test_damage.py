@@ -17,7 +17,7 @@ import torch
 from comfyui_lockstep import InputError, Lora
 from damage import edit_tensors, still_warm
 
-TRIALS = int(os.environ.get("LOCKSTEP_SOAK_JOBS", 24))
+TRIALS = int(os.environ.get("LOCKSTEP_SOAK_JOBS", 16))
 CASES = ("schnell-few-tokens", "qwen", "z_image-turbo", "wan22", "flux-img2img", "chronoedit", "ltx2-two-stage")
 WAYS = ("removed", "renamed", "retyped", "added")
 

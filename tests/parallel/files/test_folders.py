@@ -75,7 +75,7 @@ REFUSED = {
     "the connectors' prefix": ("ltx2", prefixed(f"connectors/{WEIGHTS}"), "connectors.diffusion.* is missing"),
     "an encoder's scales": ("flux", with_scale, "text_encoder_2.model.*weight_scale is left over"),
     "T5's vocabulary": ("flux", without_vocabulary("T5Tokenizer", "tokenizer_2"), "tokenizer_2.*spiece.model"),
-    "Qwen's vocabulary": ("qwen", without_vocabulary("Qwen2Tokenizer"), "tokenizer.json or vocab.json with merges"),
+    "Qwen's vocabulary": ("qwen", without_vocabulary("Qwen2Tokenizer"), "tokenizer has no vocabulary.*vocab.json"),
     "UMT5 for T5": (
         "flux",
         changed("model_index.json", text_encoder_2=["transformers", "UMT5EncoderModel"]),
@@ -122,7 +122,9 @@ def test_stray_files_and_variants_beside_the_weights_are_not_read(jobs, copy):
     stock.assert_matches(run(jobs, "flux", folder), jobs.expected("flux", ()))
 
 
-@pytest.mark.parametrize(("case", "shard"), [("flux", "1GB"), ("ltx2-few-tokens", "50KB")])
+@pytest.mark.parametrize(
+    ("case", "shard"), [("flux", "100KB"), pytest.param("ltx2-few-tokens", "50KB", marks=pytest.mark.long)]
+)
 def test_a_folder_of_fp16_variants_runs(jobs, tmp_path, case, shard):
     plain, prompt, settings = jobs.job(case)
     stock.load(plain).to(torch.float16).save_pretrained(tmp_path, variant="fp16", max_shard_size=shard)
@@ -130,7 +132,10 @@ def test_a_folder_of_fp16_variants_runs(jobs, tmp_path, case, shard):
     stock.assert_matches(run(jobs, case, tmp_path), stock.run(None, prompt, pipe=pipe, **settings))
 
 
-@pytest.mark.parametrize(("name", "config"), [("ChronoEdit-14B-Diffusers", {}), ("x", {"rope_temporal_skip_len": 8})])
+@pytest.mark.parametrize(
+    ("name", "config"),
+    [("ChronoEdit-14B-Diffusers", {}), pytest.param("x", {"rope_temporal_skip_len": 8}, marks=pytest.mark.long)],
+)
 def test_chronoedit_runs_from_a_folder_that_names_wan(jobs, models, tmp_path, name, config):
     folder, parts = tmp_path / name, stock.load(models["wan_i2v"]).components
     parts["image_encoder"] = t.CLIPVisionModelWithProjection(parts["image_encoder"].config)

@@ -58,7 +58,11 @@ def test_an_adapters_config_is_read_again_as_windows_saves_it(pools, models, tmp
 
 @pytest.mark.parametrize(
     "parallel",
-    [{"weights": "shard"}, {"weights": "offload"}, pytest.param({"compile": True}, marks=pytest.mark.long)],
+    [
+        {"weights": "shard"},
+        pytest.param({"weights": "offload"}, marks=pytest.mark.long),
+        pytest.param({"compile": True}, marks=pytest.mark.long),
+    ],
 )
 def test_a_peft_dora_takes_a_strength_and_follows_a_lora(pools, models, make_lora, tmp_path, parallel):
     path, _ = train(models, tmp_path / "peft", use_dora=True)
@@ -111,7 +115,9 @@ def test_doras_and_diffs_for_text_encoders_are_merged_as_comfyui_merges_them(poo
     save_file(tensors, path)
     save_file({key: weight.data for key, weight in weights.items()}, tmp_path / "weights")
     script = Path(comfy_home.__file__).parent / "host" / "merge_lora.py"
-    subprocess.run([comfy_home.COMFYUI_PYTHON, script, comfy_home.COMFYUI_DIR, tmp_path / "weights", path, "0.7"], check=True)
+    subprocess.run(
+        [comfy_home.COMFYUI_PYTHON, script, comfy_home.COMFYUI_DIR, tmp_path / "weights", path, "0.7"], check=True
+    )
     for key, merged in load_file(tmp_path / "weights.merged").items():
         assert not torch.equal(weights[key], merged), key
         weights[key].data = merged
