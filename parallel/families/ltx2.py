@@ -252,7 +252,7 @@ class Ltx2(Family):
                 noised[0][:, :, 0] = clean[0][:, :, 0]
             return noised
 
-        second = _stage(request, solver, [inputs.get("stage 2", positive)], [])
+        second = _stage(request, solver, [inputs.get("stage 2") or positive], [])
         return [first, replace(second, enter=upsample, entering="upsample")]
 
     def predict(

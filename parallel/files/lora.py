@@ -44,7 +44,8 @@ Layers = dict[str, dict[str, Tensor]]  # each layer's tensors, under the names i
 
 def read_lora(lora: Lora) -> dict[str, list[Patch]]:
     """The file's patches, by the component that they are for."""
-    path, patches = Path(lora.path), defaultdict(list)
+    path = Path(lora.path)
+    patches: dict[str, list[Patch]] = defaultdict(list)
     checkpoint = Checkpoint([path])
     for component, layers in _sort(checkpoint.tensors, path.name).items():
         has_alphas = any("alpha" in parts for parts in layers.values())

@@ -33,11 +33,12 @@ def load_part(folder: Folder, name: str, dtype: torch.dtype) -> "ModelMixin":
     """On the host. An error that a model later raises as it runs names its files too."""
     path = folder.path / name
     kind = _find_class(folder, name)
+    has_weights = issubclass(kind, nn.Module)
     with blame(path, folder.index.path):
         if name == "scheduler":
             check_types(kind, folder.config(name))
             return kind.from_config(dict(folder.config(name)))
-        if not issubclass(kind, nn.Module):
+        if not has_weights:
             if name != "image_processor":
                 _check_vocabulary(path)
             return kind.from_pretrained(path, **_SAFE)
