@@ -58,7 +58,11 @@ def test_an_adapters_config_is_read_again_as_windows_saves_it(pools, models, tmp
 
 @pytest.mark.parametrize(
     "parallel",
-    [{"weights": "shard"}, {"weights": "offload"}, pytest.param({"compile": True}, marks=pytest.mark.long)],
+    [
+        {"weights": "shard"},
+        pytest.param({"weights": "offload"}, marks=pytest.mark.long),
+        pytest.param({"compile": True}, marks=pytest.mark.long),
+    ],
 )
 def test_a_peft_dora_takes_a_strength_and_follows_a_lora(pools, models, make_lora, tmp_path, parallel):
     path, _ = train(models, tmp_path / "peft", use_dora=True)
