@@ -79,7 +79,15 @@ def edits_to_layers(layers: Mapping[str, nn.Module], fresh: Mapping[str, Mapping
         if layer._forward_hooks or layer._forward_pre_hooks:
             yield from ((layer, table, own[table]) for table in _HOOKS)
         for attribute, text in attributes(layer).items():
+            if _is_own_method(layer, attribute):  # as ComfyUI leaves it on taking an object patch off
+                continue
             replaces_method = callable(own[attribute]) and hasattr(type(layer), attribute)
             differs = known is not None and known.get(attribute) != text
             if (replaces_method or differs or is_foreign(own[attribute])) and not _BOOKKEEPING.match(attribute):
                 yield layer, attribute, own[attribute]
+
+
+def _is_own_method(layer: nn.Module, name: str) -> bool:
+    value = vars(layer)[name]
+    is_bound_here = isinstance(value, types.MethodType) and value.__self__ is layer
+    return is_bound_here and value.__func__ is getattr(type(layer), name, None)

@@ -12,6 +12,7 @@ import PIL.Image
 import torch
 from torch import Tensor
 
+from ..common.dependencies import warn_of_untested_versions
 from ..common.errors import Cancelled, InputError
 from ..common.layout import check_degrees
 from ..common.loose import Keywords
@@ -32,6 +33,7 @@ from .engine import ENGINE, Engine, resolve_devices
 from .loading import compare_files, load_model, plan_job, pool_dtype
 from .planner import Job
 from .run import PlannedRun, Run
+from .startup import check_agreement
 
 log = logging.getLogger(__name__)
 
@@ -141,6 +143,7 @@ def generate(
             raise Cancelled
 
     with engine.job(report):
+        warn_of_untested_versions()
         devices = resolve_devices(pipeline.parallel)
         folder = find_folder(pipeline.model, downloading)
         outline = Outline.of(pipeline, folder, settings | {"prompt": prompt}, video)
@@ -155,6 +158,7 @@ def generate(
 def _prepare(run: Run, outline: Outline) -> "_Phases":
     """All that comes before the first phase: the workers' imports, the check of their files, and the plan."""
     start = time.perf_counter()
+    check_agreement(run.pool.ranks, run.pool.supervisor, ("diffusers", "transformers"))
     if any(run.call(ImportDiffusers())):
         run.report.add("start", time.perf_counter() - start)
     pipeline, folder = outline.pipeline, outline.folder
@@ -182,7 +186,8 @@ class _Phases:
             if count:
                 self.sample(index, self.load(index), steps)
         with run.timed("decode"):
-            (latents,) = run.call(Finish(), run.plan.layouts[0].ranks[:1])
+            parts = run.call(Finish(), run.plan.layouts[0].groups("batch")[0])
+            latents = [torch.cat(stream) for stream in zip(*parts, strict=True)]
             decoded = self.decode(latents)
         run.engine.tidy()
         return Result(
@@ -221,12 +226,15 @@ class _Phases:
             total_steps=sum(steps),
             previews=run.watcher.wants_previews,
         )
+        run.engine.advance("sample", call.steps_before, call.total_steps)
         replies = run.call(call)
         lead = replies[layout.ranks[0]]
         for phase, seconds in lead.seconds.items():
             run.report.add(work.name if phase == "steps" else phase, seconds)
-        stage = StageReport(work.name, layout, skipped=lead.skipped)
+        stage = StageReport(work.name, layout, skipped=lead.skipped, step_seconds=lead.seconds["steps"] / steps[index])
         stage.count([reply.counts for reply in replies])
+        busy = min(stage.step_seconds, stage.busy_seconds / steps[index])
+        run.learn(layout, work, stage.step_seconds, busy)
         run.report.stages.append(stage)
         run.engine.show(run.report)
 

@@ -78,7 +78,7 @@ def start_pool(
         trying = None
         try:
             ranks = supervisor.call(Introduce(), watcher)
-            _check_agreement(ranks, supervisor)
+            check_agreement(ranks, supervisor, ("torch", "lockstep"))
             one_machine = not any(peer.host for peer in supervisor.peers)
             choices = [choice for choice in transports(ranks, one_machine, wanted) if choice not in failed]
             # Without peer-to-peer, shared memory may well be faster than NCCL. Both can be timed in the same workers.
@@ -100,11 +100,11 @@ def start_pool(
             log.warning("%s does not work here. %s Trying %s. %s", trying.name, error, following.name, following.cost)
 
 
-def _check_agreement(ranks: list[About], supervisor: Supervisor) -> None:
+def check_agreement(ranks: list[About], supervisor: Supervisor, packages: Sequence[str]) -> None:
     for rank, peer in zip(ranks, supervisor.peers, strict=True):
-        for package, version in ranks[0].versions.items():
-            if rank.versions.get(package) != version:
-                found = rank.versions.get(package)
+        for package in packages:
+            found, version = rank.versions.get(package), ranks[0].versions[package]
+            if found != version:
                 raise InputError(f"{peer.host} has {package} {found}, and this machine {version}. Install the same.")
 
 

@@ -53,12 +53,13 @@ class Beside:
 
 @dataclass(frozen=True)
 class Share:
-    """A linear layer that every rank would run on the same whole prompt.
+    """Linear layers that every rank would run on the same whole prompt. A model may lack some of them.
 
-    Where the layout says `share_context`, each runs it on a part, and they exchange the results.
+    Where the layout says `share_context`, each runs them on a part, and they exchange the results.
     """
 
     module: str
+    linears: tuple[str, ...]
 
 
 Plan = tuple[Cut | Gather | Attend | Beside | Share, ...]

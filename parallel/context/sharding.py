@@ -59,7 +59,8 @@ class Sharding:
                 elif isinstance(rule, Beside):
                     _put_off(module.get_submodule(rule.linear), module.get_submodule(rule.activation))
                 elif isinstance(rule, Share):
-                    _share(module)
+                    for linear in filter(None, (getattr(module, name, None) for name in rule.linears)):
+                        _share(linear)
                 elif isinstance(rule, Gather):
                     module.register_forward_hook(partial(_gather, rule))
                 elif isinstance(rule.what, int):

@@ -21,7 +21,7 @@ from ..common.errors import InputError
 from ..common.messages import Decoded
 from ..common.specs import Request
 from ..common.work import Shape, Work
-from ..context.plan import Attend, Cut, Gather
+from ..context.plan import Attend, Cut, Gather, Share
 from ..files.folder import Folder
 from ..files.lora import read_lora
 from ..files.naming import Naming
@@ -116,6 +116,7 @@ class Ltx2(Family):
         Cut("", "video_coords", "video", dim=2),
         Attend("transformer_blocks.*.attn1", ("video",), unless="all_perturbed"),
         Attend("transformer_blocks.*.video_to_audio_attn", ("video",), whole_queries=True),
+        Share("transformer_blocks.*.attn2", ("to_k", "to_v")),
         Gather("proj_out", "video"),
     )
 
@@ -134,7 +135,7 @@ class Ltx2(Family):
 
     def shape(self, config: Arguments) -> Shape:
         heads, head_width = config["num_attention_heads"], config["attention_head_dim"]
-        return Shape(heads, head_width, blocks=config["num_layers"], matrices=16, activations=17)
+        return Shape(heads, head_width, blocks=config["num_layers"], matrices=16, activations=17, context=_TEXT)
 
     def vae_values(self, vae: Arguments, frames: int, height: int, width: int) -> float:
         return super().vae_values(vae, frames, height, width) * frames  # all frames at once

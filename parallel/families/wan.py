@@ -1,4 +1,4 @@
-"""Wan 2.1 and 2.2, from text or an image. Only self-attention is sharded: the context stays whole and sends nothing.
+"""Wan 2.1 and 2.2, from text or an image. Only self-attention is sharded: the context stays whole.
 
 2.2's pair of transformers makes two stages.
 """
@@ -14,7 +14,7 @@ from torch import Tensor
 from ..common.errors import InputError
 from ..common.specs import Request
 from ..common.work import Shape, Work
-from ..context.plan import Attend, Cut, Gather
+from ..context.plan import Attend, Cut, Gather, Share
 from ..files.folder import Folder
 from ..files.naming import Naming
 from .base import (
@@ -43,6 +43,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _TEXT = 512  # diffusers finds the image part of the context as its length less this
+_IMAGE_CONTEXT = 257
 
 
 class Wan(Family):
@@ -64,6 +65,7 @@ class Wan(Family):
         Cut("rope", 1, "video"),
         Cut("blocks.0", "hidden_states", "video"),
         Attend("blocks.*.attn1", ("video",)),
+        Share("blocks.*.attn2", ("to_k", "to_v", "add_k_proj", "add_v_proj")),
         Gather("proj_out", "video"),
     )
 
@@ -96,7 +98,8 @@ class Wan(Family):
     def shape(self, config: Arguments) -> Shape:
         heads, width = config["num_attention_heads"], config["attention_head_dim"]
         matrices = 6 + 2 * config["ffn_dim"] / (heads * width)
-        return Shape(heads, width, config["num_layers"], matrices, activations=13, whole=1)
+        context = _TEXT + (_IMAGE_CONTEXT if config.get("image_dim") else 0)
+        return Shape(heads, width, config["num_layers"], matrices, activations=13, whole=1, context=context)
 
     def frames(self, request: Request) -> int:
         self.check_step("frames", request.frames, 4, first=1)
