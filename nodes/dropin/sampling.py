@@ -63,9 +63,7 @@ class Spread:
             if callback:
                 callback(step, *details)
 
-        guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
-        branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
-        work = Work("sample", 1, branches, len(sigmas) - 1, len(noise))
+        work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
         with host.job(DROP_IN) as watcher, ENGINE.job(report), ExitStack() as ending:
             ending.callback(ENGINE.tidy)
             sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
@@ -75,6 +73,14 @@ class Spread:
         if report.stages:
             log.info("Lockstep: %s", report)
         return result
+
+
+def _branches(guider: CFGGuider, parallel: Parallel) -> int:
+    """How many of a step's calls may run at once, each on ranks of its own that need the memory for it."""
+    guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
+    branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
+    several = "context_handler" in guider.model_options or any(len(conds) > 1 for conds in guider.conds.values())
+    return MAX_BRANCHES if several and parallel.cfg_parallel == "auto" else branches
 
 
 class _Sampling(ExitStack):

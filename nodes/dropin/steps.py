@@ -1,6 +1,5 @@
 """Chooses how each step of a sampler uses the ranks, runs it so, and tells the planner how long it took."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import replace
 from unittest import mock
@@ -55,7 +54,7 @@ class Steps:
         branches, batch = (len(conditions), len(x)) if may_part else (1, len(conditions) * len(x))
         work = replace(remote.job.works[0], branches=branches, batch=batch)
         layout = remote.layout(work, whole_batch=not (may_part and items_are_independent(conditions, batch)))
-        start, remote.sent = time.perf_counter(), []
+        remote.sent.clear()
         if layout.batch > 1:
             result = self._run_together(step, conds, options, layout)
         elif layout.cfg > 1 or self._most_would_part(branches):
@@ -63,8 +62,12 @@ class Steps:
         else:
             with mock.patch.object(self.sender, "step_layout", layout):
                 result = step(conds)
-        if self.on_workers and self.sender.compile_options is None:
-            remote.learn(layout, work, time.perf_counter() - start)
+        # A step that is patched or compiled says little of the same model's other steps.
+        unusual = (
+            self.sender.edits or is_patched(options["transformer_options"]) or self.sender.compile_options is not None
+        )
+        if self.on_workers and (remote.run.engine.timings.trial is not None or not unusual):
+            remote.learn(layout, work)
         return result
 
     def windows(

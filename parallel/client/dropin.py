@@ -5,10 +5,11 @@ The weights are placed once. Each call of the model then gets the layout that su
 
 import logging
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from ..common.errors import InputError
 from ..common.layout import Layout, degrees
@@ -40,13 +41,21 @@ def _raise_any(troubles: Sequence[str], source: Literal["loader", "patch"]) -> N
         raise Trouble(trouble, source)
 
 
+class Sent(NamedTuple):
+    """One forward."""
+
+    layout: Layout
+    seconds: float
+    busy: float  # of those, on the busiest rank
+
+
 @dataclass
 class RemoteModel:
     run: PlannedRun
     job: Job
     settings: dict[str, dict[str, str]]  # of the model as the workers have loaded it
     _delivered: set[str]
-    sent: list[tuple[Layout, float]] = field(default_factory=list)  # the step's forwards, each with its busy seconds
+    sent: list[Sent] = field(default_factory=list)  # in the present step
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
     @classmethod
@@ -98,6 +107,7 @@ class RemoteModel:
         return self._layouts[work, whole_batch]
 
     def forward(self, call: Forward) -> list[Forwarded]:
+        start = time.perf_counter()
         try:
             with self.run.timed("sample"):
                 replies = self.run.call(call)
@@ -105,15 +115,17 @@ class RemoteModel:
             raise Trouble(str(error)) from None
         _raise_any([reply.trouble for reply in replies], "patch")
         if not any(reply.changed_state for reply in replies):
-            self.sent.append((call.layout, max(reply.counts.busy_seconds for reply in replies)))
+            busy = max(reply.counts.busy_seconds for reply in replies)
+            self.sent.append(Sent(call.layout, time.perf_counter() - start, busy))
             self._count(call.layout, replies)
         return replies
 
-    def learn(self, layout: Layout, work: Work, seconds: float) -> None:
-        """Hears of a step that has ended. A run's first is slow, and teaches nothing."""
-        stages = self.run.report.stages
-        if {used for used, _ in self.sent} == {layout} and sum(max(stage.forwards) for stage in stages) > work.branches:
-            self.run.learn(layout, work, seconds, sum(busy for _, busy in self.sent))
+    def learn(self, layout: Layout, work: Work) -> None:
+        """From the step that has ended, if all of it ran in that layout. A run's first is slow, and teaches nothing."""
+        is_first = sum(max(stage.forwards) for stage in self.run.report.stages) <= work.branches
+        if {sent.layout for sent in self.sent} == {layout} and not is_first:
+            seconds, busy = sum(sent.seconds for sent in self.sent), sum(sent.busy for sent in self.sent)
+            self.run.learn(layout, work, seconds, busy)
 
     def _count(self, layout: Layout, replies: list[Forwarded]) -> None:
         stages = self.run.report.stages

@@ -51,7 +51,7 @@ class PlannedRun(Run):
 
     def learn(self, layout: Layout, work: Work, seconds: float, busy: float) -> None:
         """Hears how long a step took, and how much of that the busiest host did not spend waiting."""
-        if self.parallel.compile or self.parallel.step_cache:  # their steps are too unlike
+        if self.parallel.step_cache or (self.parallel.compile and self.engine.timings.trial is None):  # unlike steps
             return
         on_cards = self.pool.ranks[0].device != "cpu"  # where a host also waits for its own card
         self.engine.timings.learn(*self.plan.costs.timed(layout, work, seconds, seconds if on_cards else busy))
