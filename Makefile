@@ -25,6 +25,7 @@ soak: .venv/installed
 
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py
+	$(COMFYUI_PYTHON) tests/host/sweep.py --batch
 
 benchmark: .venv/installed
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank

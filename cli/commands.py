@@ -18,6 +18,7 @@ from ..parallel.common.watcher import Watcher
 from ..parallel.families.catalog import folder_family
 from ..parallel.files.folder import find_folder
 from . import files
+from .bench import bench_table
 from .plan import describe_plan, imagined_cards
 
 _DEMO = ("a red circle", "a green square", "a blue triangle", "a yellow square", "a purple circle", "a black triangle")
@@ -87,6 +88,11 @@ def demo(arguments: Keywords) -> None:
     print(f"Saved {path}. {len(devices)} ranks differ from one by at most {difference.max():.1e}.")
     if not difference.max() < TOLERANCE:
         raise LockstepError("That is not the one-rank result. Run: lockstep check")
+
+
+def bench(arguments: Keywords) -> None:
+    cfg = arguments.pop("cfg")
+    print(bench_table(Parallel(**arguments), cfg))
 
 
 def check(arguments: Keywords) -> None:

@@ -68,7 +68,8 @@ def _parser() -> argparse.ArgumentParser:
     check.add_argument("--devices", default="auto")
     bench = commands.add_parser("bench", help="time one rank and each layout on random weights, with no download")
     bench.add_argument("--cfg", type=float, default=1.0, help="above 1 for guided steps")
-    _add_fields(bench, "devices, as on Lockstep Parallel Config", specs.Parallel)
+    for name in ("devices", "weights", "attention", "transport", "wire"):
+        bench.add_argument(f"--{name}", default=argparse.SUPPRESS, help="as on Lockstep Parallel Config")
     commands.add_parser("worker", help="join another machine's pool; start it with torchrun")
     return parser
 

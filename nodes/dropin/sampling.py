@@ -22,7 +22,7 @@ from comfy.context_windows import IndexListContextHandler
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
-from comfy.samplers import CFGGuider
+from comfy.samplers import CFGGuider, Sampler
 from torch import Tensor, nn
 
 from ...parallel.client.dropin import RemoteModel, Trouble
@@ -53,8 +53,23 @@ class Spread:
     parallel: Parallel
     origin: Origin
 
-    def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
-        guider, (noise, latent, sampler, sigmas, mask, callback, *others) = executor.class_obj, args
+    def __call__(
+        self,
+        executor: WrapperExecutor,
+        noise: Tensor,
+        latent_image: Tensor,
+        sampler: Sampler,
+        sigmas: Tensor,
+        denoise_mask: Tensor | None = None,
+        callback: Function | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> Tensor:
+        """Takes the arguments of ComfyUI's `outer_sample`."""
+        sample = partial(executor, noise, latent_image, sampler, sigmas, denoise_mask)
+        if ENGINE.busy_here:  # one sampler runs another, and has the pool
+            return sample(callback, *args, **kwargs)
+        guider = executor.class_obj
         patcher = guider.model_patcher
         report = Report(f"{type(patcher.model).__name__} ({self.origin.name(patcher)})", self.parallel)
 
@@ -69,7 +84,7 @@ class Spread:
             sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
             ending.callback(sampling.leave_options)
             sampling.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
-            result = executor(noise, latent, sampler, sigmas, mask, after_step, *others, **kwargs)
+            result = sample(after_step, *args, **kwargs)
         if report.stages:
             log.info("Lockstep: %s", report)
         return result
@@ -205,9 +220,8 @@ class _Sampling(ExitStack):
                 management.load_models_gpu([self._patcher, *self._models], **self._memory)
                 with hooks_applied(self._patcher):
                     return at_home(*call.args, **call.kwargs)
-            self._go_home(
-                steps, Trouble("one of its patches keeps results from step to step, which ComfyUI must see", "patch")
-            )
+            reason = "one of its patches keeps results from step to step, which ComfyUI must see"
+            self._go_home(steps, Trouble(reason, "patch"))
         return at_home(*call.args, **call.kwargs)
 
     def _on_workers(self, steps: Steps, call: ModelCall) -> Output:

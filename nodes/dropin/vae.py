@@ -61,7 +61,7 @@ def _looked_up(vae: VAE, name: str) -> Function:
 def call_on_ranks(
     vae: VAE, parallel: Parallel, by_node: bool, method: Function, name: str, *args: Any, **kwargs: Any
 ) -> Tensor:
-    """What the VAE's method of that name gives. Only `by_node` is there a word if it has no tiles to share."""
+    """What the VAE's method of that name gives. With `by_node`, a warning says if it has no tiles to share."""
     if ENGINE.busy_here or _inside.get():  # a sampler has the pool, or a node has been before the switch
         return method(*args, **kwargs)
     token = _inside.set(True)
@@ -88,9 +88,8 @@ def _call(vae: VAE, parallel: Parallel, by_node: bool, call: partial[Tensor], na
         except _OneTile:
             pass
         except Trouble as trouble:
-            ENGINE.warn(
-                tiling.report, f"Lockstep leaves {tiling.report.model} to ComfyUI, on one GPU, because {trouble}."
-            )
+            report = tiling.report
+            ENGINE.warn(report, f"Lockstep leaves {report.model} to ComfyUI, on one GPU, because {trouble}.")
         return call()
 
 
@@ -109,7 +108,8 @@ class _Tiling(ExitStack):
         super().__init__()
         self._vae, self._origin, self._working = vae, Origin.of(vae.patcher), 0.0
         self.report = Report(f"VAE ({self._origin.name(vae.patcher)})", parallel, kind="vae")
-        self._parallel, self._started = parallel, list[tuple[Run, VaeSpec]]()
+        self._parallel = parallel
+        self._started: tuple[Run, VaeSpec] | None = None
 
     def taking_over(self, tiles_itself: bool) -> ExitStack:
         def load_nothing(models: list, memory_required: float = 0, **_: bool) -> None:
@@ -134,7 +134,12 @@ class _Tiling(ExitStack):
             return torch.empty([1] * tile.ndim, device="meta")
 
         methods, tiles = set[str](), list[Tensor]()
-        run(note, output_device="meta", pbar=None)
+        try:
+            run(note, output_device="meta", pbar=None)
+        except (AttributeError, TypeError):
+            methods.clear()
+        if len(methods) != 1:
+            raise Trouble("a node has changed how it works on a tile")
         results = self._results(methods.pop(), tiles)
         return run(lambda method, tile: next(results))
 
@@ -143,9 +148,8 @@ class _Tiling(ExitStack):
 
         def note(tile: Tensor) -> Tensor:
             tiles.append(tile)
-            return torch.empty(
-                1, 1, 1, *(round(side * model.vae_ratio**power) for side in tile.shape[3:]), device="meta"
-            )
+            sides = [round(side * model.vae_ratio**power) for side in tile.shape[3:]]
+            return torch.empty(1, 1, 1, *sides, device="meta")
 
         with mock.patch.object(model, method, note):
             tiling(x)
@@ -154,11 +158,11 @@ class _Tiling(ExitStack):
             return tiling(x)
 
     def _results(self, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
-        if not self._started:
+        if self._started is None:
             if len(tiles) == 1:
                 raise _OneTile
-            self._started.append(self._start())
-        return run_tiles(*self._started[0], method, tiles)
+            self._started = self._start()
+        return run_tiles(*self._started, method, tiles)
 
     def _start(self) -> tuple[Run, VaeSpec]:
         watcher = self.enter_context(host.job(DROP_IN))

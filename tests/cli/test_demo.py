@@ -10,7 +10,7 @@ import pytest
 import sparse
 import torch
 from comfyui_lockstep import Pipeline
-from comfyui_lockstep.cli import commands, main
+from comfyui_lockstep.cli import bench, commands, main
 from comfyui_lockstep.cli.plan import plan_for
 from comfyui_lockstep.parallel.client import check
 from comfyui_lockstep.parallel.files.folder import DEMO
@@ -79,6 +79,18 @@ def test_demo_saves_its_sheet(lockstep):
 def test_check_reports_versions_devices_link_and_agreement(lockstep):
     lines = lockstep("check", "--devices", "cpu,cpu").splitlines()
     assert [line.split()[0] for line in lines] == ["Python", "torch", "Rank", "Rank", "Link:", "cfg", "cfg", "OK"]
+
+
+@pytest.mark.long
+def test_bench_prints_a_table_of_layouts_against_one_rank(lockstep, monkeypatch, pools):
+    monkeypatch.setattr(bench, "ENGINE", pools.of(2)[1])
+    heading, *rows = (
+        line.split(" | ") for line in lockstep("bench", "--devices", "cpu,cpu").splitlines() if " | " in line
+    )
+    assert heading[4:7] == ["Layout", "Seconds a step", "Speed-up"]
+    assert (rows[0][4], rows[0][6]) == ("one rank", "1.00×")
+    assert "cfg 1 × ring 1 × ulysses 2" in [row[4] for row in rows]
+    assert all(float(row[8].strip(" |")) < 1e-4 for row in rows)
 
 
 def test_generate_saves_a_picture(lockstep):

@@ -1,8 +1,9 @@
 """Runs a small version of every class in `comfy.supported_models` with and without Lockstep, and writes the table.
 
-    python tests/host/sweep.py [--ranks 3] [--output docs/models.md] [CLASS ...]
+    python tests/host/sweep.py [--ranks 3] [--output docs/models.md] [--batch] [CLASS ...]
 
 Run it with ComfyUI's Python, or by `make sweep`. It fails if a result differs, or if fewer than 90% are split.
+With --batch it writes nothing, and checks that a batch of two gives stock's result on two ranks.
 """
 
 import argparse
@@ -17,6 +18,7 @@ from comfyui import ENGINE, ROOT, difference, spread
 import comfy.supported_models
 import torch
 from comfyui_version import __version__
+from scenarios.apart import batched
 from zoo import CASES, UNBUILT
 
 MARK = "<!-- tests/host/sweep.py writes all that follows -->"
@@ -49,6 +51,20 @@ def measure(name, ranks):
     return Row(name, found, round(stage.gathers / stage.forwards[0]), share, stage.shortcuts > 0)
 
 
+@torch.inference_mode()
+def batch_differs(name):
+    case = batched(CASES[name])
+    model = case.load()
+    try:
+        expected = case.sample(model)
+    except Exception as error:
+        print(f"{name}: stock ComfyUI takes no such batch ({type(error).__name__})", flush=True)
+        return False
+    found = difference(case.sample(spread(model, 2)), expected)
+    print(f"{name}: {found:.0e}", *(stage.layout for stage in ENGINE.report.stages), flush=True)
+    return found > EXACT
+
+
 def page(rows, unbuilt, ranks):
     split = sum(row.share >= MOSTLY for row in rows)
     lines = [
@@ -70,10 +86,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--output", type=Path, default=ROOT / "docs" / "models.md")
+    parser.add_argument("--batch", action="store_true")
     parser.add_argument("classes", nargs="*", help="only these, and write nothing")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     names = arguments.classes or sorted((kind.__name__ for kind in comfy.supported_models.models), key=str.lower)
+    if arguments.batch:
+        wrong = [name for name in names if name in CASES and batch_differs(name)]
+        sys.exit(f"These differ from stock ComfyUI: {', '.join(wrong)}" if wrong else 0)
     rows = []
     for name in filter(CASES.__contains__, names):
         with torch.inference_mode():

@@ -177,6 +177,7 @@ def test_markup_in_a_name_or_an_error_shows_as_text(server, page):
     assert page.evaluate("window.injected") is None
 
 
+@pytest.mark.long
 def test_sidebar_buttons(server, page):
     sidebar = open_sidebar(page)
     sidebar.get_by_role("button", name="Check").click()
@@ -191,6 +192,7 @@ def test_sidebar_buttons(server, page):
     expect(sidebar.locator(".rank")).to_have_count(0)
 
 
+@pytest.mark.long
 def test_stop_ends_a_start_and_the_job_fails_with_a_plain_message(server, sidebar):
     server.call("/lockstep/stop", {})
     job = server.queue(demo(seed=41))

@@ -24,10 +24,6 @@ def switch(server):
     server.call("/lockstep/settings", OFF)
 
 
-def runs(server, job):
-    return (server.call(f"/lockstep/jobs/{job}") or {}).get("runs", [])
-
-
 @pytest.mark.parametrize(("name", "files"), TEMPLATES)
 def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, switch, name, files):
     prompt = templates.on_tiny_files(page, name)
@@ -36,13 +32,13 @@ def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, s
 
     switch(OFF)
     job, expected = records.run(server, prompt, watched)
-    assert runs(server, job) == []
+    assert server.runs(job) == []
 
     switch(ON)
     job, found = records.run(server, prompt, watched)
     for key in watched:
         assert records.difference(found[key], expected[key]) < 1e-4, prompt[key]["class_type"]
-    for run, file in zip(runs(server, job), files, strict=True):
+    for run, file in zip(server.runs(job), files, strict=True):
         assert f"({file}.safetensors)" in run["model"]
         assert run["notes"] == []
         assert run["stages"]

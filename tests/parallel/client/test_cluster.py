@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, generate
-from comfyui_lockstep.parallel.client.startup import _check_agreement
+from comfyui_lockstep.parallel.client.startup import check_agreement
 
 
 def ip(command):
@@ -79,4 +79,4 @@ def test_other_machines_are_off_unless_the_operator_turns_them_on(monkeypatch):
 def test_versions_must_agree():
     pool = SimpleNamespace(peers=[SimpleNamespace(host=host) for host in ("", "far")])
     with pytest.raises(InputError, match=r"far has torch 2\.13, and this machine 2\.14"):
-        _check_agreement([SimpleNamespace(versions={"torch": version}) for version in ("2.14", "2.13")], pool)
+        check_agreement([SimpleNamespace(versions={"torch": version}) for version in ("2.14", "2.13")], pool, ["torch"])

@@ -179,7 +179,8 @@ generate(Pipeline("demo", quantize="fp8", parallel=parallel), "a red circle", st
 """
 
 
-@pytest.mark.parametrize("moment", [pytest.param("importing", marks=pytest.mark.long), "load"])
+@pytest.mark.long
+@pytest.mark.parametrize("moment", ["importing", "load"])
 def test_workers_and_their_files_go_when_the_parent_is_killed(tmp_path, moment):
     environment = os.environ | {"TMPDIR": str(tmp_path)}
     with subprocess.Popen(

@@ -81,7 +81,7 @@ def test_json_goes_through_a_message_unchanged(value):
 
 
 def test_tuples_bytes_keys_and_nested_dataclasses_keep_their_types():
-    value = {1: (b"\0\xff", [(), []]), (2, "a"): Speeds(1.0, Link(2.0, 0.0), Link(float("inf"), 3.0)), "$": b""}
+    value = {1: (b"\0\xff", [(), []]), (2, "a"): Speeds(1.0, Link(2.0, 0.0), Link(float("inf"), 3.0), 4.0), "$": b""}
     assert sent(value) == value
 
 

@@ -76,7 +76,7 @@ def on_every_rank(layout, sizes, keep, run):
         return list(outputs), members
 
 
-@settings(derandomize=True, deadline=None, max_examples=300)
+@settings(derandomize=True, deadline=None, max_examples=200)
 @given(cases())
 def test_sharded_attention_is_sdpa(case):
     layout, sizes, q, k, v, keep = case

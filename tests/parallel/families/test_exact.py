@@ -6,8 +6,8 @@ from cases import BASE, CASES, LAYOUTS, MATRIX, ODD
 
 
 def _marks(case, layout):
-    quick = ("2-ulysses", "2-cfg", "3-ring", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
-    return () if layout in quick else pytest.mark.long
+    quick = ("2-ulysses", "2-cfg", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
+    return () if layout in quick and case not in ("qwen_edit", "qwen_edit_2511") else pytest.mark.long
 
 
 @pytest.mark.parametrize(("case", "layout"), [pytest.param(*pair, marks=_marks(*pair)) for pair in MATRIX])

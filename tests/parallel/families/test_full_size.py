@@ -23,6 +23,7 @@ VARIANTS = {
     "wan_i2v": ("wan_i2v", WAN | {"images": [IMAGE]}),
     "wan22_i2v": ("wan22_i2v", WAN | {"images": [IMAGE]}),
 }
+QUICK = ("flux", "chronoedit", "z_image")
 # ranks: (the config, cfg)
 LAYOUTS = {
     2: ({"ulysses": 2}, 1.0),
@@ -46,7 +47,7 @@ def unpipelined(monkeypatch):
 def _steps():
     for case in BASE | VARIANTS:
         for ranks in LAYOUTS if case in BASE else (2, 8):
-            yield pytest.param(case, ranks, marks=() if case in BASE and ranks == 2 else pytest.mark.long)
+            yield pytest.param(case, ranks, marks=() if case in QUICK and ranks == 2 else pytest.mark.long)
 
 
 @pytest.mark.parametrize(("case", "ranks"), list(_steps()))

@@ -92,6 +92,7 @@ def test_xlabs_layout_is_read_as_diffusers_reads_it(pools, models, tmp_path):
 
 
 @pytest.mark.host
+@pytest.mark.long
 @comfy_home.needs_comfy
 def test_doras_and_diffs_for_text_encoders_are_merged_as_comfyui_merges_them(pools, models, tmp_path):
     torch.manual_seed(0)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import stock
-from cases import CASES, LAYOUTS, ODD
+from cases import CASES, LAYOUTS, ODD, TALL, WIDE
 from comfyui_lockstep import Watcher
 from comfyui_lockstep.parallel.client import cost, layouts
 from comfyui_lockstep.parallel.common.work import Link
@@ -103,7 +103,7 @@ def test_exact_with_overlap_and_unequal_shards(jobs, hardware, monkeypatch, case
         ("z_image-img2img", 2, {}),
         ("chronoedit", 4, {}),
         ("chronoedit-reasoning", 2, {"batch_size": 2, "cfg": 1.0, "negative": ""}),
-        ("qwen_edit_2511", 3, {"batch_size": 3}),
+        pytest.param("qwen_edit_2511", 2, {"batch_size": 2, "images": [WIDE, TALL]}, marks=pytest.mark.long),
     ],
 )
 def test_a_batch_goes_apart_and_its_parts_exchange_nothing(jobs, case, ranks, more):
@@ -145,7 +145,7 @@ def test_a_slow_link_leaves_ranks_out_and_says_so(jobs, hardware):
     [
         ("flux-batch", {}),
         ("qwen", {"width": 272, "height": 400}),
-        ("wan", {"width": 272, "height": 208}),
+        pytest.param("wan", {"width": 272, "height": 208}, marks=pytest.mark.long),
         ("wan22_5b", {"width": 288, "height": 64}),
         ("ltx2-distilled", {"width": 544, "height": 64}),
     ],

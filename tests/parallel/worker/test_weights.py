@@ -78,7 +78,7 @@ def test_sharded_weights_stay_in_step_when_branches_do_not_divide(jobs):
     assert stage.layout.cfg == 2
 
 
-@pytest.mark.parametrize(("quantize", "size", "error"), [("fp8", 0.5, 0.15), ("nf4", 0.4, 0.6)])
+@pytest.mark.parametrize(("quantize", "size", "error"), [("fp8", 0.5, 0.15), ("int8", 0.5, 0.05), ("nf4", 0.4, 0.6)])
 def test_quantize_shrinks_the_weights_and_is_alike_under_every_placement(jobs, make_lora, quantize, size, error):
     engine, loras = jobs.pools.of(2)[1], (make_lora("flux"),)
     engine.unload()
