@@ -58,9 +58,10 @@ class Costs:
     weights: Fetching = Fetching()
     timings: Timings = field(default_factory=Timings)
 
-    def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work]) -> float:
-        stages = zip(layouts, works, strict=True)
-        return sum(work.steps * self._corrected_seconds(layout, work) for layout, work in stages)
+    def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work], trusted: bool = False) -> float:
+        """Unless they are `trusted`, layouts that have not been timed count as slower than they promise."""
+        stages, doubt = zip(layouts, works, strict=True), 1 if trusted else _UNTRIED
+        return sum(work.steps * self._corrected_seconds(layout, work, doubt) for layout, work in stages)
 
     def step_seconds(self, layout: Layout, work: Work) -> float:
         """By the model alone."""
@@ -77,7 +78,7 @@ class Costs:
     def is_timed(self, layout: Layout, work: Work) -> bool:
         return self._name(layout) in self.timings.of(self._case(work))
 
-    def _corrected_seconds(self, layout: Layout, work: Work) -> float:
+    def _corrected_seconds(self, layout: Layout, work: Work, doubt: float) -> float:
         known = self.timings.of(self._case(work))
         if not known:
             return self.step_seconds(layout, work)
@@ -85,7 +86,7 @@ class Costs:
             return timing.seconds
         slowness = min(known.values()).slowness
         hardware = replace(self.hardware, flops=tuple(flops / slowness for flops in self.hardware.flops))
-        return _UNTRIED * replace(self, hardware=hardware).step_seconds(layout, work)
+        return doubt * replace(self, hardware=hardware).step_seconds(layout, work)
 
     def _case(self, work: Work) -> str:
         size = round(16 * math.log2(work.tokens))  # so that a few more words in the prompt make no new case

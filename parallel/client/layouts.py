@@ -7,6 +7,7 @@ from ..common.layout import Layout, check_degrees, degrees
 from ..common.specs import Parallel
 from ..common.work import Work
 from .cost import Costs
+from .timings import Timings
 
 _CHUNKS = (1, 2, 3, 4, 6, 8)
 _WORTH_SECONDS_A_STEP = 0.02  # ranks are left out only for a gain that someone could notice
@@ -25,21 +26,25 @@ def choose_layouts(
 
 def weigh_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[list[Layout]]:
     """All choices, the fastest first."""
-    everyone, steps = len(costs.hardware.flops), sum(work.steps for work in works)
+    everyone = len(costs.hardware.flops)
     check_degrees(parallel, everyone, max(work.branches for work in works))
-
-    def handicapped_seconds(layouts: list[Layout]) -> float:
-        seconds, first = costs.job_seconds(layouts, works), layouts[0]
-        if costs.is_timed(first, works[0]):
-            return seconds
-        seconds += (first.ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
-        return seconds + (_WORTH_SECONDS_A_STEP * steps if len(first.ranks) < everyone else 0)
-
     automatic = parallel.ulysses == parallel.ring == 0 and parallel.cfg_parallel == "auto"
     choices: list[list[Layout]] = []
     for count in range(everyone, 0, -1) if fewer and automatic else [everyone]:
         choices += _layouts_on(count, parallel, works, costs)
-    return sorted(choices, key=handicapped_seconds)
+    # The model's own choice always gets a turn, even where a config has had another layout timed first.
+    untimed = replace(costs, timings=Timings())
+    favourite = min(choices, key=lambda choice: _handicapped_seconds(choice, works, untimed))
+    return sorted(choices, key=lambda choice: _handicapped_seconds(choice, works, costs, trusted=choice is favourite))
+
+
+def _handicapped_seconds(layouts: list[Layout], works: Sequence[Work], costs: Costs, trusted: bool = False) -> float:
+    seconds, first = costs.job_seconds(layouts, works, trusted), layouts[0]
+    if costs.is_timed(first, works[0]):
+        return seconds
+    steps = sum(work.steps for work in works)
+    seconds += (first.ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
+    return seconds + (_WORTH_SECONDS_A_STEP * steps if len(first.ranks) < len(costs.hardware.flops) else 0)
 
 
 def _layouts_on(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> list[list[Layout]]:

@@ -14,9 +14,9 @@ WORK = Work("sample", 4608, 1, 20)
 JOB = Job(dict.fromkeys(PLACEMENTS, Sizes(0, 22 * GB, GB // 2, 0)), 2, Shape(24, 128, 57, 12, 22), [WORK])
 
 
-def plan(link=12e9, upload=10e9, memory=40, timings=None, job=JOB):
+def plan(link=12e9, upload=10e9, memory=40, timings=None, job=JOB, **config):
     hardware = Hardware((100e12, 100e12), ("", ""), Link(link, 30e-6), Link(link, 30e-6), upload)
-    return make_plan(job, Parallel(), Machine(["a", "b"], hardware, [memory * GB] * 2, timings or Timings()))
+    return make_plan(job, Parallel(**config), Machine(["a", "b"], hardware, [memory * GB] * 2, timings or Timings()))
 
 
 @pytest.mark.parametrize(("link", "placement"), [(100e9, "shard"), (2e9, "offload")])
@@ -46,6 +46,15 @@ def test_steps_that_mostly_wait_bring_the_job_to_one_card_and_that_is_remembered
             timings.learn(*tried.costs.timed(tried.layouts[0], WORK, 5 * estimate, estimate))
     timings.save()
     assert plan(timings=Timings(tmp_path / "timings.json")).layouts[0].ranks == (0,)
+
+
+@pytest.mark.parametrize("work", [replace(WORK, branches=2), replace(WORK, batch=2)], ids=["guided", "batch"])
+def test_a_layout_that_was_once_configured_does_not_keep_out_a_better_one(tmp_path, work):
+    timings, job = Timings(tmp_path / "timings.json"), replace(JOB, works=[work])
+    forced = plan(100e9, timings=timings, job=job, ulysses=2, cfg_parallel="off")
+    estimate = forced.costs.step_seconds(forced.layouts[0], work)
+    timings.learn(*forced.costs.timed(forced.layouts[0], work, estimate, estimate))
+    assert plan(100e9, timings=timings, job=job).layouts[0].ulysses == 1
 
 
 @pytest.mark.parametrize("content", ["", "[1]", '{"a": {"b": [1]}}'])
