@@ -19,8 +19,9 @@ from ...parallel.common.survey import attributes
 _ALWAYS_USED = ("comfy.ops", "comfy.lora", "comfy.ldm.modules.attention")
 _HOOKS = ("_forward_hooks", "_forward_hooks_with_kwargs", "_forward_pre_hooks", "_forward_pre_hooks_with_kwargs")
 SEAM = "_compiled_call_impl"  # torch calls this attribute, if a module has it, in place of its hooks and forward
+STREAMING_STATE = r"_v$|_v_|_pin"  # the attributes in which dynamic VRAM keeps a layer's pages
 # What ComfyUI's memory manager, torch's compiler and we ourselves note on a layer. None of it is a node's change.
-_BOOKKEEPING = re.compile(rf"_v$|_v_|_pin|_prefetch|seed_key|.*comfy_|_is_torch_compile|{SEAM}")
+_BOOKKEEPING = re.compile(rf"{STREAMING_STATE}|_prefetch|seed_key|.*comfy_|_is_torch_compile|{SEAM}")
 
 
 @cache

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 
 from ... import parallel
 from ...parallel.common.messages import Parcel
-from .foreign import home_of, is_foreign
+from .foreign import STREAMING_STATE, home_of, is_foreign
 
 Reference = tuple[str | int | bool, ...]
 _KEPT_BYTES = 256 * 2**20
@@ -35,7 +35,7 @@ _KEPT_OF_A_SHAPE = 4
 _WORTH_KEEPING = 256  # values
 # What the memory manager writes on a model. Each worker's own manager starts afresh.
 _LOADING_STATE = re.compile(
-    r"_v$|_v_|_pin|dynamic_|model_(loaded|lowvram|offload)|current_weight|comfy_patched|.*_lowvram_f"
+    rf"{STREAMING_STATE}|dynamic_|model_(loaded|lowvram|offload)|current_weight|comfy_patched|.*_lowvram_f"
 )
 _HELPER_KEYS: weakref.WeakKeyDictionary[nn.Module, str] = weakref.WeakKeyDictionary()
 
