@@ -18,6 +18,20 @@ async function ask(path, body) {
   return response.json();
 }
 
+/** Shows each event of that name. The result asks the server instead, and shows null if it does not answer. */
+function follow(name, show) {
+  let events = 0;
+  api.addEventListener(`lockstep.${name}`, (event) => {
+    events += 1;
+    show(event.detail);
+  });
+  return async () => {
+    const before = events;
+    const answer = await ask(`/lockstep/${name}`).catch(() => null);
+    if (events === before) show(answer); // else an event has brought a newer one
+  };
+}
+
 // The id of a node inside a subgraph is a path, such as 12:3.
 function findNode(id) {
   return id.split(":").reduce((node, part) => node?.subgraph?.getNodeById(part), { subgraph: app.rootGraph });
@@ -44,23 +58,12 @@ app.registerExtension({
     const { required, optional } = (await ask(`/object_info/${CONFIG}`))[CONFIG].input;
     const settings = createSettings({ ...required, ...optional }, (changes) => ask("/lockstep/settings", changes));
     const panel = createPanel(async (action) => (await ask(`/lockstep/${action}`, {})).text, settings.element);
-    let events = 0;
-
-    function show(status) {
+    const askSettings = follow("settings", settings.show);
+    const poll = follow("status", (status) => {
       panel.show(status);
       showLayouts(status);
-    }
-
-    async function poll() {
-      const before = events;
-      const status = await ask("/lockstep/status").catch(() => null);
-      if (events === before) show(status); // else an event has brought a newer one
-    }
-
-    async function refresh() {
-      settings.show(await ask("/lockstep/settings"));
-      await poll();
-    }
+    });
+    const refresh = () => Promise.all([askSettings(), poll()]);
 
     await refresh();
     app.extensionManager.registerSidebarTab({
@@ -71,11 +74,6 @@ app.registerExtension({
       type: "custom",
       render: (container) => container.replaceChildren(panel.element),
     });
-    api.addEventListener("lockstep.status", (event) => {
-      events += 1;
-      show(event.detail);
-    });
-    api.addEventListener("lockstep.settings", (event) => settings.show(event.detail));
     api.addEventListener("reconnected", refresh);
     setInterval(() => panel.element.isConnected && poll(), POLL_MILLISECONDS);
   },

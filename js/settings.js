@@ -15,16 +15,16 @@ function read(input) {
   return input.type === "number" && input.value !== "" ? Number(input.value) : input.value;
 }
 
-/** `declared` are Parallel Config's inputs. `change` sends some settings, and gives all or throws the refusal. */
+/** `declared` are Parallel Config's inputs. `change` sends some settings, and throws if they are refused. */
 export function createSettings(declared, change) {
   const inputs = new Map();
   const refusal = text("p.refusal");
   let current = {};
 
   function show(settings) {
-    current = settings;
+    current = settings ?? current;
     for (const [name, input] of inputs) {
-      input[input.type === "checkbox" ? "checked" : "value"] = settings[name];
+      input[input.type === "checkbox" ? "checked" : "value"] = current[name];
     }
   }
 
@@ -34,7 +34,7 @@ export function createSettings(declared, change) {
     input.onchange = async () => {
       refusal.textContent = "";
       try {
-        show(await change({ [name]: read(input) }));
+        await change({ [name]: read(input) }); // an event brings the result, in order with other pages' changes
       } catch (error) {
         refusal.textContent = error.message;
         show(current);
