@@ -5,7 +5,8 @@
 
 Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or for `vae` a video's VAE Decode
 (Tiled). On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random
-and blocks are few. COMFYUI_ARGUMENTS holds arguments for all contenders, such as "--fast --use-sage-attention".
+and blocks are few. `wan_long` has four times the tokens, and runs only when it is named.
+COMFYUI_ARGUMENTS holds arguments for all contenders, such as "--fast --use-sage-attention".
 """
 
 import argparse
@@ -83,7 +84,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=(*MODELS, "wan_long"), default=MODELS)
     parser.add_argument("--steps", type=int, default=8 if CUDA else 4)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--guided", action="store_true")

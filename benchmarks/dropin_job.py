@@ -57,6 +57,7 @@ FILES = {
     "wan": Case("WAN21_T2V", core_files.WAN | WAN, (1, 16, FRAMES, 36, 36), (pick(64, 512), 32)),
     "flux": Case("Flux", FLUX, (1, 16, SIDE, SIDE), (pick(64, 512), 32), {"pooled_output": random(1, 16)}),
 }
+FILES["wan_long"] = replace(FILES["wan"], latent=(1, 16, 4 * FRAMES, 36, 36))
 # ComfyUI's loader takes some of these to be full size.
 BUILT = {
     "flux2": resized("Flux2", (1, 128, SIDE // 2, SIDE // 2), **STREAMS, axes_dim=[32] * 4),
@@ -97,7 +98,7 @@ def load(folder, model):
     if not path.exists():
         weights = random_weights(build(case.kind, case.config, torch.device("meta")).diffusion_model)
         weights = {key: weight.to(pick(torch.float32, torch.bfloat16)) for key, weight in weights.items()}
-        metadata = {"config": json.dumps({"transformer": case.config})} if name == "wan" else None
+        metadata = {"config": json.dumps({"transformer": case.config})} if name.startswith("wan") else None
         save_file(core_files.quantized(weights, "int8_tensorwise") if form else weights, path, metadata)
     return case, comfy.sd.load_diffusion_model(str(path))
 

@@ -132,7 +132,7 @@ def encoded(name, outline):
         )
     shape = outline.family.latent_shape(folder, request)
     if outline.family.video or name == "chronoedit":
-        image = {"image": half(1, 257, 1280)} if folder.config("transformer")["image_dim"] else {}
+        image = {"image": half(1, 257, 1280)} if folder.config("transformer").get("image_dim") else {}
         start = {"condition": torch.empty(1, 20, *shape[2:])} if request.images else {}
         return {"latents": [torch.empty(shape)], "branches": [{"text": half(1, 512, 4096)} | image] * count} | start
     branch = {
