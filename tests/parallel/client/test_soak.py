@@ -1,5 +1,6 @@
 """Seeded mixed jobs of the pipeline route on one engine. LOCKSTEP_SOAK_JOBS sets how many."""
 
+import ctypes
 import gc
 import os
 import random
@@ -31,6 +32,7 @@ class CancelAfter(Watcher):
 def own_use():
     time.sleep(0.5)  # for the threads of the last pool to end
     gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # glibc keeps the pages that those threads freed
     me = psutil.Process()
     return me.num_fds(), threading.active_count(), len(me.children(recursive=True)), me.memory_info().rss
 
@@ -82,6 +84,6 @@ def test_soak(frail, faults, make_lora):
     )
     assert seen.keys() == {"exact", "cancel", "bad", "kill"}
     assert all(now <= then for now, then in zip(after[:3], before[:3], strict=True))
-    assert after[3] == pytest.approx(before[3], abs=50 * MB) or after[3] < before[3]
+    assert after[3] < before[3] + 50 * MB
     assert max(fds for fds, _ in workers) < 80
     assert max(uss for _, uss in workers) < min(uss for _, uss in workers) + 300 * MB
