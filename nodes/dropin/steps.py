@@ -14,7 +14,7 @@ from ...parallel.common.layout import Layout
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.patcher import Patcher
 from .sending import ModelCall, Output, Sender, StateChanged
-from .together import Apart, Conditions, Step, Together, active, items_are_independent
+from .together import Apart, Conditions, Step, Together, active, items_are_independent, mixes_its_batch
 
 KEY = "lockstep"  # of our wrappers
 COMPILE_KEY = "torch.compile"  # of TorchCompileModel's
@@ -114,10 +114,14 @@ class Steps:
         """Whether the step may run otherwise than ComfyUI would batch it."""
         options, run = model_options["transformer_options"], self.sender.remote.run
         watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or is_patched(options)
-        if not (watched or self.sender.edits or self.is_wrapped(options)):
+        if watched or self.sender.edits or self.is_wrapped(options):
+            cause = "A patch may need"
+        elif mixes_its_batch(self._patcher.model):
+            cause = "This model needs"
+        else:
             return self._may_rehearse
         if run.parallel.cfg_parallel == "on":
-            run.engine.warn(run.report, "A patch may need the prompts in one batch, so cfg_parallel is off for it.")
+            run.engine.warn(run.report, f"{cause} the prompts in one batch, so cfg_parallel is off for it.")
         return False
 
     def _run_together(

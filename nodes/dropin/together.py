@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import torch
 from comfy.conds import CONDConstant
+from comfy.model_base import BaseModel
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -21,6 +22,8 @@ from .sending import ModelCall, Output, Packed, Sender
 Conditions = list[Options]  # those of one prompt
 Step = Callable[[Sequence[Conditions | None]], list[Tensor]]
 Tree = TypeVar("Tree")
+# In ComfyUI's code for these, an item's result depends on its place in the batch. `make sweep` finds such models.
+_MIXING = ("ACEStep15", "Hunyuan3Dv2_1", "SeedVR2")
 
 
 class Apart(Exception):
@@ -44,6 +47,10 @@ def _constants(conditions: Conditions) -> dict[str, Any]:
     """What ComfyUI hands to the model as it is. Every other argument has an entry for each item of the batch."""
     named = [item for condition in conditions for item in condition["model_conds"].items()]
     return {name: value.cond for name, value in named if isinstance(value, CONDConstant)}
+
+
+def mixes_its_batch(model: BaseModel) -> bool:
+    return any(kind.__name__ in _MIXING for kind in type(model).__mro__)
 
 
 def items_are_independent(conditions: Conditions, count: int) -> bool:

@@ -3,7 +3,7 @@
     python tests/host/sweep.py [--ranks 3] [--output docs/models.md] [--batch] [CLASS ...]
 
 Run it with ComfyUI's Python, or by `make sweep`. It fails if a result differs, or if fewer than 90% are split.
-With --batch it writes nothing, and checks that a batch of two gives stock's result on two ranks.
+With --batch it writes nothing, and checks that a batch of two, and guidance, give stock's result on two ranks.
 """
 
 import argparse
@@ -52,15 +52,15 @@ def measure(name, ranks):
 
 
 @torch.inference_mode()
-def batch_differs(name):
-    case = batched(CASES[name])
+def differs_apart(name, guided):
+    case, cfg = (CASES[name], 1.5) if guided else (batched(CASES[name]), 1.0)
     model = case.load()
     try:
-        expected = case.sample(model)
+        expected = case.sample(model, cfg)
     except Exception as error:
         print(f"{name}: stock ComfyUI takes no such batch ({type(error).__name__})", flush=True)
         return False
-    found = difference(case.sample(spread(model, 2)), expected)
+    found = difference(case.sample(spread(model, 2), cfg), expected)
     print(f"{name}: {found:.0e}", *(stage.layout for stage in ENGINE.report.stages), flush=True)
     return found > EXACT
 
@@ -92,7 +92,8 @@ def main():
     logging.disable(logging.INFO)
     names = arguments.classes or sorted((kind.__name__ for kind in comfy.supported_models.models), key=str.lower)
     if arguments.batch:
-        wrong = [name for name in names if name in CASES and batch_differs(name)]
+        built = filter(CASES.__contains__, names)
+        wrong = [name for name in built if differs_apart(name, guided=False) or differs_apart(name, guided=True)]
         sys.exit(f"These differ from stock ComfyUI: {', '.join(wrong)}" if wrong else 0)
     rows = []
     for name in filter(CASES.__contains__, names):

@@ -136,7 +136,7 @@ def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
 
 
 def test_what_cannot_go_apart_has_its_tokens_split(results):
-    for name, found in results.all("split", 3).items():
+    for name, found in results.all("split", 5).items():
         assert found["difference"] < 1e-4, name
         assert found["layouts"][-1] == "cfg 1 × ring 1 × ulysses 2", name
     assert results("split odd window")["layouts"][0] == "cfg 2 × ring 1 × ulysses 1"

@@ -45,6 +45,11 @@ def batch_of_frames():
     return counted(case.load(), case.sample)
 
 
+def mixed(name, count, cfg):
+    case = batched(CASES[name], count)
+    return counted(case.load(), partial(case.sample, cfg=cfg))
+
+
 def areas():
     def area(seed, left):
         return [[prompt, extra | {"area": (10, 8, 0, left), "strength": 0.8}] for prompt, extra in text(seed)]
@@ -79,6 +84,8 @@ SCENARIOS |= {
     "apart areas": areas,
     "apart windows": partial(windows, 7),
     "split batch of frames": batch_of_frames,
+    "split batch that the model mixes": partial(mixed, "Hunyuan3Dv2_1", 2, 1.0),
+    "split prompts that the model mixes": partial(mixed, "SeedVR2", 1, 3.0),
     "split prompts in turn": prompts_in_turn,
     "split odd window": partial(windows, 10),
     **{f"keys {name}": partial(gathering_keys, name) for name in ("flux", "ltx2", "minimax_h3")},
