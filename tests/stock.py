@@ -18,8 +18,8 @@ def picture(width, height, seed=0):
     return PIL.Image.fromarray(coarse).resize((width, height))
 
 
-def load(folder, loras=(), tiled=False):
-    pipe = d.DiffusionPipeline.from_pretrained(folder, dtype=torch.float32)
+def load(folder, loras=(), tiled=False, dtype=torch.float32):
+    pipe = d.DiffusionPipeline.from_pretrained(folder, dtype=dtype)
     for number, lora in enumerate(loras):
         pipe.load_lora_weights(lora.path, adapter_name=f"lora{number}")
     if loras:

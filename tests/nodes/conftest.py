@@ -14,6 +14,9 @@ from safetensors.torch import save_file
 from stock import picture
 from visitor import MARKUP, demo
 
+# Playwright's own filter would hold each request back until the test's next call to the page.
+OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, models, make_lora):
@@ -43,9 +46,8 @@ def page(server):
         pytest.skip("needs chromium on PATH")
     server.call("/settings", {"Comfy.TutorialCompleted": True})
     expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium) as browser:
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=OFFLINE) as browser:
         page = browser.new_page(viewport={"width": 1280, "height": 800}, reduced_motion="reduce")
-        page.route(lambda url: not url.startswith((server.url, "blob:")), lambda route: route.abort())
         page.goto(server.url)
         page.locator(".lockstep-tab-button").wait_for(timeout=120_000)
         page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")

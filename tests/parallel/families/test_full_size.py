@@ -32,6 +32,10 @@ LAYOUTS = {
     8: ({"ulysses": 4, "ring": 2}, 1.0),
 }
 
+needs_fake_cards = pytest.mark.skipif(
+    torch.__version__ < "2.9" and not torch.cuda.is_available(), reason="torch 2.8 asks the driver about fake tensors"
+)
+
 
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
@@ -50,6 +54,7 @@ def _steps():
             yield pytest.param(case, ranks, marks=() if case in QUICK and ranks == 2 else pytest.mark.long)
 
 
+@needs_fake_cards
 @pytest.mark.parametrize(("case", "ranks"), list(_steps()))
 def test_a_step_at_full_size(root, case, ranks):
     (name, settings), (parallel, cfg) = (BASE | VARIANTS)[case], LAYOUTS[ranks]

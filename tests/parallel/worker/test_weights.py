@@ -95,7 +95,9 @@ def test_quantize_shrinks_the_weights_and_is_alike_under_every_placement(jobs, m
 
 @pytest.mark.parametrize("case", ["qwen", "z_image-turbo", "chronoedit", "ltx2"])
 def test_half_precision_and_a_quantised_encoder_run(jobs, case):
-    found, expected = jobs.run(case, 2, dtype="bf16", quantize="fp8").latents, jobs.expected(case, ())["latents"]
+    folder, prompt, settings = jobs.job(case)
+    expected = stock.run(folder, prompt, pipe=stock.load(folder, dtype=torch.bfloat16), **settings)["latents"]
+    found = jobs.run(case, 2, dtype="bf16", quantize="fp8").latents.float()
     assert (found - expected).norm() / expected.norm() < 0.3
 
 
