@@ -18,6 +18,8 @@ _EFFICIENCY = 0.75
 _PASSES = 400
 # A layout that has not been timed must promise this much more than one that has, or each would get its turn.
 _UNTRIED = 1.1
+# One card gets the benefit of the doubt. Its estimate comes from the times of several, which hold the cost of splitting.
+_UNTRIED_ALONE = 0.75
 
 
 @dataclass(frozen=True)
@@ -59,8 +61,9 @@ class Costs:
     timings: Timings = field(default_factory=Timings)
 
     def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work], trusted: bool = False) -> float:
-        """Unless they are `trusted`, layouts that have not been timed count as slower than they promise."""
-        stages, doubt = zip(layouts, works, strict=True), 1 if trusted else _UNTRIED
+        """Unless they are `trusted`, splits that have not been timed count as slower than they promise."""
+        doubt = _UNTRIED_ALONE if len(layouts[0].ranks) == 1 else 1 if trusted else _UNTRIED
+        stages = zip(layouts, works, strict=True)
         return sum(work.steps * self._corrected_seconds(layout, work, doubt) for layout, work in stages)
 
     def step_seconds(self, layout: Layout, work: Work) -> float:

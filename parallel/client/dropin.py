@@ -102,7 +102,7 @@ class RemoteModel:
             plan, parallel = self.run.plan, self.run.parallel
             allowed = any(degrees(parallel, len(self.run.budgets), work.branches))  # areas may make more than planned
             works = [work if allowed else replace(work, branches=1)]
-            (layout,) = choose_layouts(parallel, works, plan.costs, plan.placement != "shard", whole_batch)
+            (layout,) = choose_layouts(parallel, works, plan.costs, plan.fewer, whole_batch)
             self._layouts[work, whole_batch] = layout
         return self._layouts[work, whole_batch]
 

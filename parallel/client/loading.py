@@ -45,10 +45,10 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     plan = make_plan(job, parallel, replace(machine, budgets=budgets))
     used, everyone = len(plan.layouts[0].ranks), len(pool.ranks)
     if used < everyone and machine.timings.trial is None:
-        log.warning("Using %d of %d ranks, which is faster for this job. Set ulysses to use them all.", used, everyone)
+        log.warning("Using %d of %d ranks, as more seem no faster here. Set ulysses to use them all.", used, everyone)
     run.report.placement = str(plan)
     if machine.timings.trial is not None:
-        choices = weigh_layouts(parallel, job.works, plan.costs, fewer=plan.placement != "shard")
+        choices = weigh_layouts(parallel, job.works, plan.costs, plan.fewer)
         run.report.choices = list(dict.fromkeys(str(choice[0]) for choice in choices))
     run.engine.show(run.report)
     return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))

@@ -57,6 +57,7 @@ class Plan:
     weights: float  # bytes on each rank between steps
     working: list[float]  # on top of those, at each rank's peak
     costs: Costs
+    fewer: bool  # whether a layout may leave ranks out
     loras_resident: bool = False
 
     def __str__(self) -> str:
@@ -71,7 +72,9 @@ def capped(budgets: Sequence[float], parallel: Parallel) -> list[float]:
     return [min(budget, parallel.memory_gb * GB or budget) for budget in budgets]
 
 
-def estimate(job: Job, parallel: Parallel, machine: Machine, placement: str, room: float = 0) -> Plan:
+def estimate(
+    job: Job, parallel: Parallel, machine: Machine, placement: str, room: float = 0, fewer: bool = True
+) -> Plan:
     """`room` is the bytes of offloaded weights that stay on each card all the same."""
     sizes, count = job.sizes[placement], len(machine.devices)
     itemsize, shape = job.itemsize, job.shape
@@ -79,8 +82,8 @@ def estimate(job: Job, parallel: Parallel, machine: Machine, placement: str, roo
     from_ranks = block * (count - 1) / count if placement == "shard" else 0
     from_ram = max(0, block - room / shape.blocks) if placement == "offload" else 0
     costs = Costs(shape, itemsize, machine.hardware, Fetching(block, from_ranks, from_ram), machine.timings)
-    # Sharded weights need every rank in every forward.
-    layouts = choose_layouts(parallel, job.works, costs, fewer=placement != "shard")
+    fewer = fewer and placement != "shard"  # sharded weights need every rank in every forward
+    layouts = choose_layouts(parallel, job.works, costs, fewer)
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
     # The running block and the next. Offloading frees the last one only once the device has finished with it.
     moving = {"replicate": 0, "shard": 2, "offload": 3}[placement] * sizes.largest_block
@@ -92,7 +95,7 @@ def estimate(job: Job, parallel: Parallel, machine: Machine, placement: str, roo
     stages = list(zip(layouts, job.works, strict=True))
     steps = [max(activations(rank, *stage) for stage in stages) for rank in range(count)]
     working = [max(moving + sizes.largest_unpacked * itemsize + step, job.decode_bytes) for step in steps]
-    return Plan(placement, "as configured", layouts, sizes.outside + held, working, costs)
+    return Plan(placement, "as configured", layouts, sizes.outside + held, working, costs, fewer)
 
 
 def make_plan(job: Job, parallel: Parallel, machine: Machine) -> Plan:
@@ -106,8 +109,10 @@ def make_plan(job: Job, parallel: Parallel, machine: Machine) -> Plan:
     plans, reasons = [], []
     for placement in choices if parallel.weights == "auto" else [parallel.weights]:
         plan = estimate(job, parallel, machine, placement)
+        if spare(plan) < 0:  # with every rank at work, each holds fewer tokens
+            plan = estimate(job, parallel, machine, placement, fewer=False)
         if placement == "offload" and job.streams_the_rest and parallel.weights == "auto":
-            plan = estimate(job, parallel, machine, placement, room=max(0, spare(plan)))
+            plan = estimate(job, parallel, machine, placement, max(0, spare(plan)), plan.fewer)
         reasons.append(f"{placement} needs {(max(plan.peaks(job)) + _SLACK) / GB:.1f} GB")
         if spare(plan) >= 0:
             plans.append(plan)

@@ -1,5 +1,6 @@
 """Planning by time, and what the planner learns from steps that have run."""
 
+import re
 from dataclasses import replace
 
 import pytest
@@ -46,6 +47,25 @@ def test_steps_that_mostly_wait_bring_the_job_to_one_card_and_that_is_remembered
             timings.learn(*tried.costs.timed(tried.layouts[0], WORK, 5 * estimate, estimate))
     timings.save()
     assert plan(timings=Timings(tmp_path / "timings.json")).layouts[0].ranks == (0,)
+
+
+@pytest.mark.parametrize(("alone", "ranks"), [(0.95, 1), (1.05, 2)])
+def test_one_card_gets_a_turn_when_two_may_be_no_faster_and_the_faster_stays(tmp_path, alone, ranks):
+    timings = Timings(tmp_path / "timings.json")
+    for _ in range(4):  # two cards seem to gain a fifth, if their work alone is anything to go by
+        tried = plan(timings=timings)
+        (layout,) = tried.layouts
+        seconds, busy = (alone, alone) if len(layout.ranks) == 1 else (1.0, 0.6)
+        timings.learn(*tried.costs.timed(layout, WORK, seconds, busy))
+    assert len(plan(timings=timings).layouts[0].ranks) == ranks
+
+
+def test_a_job_stays_on_both_cards_if_one_alone_has_no_room_for_its_tokens():
+    alone, both = plan(1e8), plan(1e8, ulysses=2)
+    assert alone.layouts[0].ranks == (0,)
+    needs = [float(re.search(r"replicate needs ([\d.]+)", each.reason)[1]) for each in (alone, both)]
+    tight = plan(1e8, memory=sum(needs) / 2)
+    assert (tight.placement, tight.layouts[0].ranks, tight.fewer) == ("replicate", (0, 1), False)
 
 
 @pytest.mark.parametrize("work", [replace(WORK, branches=2), replace(WORK, batch=2)], ids=["guided", "batch"])
