@@ -25,7 +25,7 @@ for panel, link in zip(panels, ("loopback", "slow"), strict=True):
         for place in (place for place, row in enumerate(shown) if row[column] == "fails"):
             panel.text(place + offset, 0.05, "fails", rotation=90, ha="center", color=colour)
     panel.axhline(1, color="black", linewidth=0.5)
-    panel.set_xticks(range(len(shown)), [row["Model"] for row in shown])
+    panel.set_xticks(range(len(shown)), [row["Model"] for row in shown], fontsize="small")
     panel.set_title(f"{link.capitalize()} link, unguided")
 figure.supylabel("Two CPU ranks against one")
 figure.legend(*panel.get_legend_handles_labels(), loc="outside upper center", ncols=2, frameon=False)
