@@ -20,8 +20,9 @@ test: .venv/installed
 test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
 
+# glibc cannot trim the heap that it gives each thread, and their free ends would look like a leak.
 soak: .venv/installed
-	LOCKSTEP_SOAK_JOBS=500 $(BIN)/pytest -n 2 --dist loadfile -rP $(SOAK)
+	MALLOC_ARENA_MAX=1 LOCKSTEP_SOAK_JOBS=500 $(BIN)/pytest -n 2 --dist loadfile -rP $(SOAK)
 
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py
