@@ -18,7 +18,7 @@ _EFFICIENCY = 0.75
 _PASSES = 400
 # A layout that has not been timed must promise this much more than one that has, or each would get its turn.
 _UNTRIED = 1.1
-# One card gets the benefit of the doubt. Its estimate comes from the times of several, which hold the cost of splitting.
+# One card gets the benefit of the doubt. Its estimate comes from the times of several, which include splitting.
 _UNTRIED_ALONE = 0.75
 
 
