@@ -1,5 +1,6 @@
 """Chooses how each step of a sampler uses the ranks, runs it so, and tells the planner how long it took."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from unittest import mock
@@ -32,6 +33,7 @@ class Steps:
         self.on_workers = True  # until ComfyUI gets the model back
         self.together: Together | None = None  # set while a step's calls are being sent together
         self._may_rehearse = True
+        self._warm = False  # a run's first step is slow, and teaches the planner nothing
 
     def conditions(
         self,
@@ -55,6 +57,7 @@ class Steps:
         work = replace(remote.job.works[0], branches=branches, batch=batch)
         layout = remote.layout(work, whole_batch=not (may_part and items_are_independent(conditions, batch)))
         remote.sent.clear()
+        start = time.perf_counter()
         if layout.batch > 1:
             result = self._run_together(step, conds, options, layout)
         elif layout.cfg > 1 or self._most_would_part(branches):
@@ -66,8 +69,9 @@ class Steps:
         unusual = (
             self.sender.edits or is_patched(options["transformer_options"]) or self.sender.compile_options is not None
         )
-        if self.on_workers and (remote.run.engine.timings.trial is not None or not unusual):
-            remote.learn(layout, work)
+        if self.on_workers and self._warm and (remote.run.engine.timings.trial is not None or not unusual):
+            remote.learn(layout, work, time.perf_counter() - start)
+        self._warm = True
         return result
 
     def windows(

@@ -5,7 +5,6 @@ The weights are placed once. Each call of the model then gets the layout that su
 
 import logging
 import secrets
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -45,8 +44,7 @@ class Sent(NamedTuple):
     """One forward."""
 
     layout: Layout
-    seconds: float
-    busy: float  # of those, on the busiest rank
+    busy: float  # seconds of work on the busiest rank
 
 
 @dataclass
@@ -107,7 +105,6 @@ class RemoteModel:
         return self._layouts[work, whole_batch]
 
     def forward(self, call: Forward) -> list[Forwarded]:
-        start = time.perf_counter()
         try:
             with self.run.timed("sample"):
                 replies = self.run.call(call)
@@ -116,16 +113,14 @@ class RemoteModel:
         _raise_any([reply.trouble for reply in replies], "patch")
         if not any(reply.changed_state for reply in replies):
             busy = max(reply.counts.busy_seconds for reply in replies)
-            self.sent.append(Sent(call.layout, time.perf_counter() - start, busy))
+            self.sent.append(Sent(call.layout, busy))
             self._count(call.layout, replies)
         return replies
 
-    def learn(self, layout: Layout, work: Work) -> None:
-        """From the step that has ended, if all of it ran in that layout. A run's first is slow, and teaches nothing."""
-        is_first = sum(max(stage.forwards) for stage in self.run.report.stages) <= work.branches
-        if {sent.layout for sent in self.sent} == {layout} and not is_first:
-            seconds, busy = sum(sent.seconds for sent in self.sent), sum(sent.busy for sent in self.sent)
-            self.run.learn(layout, work, seconds, busy)
+    def learn(self, layout: Layout, work: Work, seconds: float) -> None:
+        """From the step that has ended, if all of it ran in that layout. `seconds` include the client's own work."""
+        if {sent.layout for sent in self.sent} == {layout}:
+            self.run.learn(layout, work, seconds, sum(sent.busy for sent in self.sent))
 
     def _count(self, layout: Layout, replies: list[Forwarded]) -> None:
         stages = self.run.report.stages
