@@ -24,6 +24,9 @@ def on_ranks(shares, function):
             barrier.wait()
             return lambda: arrived
 
+        def largest(self, values, patience=None):
+            return self.gather(torch.tensor([values], dtype=torch.int64)).amax(0).tolist()
+
     def run(rank):
         group, alone = Threads(count, rank, Traffic()), Group(1, 0, Traffic())
         team = Team(Layout(tuple(range(count)), ulysses=count), list(shares), group, group, alone, alone, group)

@@ -133,6 +133,7 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
             # ComfyUI asks for cudaMallocAsync, whose memory NCCL cannot share between GPUs.
             "PYTORCH_CUDA_ALLOC_CONF": allocator,
             "PYTORCH_ALLOC_CONF": allocator,
+            "PYTHONHASHSEED": "0",  # so that a patch which walks through a set does so in one order on all ranks
             "PYTHONUNBUFFERED": "1",
             "PYTHONIOENCODING": "utf-8",
         }

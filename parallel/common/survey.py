@@ -2,7 +2,8 @@
 
 import hashlib
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,18 @@ _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 SCALARS = (bool, int, float, str, type(None))
 _TORCH_OWN = frozenset(vars(nn.Module()))
 _SAMPLE = 8  # values of each weight, about
+
+
+def outline(value: Any, depth: int = 3) -> Hashable:
+    """Plain values as they are, and the name of the class of any other. All ranks get the same: it has no address."""
+    kind = type(value)
+    if kind in SCALARS:
+        return value
+    if kind in (list, tuple, torch.Size) and depth:
+        return tuple([outline(item, depth - 1) for item in value])
+    if kind is dict and depth:
+        return tuple([(outline(key), outline(item, depth - 1)) for key, item in value.items()])
+    return (kind.__qualname__,)
 
 
 def is_linear(module: nn.Module) -> bool:

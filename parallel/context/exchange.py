@@ -96,6 +96,14 @@ class Team:
     cfg: Group
     host: Group  # all of the layout's ranks, for flags that stay on the host
     part: int = 0  # of the batch
+    context_on_host: Group | None = None
+
+    def agree(self, values: Sequence[int]) -> list[int]:
+        """The largest of each value among the ranks that share a branch. It costs no sync with the device.
+
+        Whatever selects an exchange, and could differ from one rank to another, must pass through here.
+        """
+        return (self.context_on_host or self.context).largest(values)
 
     def my_branches(self, count: int) -> list[int]:
         """A group that is one short repeats the last, for sharded weights need all ranks in every forward."""
@@ -126,7 +134,8 @@ class Groups:
         context = self.mine(contexts)
         ulysses, ring, cfg = (self.mine(layout.groups(axis)) for axis in ("ulysses", "ring", "cfg"))
         host = self.mine([layout.ranks], on_host=True)
+        context_on_host = self.mine(contexts, on_host=True)
         if self.rank not in layout.ranks:
             return None
         shares = layout.shares_of(next(ranks for ranks in contexts if self.rank in ranks))
-        return Team(layout, shares, context, ulysses, ring, cfg, host, layout.part_of(self.rank))
+        return Team(layout, shares, context, ulysses, ring, cfg, host, layout.part_of(self.rank), context_on_host)

@@ -119,7 +119,7 @@ def test_what_cannot_be_sent_runs_as_stock_with_one_warning(results):
 
 
 def test_stock_nodes_and_config_inputs_work_unchanged(results):
-    for name, found in results.all("stock", 19).items():
+    for name, found in results.all("stock", 20).items():
         assert found["difference"] < 1e-4, name
         assert found["notes"] == [] != found["layouts"], name
 

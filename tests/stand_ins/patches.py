@@ -15,6 +15,10 @@ import torch.nn.functional as F
 GAIN = 0.8  # a global of the pack
 
 
+class Plain:
+    """Its repr holds its address."""
+
+
 def _cloned(change):
     def patch(model, *args):
         model = model.clone()

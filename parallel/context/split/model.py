@@ -19,6 +19,7 @@ from .shortcut import Shortcuts, Work
 from .tensor import Scope, Split, call_with, cut, on_rows, settled
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
+_MAX_SETTINGS = 64
 _SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
 Outputs = Tensor | Sequence["Outputs"] | None  # of a block
 Layer = Callable[[Tensor], Tensor]
@@ -79,8 +80,9 @@ class Splitter:
         self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
         blocks = [block for _, block in find_blocks(model)]
         self._in_blocks: set[nn.Module] = set().union(*(block.modules() for block in blocks))
-        self._kinds, self._shortcuts = _kinds(blocks), Shortcuts()
-        self._setting: Hashable = None
+        self._kinds = _kinds(blocks)
+        self._learnt: dict[Hashable, Shortcuts] = {}  # by setting and layout, the most recently used last
+        self._shortcuts: Shortcuts | None = None  # of the present forward
         for layer in model.modules():
             own_forward = vars(layer).get("forward") or partial(_class_forward, layer)
             if is_linear(layer):
@@ -94,7 +96,13 @@ class Splitter:
 
         `setting` is equal for forwards whose blocks behave alike. Without one, no block takes the shortcut.
         """
-        self._setting = setting
+        self._shortcuts = None
+        if scope and setting is not None:
+            key = setting, scope.team.layout
+            self._shortcuts = self._learnt[key] = self._learnt.pop(key, None) or Shortcuts()
+            self._shortcuts.agree(scope.team)
+            for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
+                del self._learnt[oldest]
         self.scope, self.tally, self._stream_ndim = scope, Tally(), 0
         try:
             yield self.tally
@@ -144,9 +152,9 @@ class Splitter:
     def _call(self, ways: "_Ways", arguments: Positionals) -> Outputs:
         if self.scope is None:
             return ways.on_plain_tensors(ways.on_plain, arguments, self.tally)
-        if self._setting is None or ways.block not in self._kinds:
+        if self._shortcuts is None or ways.block not in self._kinds:
             return ways.split(arguments)
-        kind = self._kinds[ways.block], self._setting, ways.keywords
+        kind = self._kinds[ways.block], ways.keywords
         return self._shortcuts.run(kind, ways, arguments, self.scope)
 
     def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from ...common.loose import Positionals
-from ...common.survey import SCALARS
+from ...common.survey import outline
+from ..exchange import Team
 from .attention import Kernels, attend
 from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
 from .witness import Witness
@@ -98,14 +99,8 @@ def _tensors(value: Any, found: list[Tensor]) -> Hashable:
     if type(value) in (list, tuple):
         return tuple([_tensors(item, found) for item in value])
     if type(value) is dict:  # ComfyUI's options, in which a model may tell its blocks where things lie
-        return tuple([(name, _plain_part(item)) for name, item in value.items() if name != "block_index"])
-    return _plain_part(value)
-
-
-def _plain_part(value: Any) -> Hashable:
-    if type(value) in (list, tuple):
-        return tuple(map(_plain_part, value))
-    return value if type(value) in SCALARS else id(type(value))
+        return tuple([(name, outline(item, 2)) for name, item in value.items() if name != "block_index"])
+    return outline(value)
 
 
 def _with(value: Any, tensors: Iterator[Tensor]) -> Any:
@@ -116,10 +111,16 @@ def _with(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 class Shortcuts:
-    """For one model."""
+    """For one model, layout and setting."""
 
     def __init__(self) -> None:
         self._recipes: dict[Hashable, _Recipe | None] = {}
+
+    def agree(self, team: Team) -> None:
+        """Comes before a forward. If the ranks have not learnt the same, all start afresh."""
+        most, minus_least = team.agree([len(self._recipes), -len(self._recipes)])
+        if most != -minus_least:
+            self._recipes.clear()
 
     def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
         """`kind` is equal for blocks that do the same with the same arguments."""
@@ -178,21 +179,25 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
 
     with DETOUR.through(record), Witness(tensors) as witness:
         result = ways.split(arguments)
-    if witness.minds or scope.gathers > gathers or not any(isinstance(x, Split) for x in tensors):
-        return result, None
+    possible = not witness.minds and scope.gathers == gathers and any(isinstance(x, Split) for x in tensors)
+    recipe = _by_trial(ways, arguments, _Seen(before, tensors, attended, result), witness, scope) if possible else None
+    (any_failed,) = scope.team.agree([recipe is None])
+    return result, None if any_failed else recipe
+
+
+def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witness, scope: Scope) -> _Recipe | None:
+    """This rank's own verdict."""
     recipe = _Recipe()
     for place, rows in witness.tables.items():
-        taker = rows.taker(tuple(tensors[place].shape), tensors[place].ndim)
+        taker = rows.taker(tuple(seen.after[place].shape), seen.after[place].ndim)
         assert taker is not None  # the table has an entry for each token
         recipe.takers[place] = taker
     try:
         with mock.patch.object(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
-            _try(recipe, ways, arguments, _Seen(before, tensors, attended, result))
-        same = not _repeats_much(recipe.work, scope)
+            _try(recipe, ways, arguments, seen)
     except Exception:
-        same = False
-    verdicts = scope.team.context.gather(torch.tensor([same], dtype=torch.uint8, device=tensors[0].device))
-    return result, recipe if verdicts.all() else None
+        return None
+    return None if _repeats_much(recipe.work, scope) else recipe
 
 
 def _repeats_much(work: Work, scope: Scope) -> bool:

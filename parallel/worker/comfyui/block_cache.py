@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from ...common.loose import Positionals
+from ...context.exchange import Team
 from ...context.split.model import Outputs
 from ...context.split.tensor import Split, settled
 
@@ -55,7 +56,6 @@ def _combined(combine: Callable[[Tensor, Tensor], Tensor], outputs: Outputs, fir
 
 
 def _total(x: Tensor) -> float:
-    """The same on every rank."""
     x = settled(x.abs())
     if not isinstance(x, Split):
         return x.sum(dtype=torch.float32).item()
@@ -73,10 +73,10 @@ class BlockCache:
     _firsts: dict[str, Outputs] = field(default_factory=dict)
     _rests: dict[str, Outputs] = field(default_factory=dict)
 
-    def block(self, place: Place, run: Callable[[], Outputs], arguments: Positionals) -> Outputs:
+    def block(self, place: Place, run: Callable[[], Outputs], arguments: Positionals, team: Team) -> Outputs:
         if place.first:
             self._deciding = self._deciding or place.listing
-            outputs = self._watch(run, arguments) if place.listing == self._deciding else run()
+            outputs = self._watch(run, arguments, team) if place.listing == self._deciding else run()
             self._firsts[place.listing] = _copy(outputs)
             return outputs
         firsts = self._firsts.get(place.listing)
@@ -87,7 +87,7 @@ class BlockCache:
             self._rests[place.listing] = _combined(torch.sub, outputs, firsts)
         return outputs
 
-    def _watch(self, run: Callable[[], Outputs], arguments: Positionals) -> Outputs:
+    def _watch(self, run: Callable[[], Outputs], arguments: Positionals, team: Team) -> Outputs:
         streams = [leaf for leaf in tree_leaves(list(arguments[:2])) if isinstance(leaf, Tensor)]
         streams = [stream.clone() for stream in streams if stream.ndim == streams[0].ndim]
         outputs = run()
@@ -98,7 +98,8 @@ class BlockCache:
             result, stream = max(pairs, key=lambda pair: pair[0].numel())
             effect = result - stream
             if self._effect is not None and self._effect.shape == effect.shape:
-                self.skipping = _total(effect - self._effect) < self.threshold * _total(self._effect)
+                small = _total(effect - self._effect) < self.threshold * _total(self._effect)
+                self.skipping = not team.agree([not small])[0]
             if not self.skipping:
                 self._effect = effect
         return outputs

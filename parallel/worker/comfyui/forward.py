@@ -1,7 +1,7 @@
 """Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
 
 import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...common.loose import Function, Keywords, Options, Positionals
 from ...common.patcher import Edit
+from ...common.survey import outline
 from ...context.exchange import Team
 from ...context.split.attention import scaled_dot_product_attention
 from ...context.split.model import Layer, Outputs, Splitter, Tally
@@ -73,6 +74,8 @@ class Runner:
         patches = *call.options.values(), *(value for _, _, value in call.edits)
         call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic()
         if splitting and _OVERRIDE in call.options:
+            (is_kernel,) = company.team.agree([kernels.CHOICES.override_is_kernel])
+            kernels.CHOICES.override_is_kernel = bool(is_kernel)
             call.options[_OVERRIDE] = kernels.guard_override(call.options[_OVERRIDE], scope)
         with ExitStack() as stack:
             stack.enter_context(edited(call.edits))
@@ -123,7 +126,7 @@ class Runner:
         self._now = None
         with shards.present(number) if shards else nullcontext():
             if cache and name in self._places:
-                result = cache.block(self._places[name], run, (*args, *kwargs.values()))
+                result = cache.block(self._places[name], run, (*args, *kwargs.values()), company.team)
             else:
                 result = run()
         self._now = now
@@ -146,11 +149,10 @@ class Runner:
         return self._compiled[key]
 
 
-def _setting(call: Invocation) -> str | None:
+def _setting(call: Invocation) -> Hashable:
     """The sizes and options that could change what a block does. None if a node's code may run inside one."""
     options = call.options
     if call.edits or options.get("patches") or options.get("patches_replace") or _OVERRIDE in options:
         return None
-    plain = {name: value for name, value in options.items() if name != "uuids" and not isinstance(value, Tensor)}
     shapes = [leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor)]
-    return repr([plain, shapes, call.autocast])
+    return outline(options), tuple(shapes), call.autocast

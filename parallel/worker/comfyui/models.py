@@ -21,6 +21,7 @@ from torch import Tensor
 from ...common import survey
 from ...common.errors import Cancelled, LinkError
 from ...common.heap import trim_heap
+from ...common.layout import Layout
 from ...common.messages import Branch, Deliver, Forward, Forwarded, Opened, OpenModel, PlaceModel
 from ...common.switches import switched
 from ...context.kernels import find_kernel
@@ -63,7 +64,7 @@ class _Run:
     kept: dict[str, Tensor] = field(default_factory=dict)
     used: set[str] = field(default_factory=set)  # keys of delivered parcels
     helpers: dict[str, ModelPatcher] = field(default_factory=dict)
-    caches: dict[tuple[str, str], BlockCache] = field(default_factory=dict)
+    caches: dict[Layout, dict[str, BlockCache]] = field(default_factory=dict)  # by the branch's name
 
 
 class Models:
@@ -191,13 +192,14 @@ class Models:
         return Company(team, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
-        threshold, caches = self.placing.parallel.step_cache, self.run.caches
+        """Ranks that share a branch have seen the same calls in that layout, so all keep or drop the same caches."""
+        threshold = self.placing.parallel.step_cache
         if not threshold:
             return None
-        key = branch.name, str(call.layout)
-        if key not in caches and len(caches) >= _MAX_CACHES:
+        caches = self.run.caches.setdefault(call.layout, {})
+        if branch.name not in caches and len(caches) >= _MAX_CACHES:
             caches.clear()
-        return caches.setdefault(key, BlockCache(threshold))
+        return caches.setdefault(branch.name, BlockCache(threshold))
 
     def _branch(self, branch: Branch, company: Company, cache: BlockCache | None) -> Outcome:
         run, held = self.run, self.run.runner.held

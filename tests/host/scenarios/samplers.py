@@ -89,6 +89,13 @@ def ltx_guidance(model):
     return sample(nodes_lt.LTXVModalityGuidance.execute(model, 2.0, 0.0, 1.0)[0], "ltx2")
 
 
+def with_an_object_in_the_options(model):
+    """As RES4LYF's samplers leave there. Each rank has it at another address."""
+    model = model.clone()
+    model.model_options["transformer_options"]["helper"] = third_party.Plain()
+    return sample(model, "wan", cfg=1.0, steps=30)
+
+
 def on_two(run, name="flux", **settings):
     return compare(JOBS[name].load(), run, 2, **settings)
 
@@ -119,6 +126,7 @@ _STOCK = {
     "LoRA with diffusers' names": partial(on_two, diffusers_named_lora),
     "stacked LoRAs": partial(on_two, stacked),
     "LTX-2 guidance": partial(on_two, ltx_guidance, "ltx2", ulysses=0, cfg_parallel="auto"),
+    "an object in the options": partial(on_two, with_an_object_in_the_options, "wan"),
     "ring": partial(on_two, stacked, ulysses=1, ring=2),
     "shard": partial(on_two, stacked, weights="shard"),
     "shard with branches apart": partial(on_two, stacked, weights="shard", **_BRANCHES_APART),

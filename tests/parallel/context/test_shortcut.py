@@ -87,3 +87,27 @@ def test_a_block_gives_the_one_rank_result(name, shares):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
         assert tally.shortcuts == (2 if may else 0)
         assert tally.done < 0.7 * tally.whole
+
+
+@pytest.mark.parametrize("difference", ["one has learnt nothing", "one reads a value"])
+def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(difference):
+    torch.manual_seed(0)
+    block, x = Block(EXTRAS["nothing"][0]), torch.randn(1, TOKENS, WIDTH)
+
+    def run(scope):
+        own, is_odd_one = nn.ModuleList([copy.deepcopy(block)]), scope.seat.index == 1
+        if is_odd_one and difference == "one reads a value":
+            own[0].extra = lambda block, x, *_: x * torch.ones(()).item()
+        splitter = Splitter(own, lambda layer, forward, x: forward)
+        for _ in range(2):
+            with splitter.running(scope, "the same") as tally:
+                found = gathered(splitter.block(own[0], own[0], (x.clone(), 0.5, None, None), {}))
+            if is_odd_one and difference == "one has learnt nothing":
+                splitter._learnt.clear()
+        return found, tally.shortcuts
+
+    with torch.inference_mode():
+        expected = block(x.clone(), 0.5, None, None)
+    for found, shortcuts in on_ranks((1, 1), run):
+        torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
+        assert shortcuts == 0
