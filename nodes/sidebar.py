@@ -17,7 +17,8 @@ def _stage(stage: StageReport) -> Json:
     branches: list[Json] = []
     for group in stage.layout.groups("ring", "ulysses"):
         branches.append([{"rank": rank, "tokens": stage.tokens[rank]} for rank in group])
-    return {"name": stage.name, "layout": str(stage.layout), "branches": branches, "bytes": max(stage.bytes_sent)}
+    counts = {"bytes": max(stage.bytes_sent), "shortcuts": stage.shortcuts, "proofs": stage.proofs}
+    return {"name": stage.name, "layout": str(stage.layout), "branches": branches, **counts}
 
 
 def _seconds(report: Report) -> float:
@@ -34,6 +35,7 @@ def _report(report: Report) -> dict[str, Json]:
         "tiles": list(report.tiles),
         "seconds": [[phase, seconds] for phase, seconds in list(report.seconds.items())],
         "notes": list(report.notes),
+        "at_home": report.at_home,
         "configs": [node for node, parallel in list(CONFIGS.items()) if parallel == report.parallel],
     }
 

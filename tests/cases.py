@@ -82,7 +82,7 @@ DROP_IN = (
     *("flux", "schnell", "kontext", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
     *("wan", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v", "ltx2_guides"),
     *("minimax_h3", "krea2", "flux2", "wan_vace", "wan_animate", "wan_first_last", "wan_causal"),
-    *("hunyuan_video15", "chroma", "anima", "sdxl"),
+    *("hunyuan_video15", "chroma", "anima", "sdxl", "sd15", "flux2_edit"),
 )
 
 

@@ -46,11 +46,9 @@ def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
     with leaning_on_comfyui():
         from comfy.patcher_extension import WrappersMP
 
-        from .origin import Origin
         from .sampling import KEY, Spread
 
-        earlier = model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY)
-        wrapper = Spread(checked(parallel), earlier[0].origin if earlier else Origin.of(model))
+        wrapper = Spread(checked(parallel))
         model = model.clone()
         model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
         model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)

@@ -5,11 +5,11 @@ from functools import partial
 
 from torch.utils._pytree import tree_leaves
 
-from ...parallel.client.dropin import Trouble
+from ...parallel.common.errors import Trouble
 from ...parallel.common.loose import Options
 from ...parallel.common.patcher import Patcher
+from ...parallel.dropin.client.foreign import home_of
 from ..graph import Place, running_node
-from .foreign import home_of
 
 _PATCHES = ("patches", "patches_replace", "optimized_attention_override")
 
@@ -18,9 +18,6 @@ def advice_on(trouble: Trouble, patcher: Patcher, model_options: Options) -> str
     sampler = running_node()
     makers = [node for node in sampler.upstream() if node.gives("MODEL")] if sampler else []
     loaders = [node for node in makers if not any(other in makers for other in node.upstream())]
-    if trouble.source == "loader":
-        came = f"It comes from {_titles(loaders)}. " if loaders else ""
-        return f"{came}To use all GPUs, load it afresh with Load Diffusion Model or Load Checkpoint."
     homes = set(_homes(patcher, model_options)) if trouble.source == "patch" else set()
     others = [node for node in makers if node not in loaders and not node.kind.__name__.startswith("Lockstep")]
     suspects = [node for node in others if node.kind.__module__ in homes] or others

@@ -1,6 +1,6 @@
 """Loads a GGUF file as ComfyUI's own model. Linear layers keep the file's bytes, and dequantise them for each call.
 
-The workers get this module as they get any pack's loader.
+The workers get these classes as they get any pack's.
 """
 
 from collections.abc import Sequence
@@ -30,7 +30,7 @@ from ...parallel.files.gguf import check_kind, dequantize
 class Operations(comfy.ops.manual_cast):
     class Linear(comfy.ops.manual_cast.Linear):
         ggml = ""  # GGUF's type, if the weight is packed
-        lora: tuple[str, Sequence[WeightPatch]] = "", ()  # the weight's key and its patches
+        lockstep_lora: tuple[str, Sequence[WeightPatch]] = "", ()  # the weight's key and its patches
 
         def __init__(
             self,
@@ -58,11 +58,10 @@ class Operations(comfy.ops.manual_cast):
                 return weight
             return dequantize(weight.to(torch.uint8), self.ggml, (self.out_features, self.in_features))
 
-        def forward(self, x: Tensor) -> Tensor:
+        def forward_comfy_cast_weights(self, x: Tensor) -> Tensor:
             if not self.ggml:
-                return super().forward(x)
-            comfy.ops.run_every_op()
-            key, patches = self.lora
+                return super().forward_comfy_cast_weights(x)
+            key, patches = self.lockstep_lora
             weight = self.convert_weight(cast_to(self.weight, None, x.device)).to(x.dtype)
             weight = comfy.lora.calculate_weight(patches, weight, key, x.dtype)
             for function in self.weight_function:
@@ -103,7 +102,7 @@ class Patcher(ModelPatcher):
         for name, layer in self.model.named_modules():
             key = f"{name}.weight"
             if self._packed_layer(key) is not None:
-                layer.lora = key, [*self.patches.get(key, ()), *hooked.get(key, ())]
+                layer.lockstep_lora = key, [*self.patches.get(key, ()), *hooked.get(key, ())]
 
 
 def load_gguf(path: str, model_options: Options, disable_dynamic: bool = False) -> Patcher:

@@ -5,12 +5,28 @@ that ComfyUI runs once for a prompt, such as LTX-2's connectors, still work.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any
 from unittest import mock
+from uuid import UUID
 
 from comfy.hooks import HookGroup
+from comfy.model_patcher import LowVramPatch, ModelPatcher
+from comfy.quant_ops import QuantizedTensor
+from torch import Tensor, nn
 
-from ...parallel.common.patcher import Patcher, limited
+from ...parallel.common.patcher import NOTHING, Patcher, limited
+from ...parallel.common.survey import find_blocks, is_linear
+from ...parallel.dropin.client.foreign import is_foreign
+
+
+@dataclass(frozen=True)
+class _Rested:
+    """In the place of the id of the patches that a model has on. To ComfyUI, they are other patches."""
+
+    patches: UUID
 
 
 @contextmanager
@@ -21,6 +37,7 @@ def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
         patcher.current_hooks = hooks
 
     with (
+        _loading_afresh_later(patcher) if is_foreign(patcher) else nullcontext(),
         limited(patcher, 0),
         mock.patch.multiple(
             patcher,
@@ -29,6 +46,71 @@ def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
             get_free_memory=lambda _: free_memory,
         ),
     ):
+        yield
+
+
+@contextmanager
+def _loading_afresh_later(patcher: Patcher) -> Iterator[None]:
+    """A GGUF loader's patcher merges LoRAs into resting layers too, and would merge them again as it loads those."""
+    model = patcher.model
+    if isinstance(model.current_weight_patches_uuid, _Rested):
+        model.current_weight_patches_uuid = model.current_weight_patches_uuid.patches
+    try:
+        yield
+    finally:
+        if model.current_weight_patches_uuid is not None:
+            model.current_weight_patches_uuid = _Rested(model.current_weight_patches_uuid)
+
+
+def is_placed_by_a_pack(patcher: Patcher) -> bool:
+    """Whether loading has ignored the limit of `resting`, as it does with DisTorch."""
+    blocks = find_blocks(patcher.model.diffusion_model)
+    layers = [layer for _, block in islice(blocks, 1) for layer in block.modules() if is_linear(layer)]
+    able = [layer for layer in layers if hasattr(layer, "comfy_cast_weights")]
+    loaded = bool(able) and all(getattr(layer, "comfy_patched_weights", False) for layer in able)
+    return loaded and is_foreign(type(patcher).partially_load)
+
+
+def put_to_rest(patcher: Patcher) -> None:
+    """Undoes a pack's placing."""
+    patcher.unpatch_model(patcher.offload_device)
+    patcher.patch_model(patcher.load_device, NOTHING)
+
+
+@dataclass(frozen=True)
+class _Merged:
+    """Stands for ComfyUI's way to apply a LoRA to a resting weight, which does not round to the weight's own type."""
+
+    patcher: Patcher
+    key: str
+    is_lowvram_patch = True
+
+    def weight(self) -> Tensor:
+        return self.patcher.patch_weight_to_device(self.key, self.patcher.load_device, return_weight=True)
+
+    def __call__(self, unpatched: Tensor) -> Tensor:
+        merged = self.weight().to(unpatched.device, unpatched.dtype)
+        return merged.dequantize() if isinstance(merged, QuantizedTensor) else merged
+
+
+@contextmanager
+def with_loras_merged(patcher: Patcher) -> Iterator[None]:
+    """The weights act as a loaded model's do: in layers that run here, and for a Control-LoRA, which copies them."""
+
+    def merge(network: nn.Module, weights: dict[str, Tensor], prefix: str, metadata: Any) -> None:
+        for name in () if prefix else weights:
+            key = f"diffusion_model.{name}"
+            if key in patcher.patches and key not in patcher.backup:
+                weights[name] = _Merged(patcher, key).weight()
+
+    with ExitStack() as stack:
+        if type(patcher) is ModelPatcher and patcher.patches:  # dynamic VRAM and GGUF never merge them
+            stack.enter_context(patcher.model.diffusion_model._register_state_dict_hook(merge))
+            for layer in patcher.model.modules():
+                for functions in (vars(layer).get("weight_function"), vars(layer).get("bias_function")):
+                    if functions and type(functions[0]) is LowVramPatch:
+                        stack.callback(functions.__setitem__, 0, functions[0])
+                        functions[0] = _Merged(patcher, functions[0].key)
         yield
 
 

@@ -2,7 +2,7 @@
 
 The MODEL carries only `Spread`, a wrapper around the whole run. All else is put on for that run, and taken off after:
 
-    prepare_sampling   the workers load and place the model, and ComfyUI's own copy rests
+    prepare_sampling   the pool starts and plans, and ComfyUI's own copy rests
     calc_cond_batch    the step's independent calls are sent together, if no patch could tell
     the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
 """
@@ -25,21 +25,25 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_wit
 from comfy.samplers import CFGGuider, Sampler
 from torch import Tensor, nn
 
-from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.client.dropin import RemoteModel, Workers
 from ...parallel.client.engine import ENGINE
+from ...parallel.client.loading import plan_job
 from ...parallel.client.run import Run
 from ...parallel.common.dependencies import DROP_IN
+from ...parallel.common.errors import Trouble
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.report import Report
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from ...parallel.common.watcher import Watcher
 from ...parallel.common.work import Work
+from ...parallel.dropin.client.foreign import is_foreign
+from ...parallel.dropin.contents import SEAM
+from ...parallel.dropin.writes import Untold
 from .. import host
 from .advice import advice_on
-from .foreign import SEAM
-from .origin import Origin, planner_job
-from .resting import hooks_applied, resting
-from .sending import ModelCall, Output, Sender, StateChanged
+from .resting import hooks_applied, is_placed_by_a_pack, put_to_rest, resting, with_loras_merged
+from .sending import ModelCall, Output, Sender, Stale
+from .sizing import name_of, planner_job
 from .steps import COMPILE_KEY, KEY, Steps
 from .together import Conditions
 
@@ -51,7 +55,6 @@ Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 @dataclass(frozen=True)
 class Spread:
     parallel: Parallel
-    origin: Origin
 
     def __call__(
         self,
@@ -71,7 +74,7 @@ class Spread:
             return sample(callback, *args, **kwargs)
         guider = executor.class_obj
         patcher = guider.model_patcher
-        report = Report(f"{type(patcher.model).__name__} ({self.origin.name(patcher)})", self.parallel)
+        report = Report(f"{type(patcher.model).__name__} ({name_of(patcher)})", self.parallel)
 
         def after_step(step: int, *details: Tensor | int) -> None:
             ENGINE.advance("sample", step + 1, len(sigmas) - 1)
@@ -107,7 +110,7 @@ class _Sampling(ExitStack):
         self._watcher, self._report = watcher, report
         self.latent_shapes: list[Sequence[int]] = []
         self._steps: Steps | None = None  # None while ComfyUI runs the model itself
-        self._state_changes, self._checked_split = 0, False
+        self._has_run_at_home, self._checked_split = False, False
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
         self._models: list[ModelPatcher] = []  # ControlNets and the like
         self._model_options = guider.model_options  # a copy, for this run
@@ -130,7 +133,7 @@ class _Sampling(ExitStack):
         wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
         self._memory = {"memory_required": wanted, "minimum_memory_required": least}
         try:
-            sender = self._load_on_workers(noise_shape, least)
+            sender = self._plan(noise_shape, least)
         except Trouble as trouble:
             self._warn(trouble)
             ENGINE.advance("sample", 0, self._work.steps)
@@ -139,9 +142,16 @@ class _Sampling(ExitStack):
         self.enter_context(resting(patcher, min(run.budgets) * len(run.budgets)))
         with mock.patch.object(patcher.model, "memory_required", lambda *_, **__: 0):
             prepared = executor(patcher, noise_shape, conds, **keywords)
+        if is_placed_by_a_pack(patcher):
+            put_to_rest(patcher)
+            text = (
+                "A node pack has its own plan for where this model's weights go. Lockstep places them itself instead."
+            )
+            ENGINE.warn(self._report, f"{text} To keep the pack's plan, run this graph without Lockstep.")
+        self.enter_context(with_loras_merged(patcher))
+        self.callback(sender.close)
         steps = self._steps = Steps(sender, patcher, self._model_options)
         self._models = prepared[2]
-        sender.look_for_edits()
         model = patcher.model.diffusion_model
         self.enter_context(mock.patch.object(model, SEAM, partial(self._model_called, model)))
         add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, steps.conditions, self._model_options, True)
@@ -153,28 +163,23 @@ class _Sampling(ExitStack):
         ENGINE.advance("sample", 0, self._work.steps)
         return prepared
 
-    def _load_on_workers(self, noise_shape: Sequence[int], working: float) -> Sender:
-        patcher, parallel, origin = self._patcher, self._spread.parallel, self._spread.origin
+    def _plan(self, noise_shape: Sequence[int], working: float) -> Sender:
+        patcher, parallel = self._patcher, self._spread.parallel
         if management.in_training:
             raise Trouble("it is being trained")
         if patcher.get_additional_models_with_key("multigpu"):
             raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
-        for loaded in [patcher, *management.loaded_models()]:
-            if patcher.is_clone(loaded):
-                loaded.unpatch_model(unpatch_weights=False)  # loading puts the object patches back
-        layers, opening = dict(patcher.model.named_modules()), origin.opening(patcher, parallel)
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
         shape = self.latent_shapes[0] if len(self.latent_shapes) > 1 else noise_shape
         job = planner_job(patcher, shape, self._work, working)
         pool = ENGINE.pool_for(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         with run.timed("load"):
-            sender = Sender(RemoteModel.open(run, opening, origin.files, job), patcher, layers, math.prod(shape[1:]))
-            sender.place()
-        return sender
+            workers = Workers(run, patcher.load_device)
+            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shape[1:]))
 
     def _warn(self, trouble: Trouble) -> None:
-        name = self._spread.origin.name(self._patcher)
+        name = name_of(self._patcher)
         if not self._report.stages:
             self._report.placement = ""  # the plan never ran
         text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
@@ -205,32 +210,40 @@ class _Sampling(ExitStack):
     def _innermost(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Output:
         return self._forward(ModelCall(executor.original, args, kwargs), executor)
 
-    def _forward(self, call: ModelCall, at_home: Callable[..., Output]) -> Output:
+    def _forward(self, call: ModelCall, stock: Callable[..., Output]) -> Output:
+        def at_home() -> Output:
+            self._report.at_home += 1
+            return stock(*call.args, **call.kwargs)
+
         if (steps := self._steps) is None:
-            return at_home(*call.args, **call.kwargs)
+            return at_home()
         if steps.together:
             return steps.rehearsed(steps.together, call)
         try:
             return self._on_workers(steps, call)
         except Trouble as trouble:
             self._go_home(steps, trouble)
-        except StateChanged:
-            self._state_changes += 1
-            if self._state_changes == 1:  # many patches only fill a cache in their first call
+        except Untold as untold:
+            if not self._has_run_at_home:  # many patches only prepare something in their first call
+                self._has_run_at_home = True
+                steps.sender.close()
                 management.load_models_gpu([self._patcher, *self._models], **self._memory)
                 with hooks_applied(self._patcher):
-                    return at_home(*call.args, **call.kwargs)
-            reason = "one of its patches keeps results from step to step, which ComfyUI must see"
+                    return at_home()
+            reason = (
+                f"one of its patches changes something that ComfyUI must see, and that cannot be sent back ({untold})"
+            )
             self._go_home(steps, Trouble(reason, "patch"))
-        return at_home(*call.args, **call.kwargs)
+        return at_home()
 
     def _on_workers(self, steps: Steps, call: ModelCall) -> Output:
         sender = steps.sender
-        if "ar_state" in call.options:  # it would be noticed as changed state, but only after sending gigabytes
+        if "ar_state" in call.options:  # they lie in ComfyUI's process, and would go out and back in every step
             raise Trouble("its sampler keeps the keys of earlier frames, as Causal Forcing's does")
-        if sender.edits or steps.is_wrapped(call.options):
-            sender.look_for_edits()
-        (output,) = sender.send([sender.pack(call)])
+        try:
+            output = sender.send_one(sender.pack(call))
+        except Stale:
+            output = sender.send_one(sender.pack(call))
         if not self._checked_split:
             self._checked_split, stage = True, self._report.stages[-1]
             if len(stage.layout.ranks) > 1 and stage.busiest_share > _MOSTLY_WHOLE:
@@ -240,10 +253,12 @@ class _Sampling(ExitStack):
 
 
 def _runs_wrappers(model: nn.Module) -> bool:
-    """Whether the model's forward, or one that it inherits, hands its work to the diffusion-model wrappers."""
-    owners = [model] if "forward" in vars(model) else type(model).__mro__
-    for owner in owners:
-        code = getattr(vars(owner).get("forward"), "__code__", None)
+    """Whether the model's forward, or one that it inherits, surely hands its work to the diffusion-model wrappers."""
+    inherited = [vars(kind)["forward"] for kind in type(model).__mro__ if "forward" in vars(kind)]
+    for forward in [model.forward, *inherited]:
+        code = getattr(forward, "__code__", None)
         if code and "DIFFUSION_MODEL" in code.co_names:
             return True
+        if code is None or is_foreign(forward):
+            break
     return False

@@ -1,39 +1,39 @@
 """Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
 
-import logging
-import pickle
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
 
 import torch
 from comfy.patcher_extension import WrappersMP
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...parallel.client.dropin import RemoteModel, Trouble
+from ...parallel.client.dropin import RemoteModel
+from ...parallel.common.errors import Trouble
 from ...parallel.common.layout import Layout
 from ...parallel.common.loose import Function, Keywords, Options, Positionals
-from ...parallel.common.messages import Branch, Forward, Parcel
-from ...parallel.common.patcher import Edit, Patcher
+from ...parallel.common.messages import Branch, Forward, Forwarded
+from ...parallel.common.patcher import Patcher
 from ...parallel.common.switches import read_switches
-from .foreign import edits_to_code, edits_to_layers
-from .packing import Kept, Packer
+from ...parallel.dropin.client.kept import Kept, Stored
+from ...parallel.dropin.client.mirror import Letter, Mirror
+from ...parallel.dropin.writes import Untold
+from .sizing import name_of
 
-log = logging.getLogger(__name__)
-
-_SAMPLERS_OWN = ("callbacks", "easycache")  # options that only wrappers in ComfyUI's process read
 _SAMPLERS_WRAPPERS = frozenset(value for name, value in vars(WrappersMP).items() if name.isupper())
-_WEIGHT_PATCHES = ("patches", "weight_wrapper_patches", "force_cast_weights")  # attributes of the patcher
 _ALIKE = 0.8  # of the largest call's tokens
+_WATCHING = ThreadPoolExecutor(1, "Lockstep's watch on the weights")
 
 Output = Tensor | list[Tensor]
 
 
-class StateChanged(Exception):
-    """The forward has left something behind on the workers, where ComfyUI's side cannot read it."""
+class Stale(Exception):
+    """The model's weights had changed, so the forward has been thrown away. Pack the call again."""
+
+
+class Entangled(Exception):
+    """Calls that were sent together have changed something, so they must run one after another."""
 
 
 @dataclass(frozen=True)
@@ -54,114 +54,157 @@ class Packed:
     """A call that is ready to send, with its size."""
 
     branch: Branch
+    letter: Letter
     tokens: int
     batch: int
 
 
-@contextmanager
-def _packing(what: str) -> Iterator[None]:
-    try:
-        yield
-    except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError, RecursionError) as error:
-        log.info("Packing %s failed: %s", what, error)
-        raise Trouble(f"{what} holds something that cannot be sent to another process", "patch") from error
-
-
-def _pack_alone(what: str, value: Any) -> Parcel:
-    with _packing(what):
-        packer = Packer()
-        parcel = packer.pack(value)
-        if packer.helpers:
-            raise pickle.PicklingError("it holds on to another model")
-    return parcel
-
-
 class Sender:
-    """For one run of a sampler."""
+    """For one run of a sampler. The model goes to the workers with its first call, when nodes have prepared it."""
 
-    def __init__(self, remote: RemoteModel, patcher: Patcher, layers: dict[str, nn.Module], values: int) -> None:
-        """`layers` are the model's modules without object patches. An item of the planned latent has `values`."""
-        self.remote, self._patcher, self._layers = remote, patcher, layers
+    def __init__(self, remote: RemoteModel, patcher: Patcher, values: int) -> None:
+        """An item of the planned latent has `values`."""
+        self.remote, self._patcher = remote, patcher
         self.compile_options = patcher.model_options.get("torch_compile_kwargs")
         if self.compile_options is None and remote.run.parallel.compile:
             self.compile_options = {}
-        self.edits: list[Edit] = []
         self.step_layout: Layout | None = None  # for all calls of the present step, if they go one by one
+        self.stored = Stored(remote.fetch)
         self._kept, self._values = Kept(), values
+        self._mirror: Mirror | None = None
+        self._weights_change = False  # whether they have been seen to, in this run
 
-    def place(self) -> None:
-        patches = {name: getattr(self._patcher, name) for name in _WEIGHT_PATCHES}
-        key = f"patches {self._patcher.patches_uuid if any(patches.values()) else None}"
-        self.remote.deliver(key, lambda: _pack_alone("a LoRA or another change to its weights", patches))
-        self.remote.place(key, _pack_alone("a node pack's change to ComfyUI's code", edits_to_code(self._layers)))
+    @property
+    def mirror(self) -> Mirror:
+        if self._mirror is None:
+            run, patcher = self.remote.run, self._patcher
+            # Dynamic VRAM keeps on the card whatever fits, so it cannot be held to a placement or a limit.
+            unlimited = run.parallel.weights in ("auto", "replicate") and not run.parallel.memory_gb
+            dynamic = patcher.is_dynamic() and unlimited and run.plan.placement != "shard"
+            with run.timed("load"):
+                mirror = Mirror(self.remote.workers, patcher, "model", name_of(patcher), dynamic)
+                try:
+                    self.remote.place(mirror.deliver_patches(), mirror.edits_alone())
+                except BaseException:
+                    mirror.close()
+                    raise
+            self._mirror = mirror
+        return self._mirror
 
-    def look_for_edits(self) -> None:
-        """Object patches, and whatever else nodes have set on the model or on the code that it runs."""
-        self.edits = [*edits_to_code(self._layers), *edits_to_layers(self._layers, self.remote.settings)]
-        patched = self._patcher.object_patches
-        if self.edits or any(path.startswith("diffusion_model") for path in patched):
-            for path, value in patched.items():
-                owner, _, name = path.rpartition(".")
-                self.edits.append((self._patcher.get_model_object(owner) if owner else self._layers[""], name, value))
+    @property
+    def is_patched(self) -> bool:
+        """Whether a node's code may run inside the model's layers, as far as the calls so far have shown."""
+        return bool(self._mirror and self._mirror.is_patched)
+
+    def forget_model(self) -> None:
+        """The next call opens it again."""
+        if self._mirror:
+            self._mirror.close()
+            self._mirror = None
+
+    def close(self) -> None:
+        self.forget_model()
+        if self.remote.run.pool.supervisor.alive():
+            self.stored.fetch_all()
 
     def pack(self, call: ModelCall) -> Packed:
         """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
-        options = {name: value for name, value in call.options.items() if name not in _SAMPLERS_OWN}
-        wrappers = options.get("wrappers", {}).items()
-        options["wrappers"] = {kind: found for kind, found in wrappers if kind not in _SAMPLERS_WRAPPERS}
+        if self._mirror and (
+            self._mirror.weights_replaced() or (self._watches_first and self._mirror.weights_written())
+        ):
+            self.forget_model()
         device, original = self._patcher.load_device, call.options
+        options = _for_the_workers(original, wrappers_have_run=call.function is not None)
         invocation = {
             "function": call.function,
             "args": [options if value is original else value for value in call.args],
             "kwargs": {name: options if value is original else value for name, value in call.kwargs.items()},
-            "options": options,
-            "edits": self.edits,
             "compile_options": self.compile_options,
             "autocast": torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None,
         }
         latents = tree_leaves(call.args[0])
-        packer = Packer(self._layers, device, self._kept)
-        packer.changing = set(map(id, tree_leaves([latents, call.kwargs.get("control")])))
-        with _packing("one of its patches"):
-            parcel = packer.pack(invocation)
-        for key, helper in packer.helpers.items():
-            self.remote.deliver(key, partial(_pack_alone, "a model that one of its patches runs", helper))
+        changing = set(map(id, tree_leaves([latents, call.kwargs.get("control")])))
+        letter = self.mirror.letter(options, latents, invocation, self._kept, changing)
         window = getattr(options.get("context_window"), "index_list", None)
         name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
-        branch = Branch(parcel, name, self._hooks(), tuple(packer.helpers), packer.has_foreign_code)
         tokens = self.remote.job.works[0].tokens * latents[0][0].numel() // self._values
-        return Packed(branch, max(1, tokens), len(latents[0]))
+        return Packed(Branch(letter.parcel, name, self._hooks()), letter, max(1, tokens), len(latents[0]))
+
+    @property
+    def _watches_first(self) -> bool:
+        """Otherwise the weights are looked at during the forward. One that has stored tensors may write to those."""
+        return self._weights_change or bool(self.stored.keys)
 
     def _hooks(self) -> tuple[tuple[str, float], ...]:
         patcher, found = self._patcher, []
         for hook in patcher.current_hooks.hooks if patcher.current_hooks else ():
             if patches := patcher.hook_patches.get(hook.hook_ref):
-                key = f"hook {patcher.patches_uuid} {id(hook.hook_ref)}"
-                self.remote.deliver(key, partial(_pack_alone, "a hook LoRA", patches))
+                key = self.mirror.deliver(f"hook {patcher.patches_uuid} {id(hook.hook_ref)}", "a hook LoRA", patches)
                 found.append((key, float(hook.strength)))
         if found and self.remote.run.plan.placement == "shard":
             raise Trouble("hook LoRAs cannot change sharded weights. Set weights to replicate or offload")
         return tuple(found)
 
-    def send(self, calls: Sequence[Packed], in_parts: Layout | None = None) -> list[Output]:
-        """With `in_parts`, the calls hold the parts of each batch one after another, for that layout."""
-        if layout := in_parts or self.step_layout:
-            return self._forward(calls, layout)
-        planned, outputs = self.remote.job.works[0], dict[Packed, Output]()
-        for group in _rounds(calls, len(self.remote.run.budgets)):
-            work = replace(planned, tokens=group[0].tokens, branches=len(group), batch=group[0].batch)
-            outputs |= zip(group, self._forward(group, self.remote.layout(work)), strict=True)
+    def send_one(self, call: Packed) -> Output:
+        """What the forward changes is then changed in ComfyUI's own objects. Raises Untold if that cannot be done."""
+        layout = self.remote.last_layout if self.stored.keys else self.step_layout
+        layout = layout or self._layout_for([call])
+        replies = self._forward([call], layout)
+        for untold in filter(None, (reply.untold for reply in replies)):
+            raise Untold(untold)
+        self.mirror.apply(replies[layout.ranks[0]].writes, call.letter, self.stored.stand_in)
+        self.remote.count(layout, replies)
+        return self._outputs(replies)[0]
+
+    def send_together(
+        self, calls: Sequence[Packed], in_parts: Layout | None = None, abridged: bool = False
+    ) -> list[Output]:
+        """With `in_parts`, the calls hold the parts of each batch one after another, for that layout.
+
+        An abridged forward runs only the first block of each kind, and is not counted.
+        """
+        outputs, done = dict[Packed, Output](), []
+        for group in [calls] if in_parts else _rounds(calls, len(self.remote.run.budgets)):
+            layout = in_parts or self._layout_for(group)
+            replies = self._forward(group, layout, abridged)
+            if any(reply.writes or reply.untold for reply in replies):
+                raise Entangled
+            outputs |= zip(group, self._outputs(replies), strict=True)
+            done.append((layout, replies))
+        for layout, replies in () if abridged else done:
+            self.remote.count(layout, replies)
         return [outputs[call] for call in calls]
 
-    def _forward(self, calls: Sequence[Packed], layout: Layout) -> list[Output]:
+    def _layout_for(self, calls: Sequence[Packed]) -> Layout:
+        planned = self.remote.job.works[0]
+        return self.remote.layout(replace(planned, tokens=calls[0].tokens, branches=len(calls), batch=calls[0].batch))
+
+    def _forward(self, calls: Sequence[Packed], layout: Layout, abridged: bool = False) -> list[Forwarded]:
         keep, drop = self._kept.changes()
         branches, compiling = [call.branch for call in calls], self.compile_options is not None
-        replies = self.remote.forward(Forward(layout, branches, keep, drop, read_switches(), compiling))
-        if any(reply.changed_state for reply in replies):
-            raise StateChanged
+        forward = Forward(layout, branches, keep, drop, self.stored.keys, read_switches(), compiling, abridged)
+        written = None if self._watches_first else _WATCHING.submit(self.mirror.weights_written)
+        replies = self.remote.forward(forward)
+        if written and written.result():
+            self._weights_change = True
+            raise Stale
+        return replies
+
+    def _outputs(self, replies: Sequence[Forwarded]) -> list[Output]:
         outputs = {number: output for reply in replies for number, output in reply.outputs.items()}
-        ordered = [outputs[number] for number in range(len(branches))]
+        ordered = [outputs[number] for number in range(len(outputs))]
         return tree_map_only(Tensor, lambda output: output.to(self._patcher.load_device), ordered)
+
+
+def _for_the_workers(options: Options, wrappers_have_run: bool) -> Options:
+    """Without what only ComfyUI's process runs and reads. The model's own wrappers may be among that, or not."""
+    at_home = set(_SAMPLERS_WRAPPERS)
+    if not wrappers_have_run and any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()):
+        at_home.remove(WrappersMP.DIFFUSION_MODEL)
+    unread = ("callbacks", "easycache") if WrappersMP.DIFFUSION_MODEL in at_home else ("callbacks",)
+    sent = {name: value for name, value in options.items() if name not in unread}
+    sent["wrappers"] = {kind: found for kind, found in options.get("wrappers", {}).items() if kind not in at_home}
+    return sent
 
 
 def _rounds(calls: Sequence[Packed], ranks: int) -> Iterator[Sequence[Packed]]:

@@ -1,7 +1,7 @@
 """Chooses how each step of a sampler uses the ranks, runs it so, and tells the planner how long it took."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from unittest import mock
 
@@ -10,12 +10,12 @@ from comfy.model_base import BaseModel
 from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor
 
-from ...parallel.client.dropin import Trouble
+from ...parallel.common.errors import Trouble
 from ...parallel.common.layout import Layout
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.patcher import Patcher
-from .sending import ModelCall, Output, Sender, StateChanged
-from .together import Apart, Conditions, Step, Together, active, items_are_independent, mixes_its_batch
+from .sending import Entangled, ModelCall, Output, Sender, Stale
+from .together import Apart, Conditions, Mixed, Step, Together, active
 
 KEY = "lockstep"  # of our wrappers
 COMPILE_KEY = "torch.compile"  # of TorchCompileModel's
@@ -33,6 +33,9 @@ class Steps:
         self.on_workers = True  # until ComfyUI gets the model back
         self.together: Together | None = None  # set while a step's calls are being sent together
         self._may_rehearse = True
+        self._may_cut_batch = True
+        self._entangled = False  # whether calls that went together have changed something
+        self._kinds_of_batch: dict[Hashable, Hashable] = {}
         self._warm = False  # a run's first step is slow, and teaches the planner nothing
 
     def conditions(
@@ -55,7 +58,7 @@ class Steps:
         may_part = len(conditions) * len(x) > 1 and self._nothing_could_tell(options)
         branches, batch = (len(conditions), len(x)) if may_part else (1, len(conditions) * len(x))
         work = replace(remote.job.works[0], branches=branches, batch=batch)
-        layout = remote.layout(work, whole_batch=not (may_part and items_are_independent(conditions, batch)))
+        layout = remote.layout(work, whole_batch=not (may_part and self._may_cut_batch))
         remote.sent.clear()
         start = time.perf_counter()
         if layout.batch > 1:
@@ -66,9 +69,8 @@ class Steps:
             with mock.patch.object(self.sender, "step_layout", layout):
                 result = step(conds)
         # A step that is patched or compiled says little of the same model's other steps.
-        unusual = (
-            self.sender.edits or is_patched(options["transformer_options"]) or self.sender.compile_options is not None
-        )
+        unusual = self.sender.is_patched or is_patched(options["transformer_options"])
+        unusual = unusual or self.sender.compile_options is not None
         if self.on_workers and self._warm and (remote.run.engine.timings.trial is not None or not unusual):
             remote.learn(layout, work, time.perf_counter() - start)
         self._warm = True
@@ -97,11 +99,11 @@ class Steps:
         return step(conds)
 
     def rehearsed(self, together: Together, call: ModelCall) -> Output:
-        if is_patched(call.options) or self.is_wrapped(call.options):  # by a hook on one of the conditions
+        if is_patched(call.options) or self._is_wrapped(call.options):  # by a hook on one of the conditions
             raise Apart
         return together.call(call)
 
-    def is_wrapped(self, options: Options) -> bool:
+    def _is_wrapped(self, options: Options) -> bool:
         """Whether a node's code runs around the model's call, where it could change the model for that call."""
         applying = options.get("wrappers", {}).get(WrappersMP.APPLY_MODEL, {})
         others = [wrappers for key, wrappers in applying.items() if wrappers and key not in (KEY, COMPILE_KEY)]
@@ -118,12 +120,12 @@ class Steps:
         """Whether the step may run otherwise than ComfyUI would batch it."""
         options, run = model_options["transformer_options"], self.sender.remote.run
         watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or is_patched(options)
-        if watched or self.sender.edits or self.is_wrapped(options):
+        if watched or self.sender.is_patched or self._is_wrapped(options):
             cause = "A patch may need"
-        elif mixes_its_batch(self._patcher.model):
+        elif self.sender.stored.keys or not self._may_rehearse:
             cause = "This model needs"
         else:
-            return self._may_rehearse
+            return True
         if run.parallel.cfg_parallel == "on":
             run.engine.warn(run.report, f"{cause} the prompts in one batch, so cfg_parallel is off for it.")
         return False
@@ -132,15 +134,18 @@ class Steps:
         self, step: Step, conds: list[Conditions | None], options: Options, in_parts: Layout | None = None
     ) -> list[Tensor]:
         every = [condition for conditions in conds for condition in conditions or ()]
-        together = self.together = Together(self.sender, every, in_parts)
+        together = self.together = Together(self.sender, every, in_parts, self._kinds_of_batch)
         applying = options["transformer_options"]["wrappers"].setdefault(WrappersMP.APPLY_MODEL, {})
         try:
-            with (
-                mock.patch.dict(applying, {KEY: [together.apply_model]}),
-                mock.patch.object(self._patcher, "get_free_memory", lambda _: 0),  # so that ComfyUI batches nothing
-            ):
+            with mock.patch.dict(applying, {KEY: [together.apply_model]}):
                 return together.run(step, conds)
-        except (Apart, Trouble, StateChanged):
+        except Stale:
+            pass
+        except Entangled:  # many models only fill a cache in their first call
+            self._may_rehearse, self._entangled = not self._entangled, True
+        except Mixed:
+            self._may_rehearse, self._may_cut_batch = in_parts is not None, False
+        except (Apart, Trouble):
             self._may_rehearse = False
         finally:
             self.together = None

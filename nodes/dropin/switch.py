@@ -21,7 +21,6 @@ from ...parallel.client.engine import resolve_devices
 from ...parallel.common.loose import Config, Function, Options
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel
-from .origin import Origin
 from .sampling import Spread
 from .steps import KEY
 from .vae import METHODS, call_on_ranks
@@ -48,7 +47,7 @@ def spreading(parallel: Parallel) -> Iterator[None]:
         """`model_options` are a copy for one run of a sampler."""
         prepared = stock_prepare(model, conds, model_options)
         if not model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
-            add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, Spread(parallel, Origin.of(model)), model_options, True)
+            add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, Spread(parallel), model_options, True)
         return prepared
 
     def on_ranks(vae: VAE, stock: Function, name: str, *args: Any, **kwargs: Any) -> Tensor:

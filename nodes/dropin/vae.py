@@ -6,7 +6,7 @@ ComfyUI's tiling runs twice: on meta tensors, to list the tiles, and then with t
 import copy
 import logging
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
@@ -19,17 +19,22 @@ import torch
 from comfy.sd import VAE
 from torch import Tensor
 
-from ...parallel.client.dropin import Trouble
+from ...parallel.client.dropin import Workers
 from ...parallel.client.engine import ENGINE
 from ...parallel.client.run import Run
 from ...parallel.client.tiles import run_tiles
 from ...parallel.common.dependencies import DROP_IN
+from ...parallel.common.errors import Trouble
 from ...parallel.common.loose import Function
-from ...parallel.common.messages import VaeSpec
+from ...parallel.common.messages import RunTiles
+from ...parallel.common.patcher import Patcher
 from ...parallel.common.report import Report
 from ...parallel.common.specs import Parallel
+from ...parallel.common.switches import read_switches
+from ...parallel.dropin.client.mirror import Mirror
+from ...parallel.dropin.contents import AtHome
 from .. import host
-from .origin import Origin
+from .sizing import name_of
 
 log = logging.getLogger(__name__)
 
@@ -106,10 +111,10 @@ class _Tiling(ExitStack):
 
     def __init__(self, vae: VAE, parallel: Parallel) -> None:
         super().__init__()
-        self._vae, self._origin, self._working = vae, Origin.of(vae.patcher), 0.0
-        self.report = Report(f"VAE ({self._origin.name(vae.patcher)})", parallel, kind="vae")
+        self._vae, self._working = vae, 0.0
+        self.report = Report(f"VAE ({name_of(vae.patcher)})", parallel, kind="vae")
         self._parallel = parallel
-        self._started: tuple[Run, VaeSpec] | None = None
+        self._started: tuple[Run, Mirror] | None = None
 
     def taking_over(self, tiles_itself: bool) -> ExitStack:
         def load_nothing(models: list, memory_required: float = 0, **_: bool) -> None:
@@ -117,9 +122,9 @@ class _Tiling(ExitStack):
 
         stack, model = ExitStack(), self._vae.first_stage_model
         stack.enter_context(mock.patch.object(management, "load_models_gpu", load_nothing))
-        stack.enter_context(mock.patch.object(comfy.utils, "tiled_scale_multidim", self._tiled_scale))
+        stack.enter_context(mock.patch.object(comfy.utils, "tiled_scale_multidim", AtHome(self._tiled_scale)))
         for name in _OWN_TILING if tiles_itself else ():
-            stack.enter_context(mock.patch.object(model, name, partial(self._own_tiling, name, getattr(model, name))))
+            stack.enter_context(mock.patch.object(model, name, AtHome(self._own_tiling, name, getattr(model, name))))
         return stack
 
     def _tiled_scale(self, samples: Tensor, function: Function, *args: Any, **kwargs: Any) -> Tensor:
@@ -162,14 +167,40 @@ class _Tiling(ExitStack):
             if len(tiles) == 1:
                 raise _OneTile
             self._started = self._start()
-        return run_tiles(*self._started, method, tiles)
+        run, mirror = self._started
+        parcel = mirror.letter({}, [], None).parcel
+        return run_tiles(
+            run, RunTiles(mirror.deliver_patches(), parcel, self._working, read_switches(), method, tiles, [])
+        )
 
-    def _start(self) -> tuple[Run, VaeSpec]:
+    def _start(self) -> tuple[Run, Mirror]:
+        patcher = self._vae.patcher
         watcher = self.enter_context(host.job(DROP_IN))
         self.enter_context(ENGINE.job(self.report))
-        spec = self._origin.vae_spec(self._vae, self._working)
+        if any(patcher.callbacks.values()):
+            raise Trouble("a node changes it as ComfyUI loads it")
         pool = ENGINE.pool_for(self._parallel, watcher, self.report)
         self.callback(ENGINE.tidy)
-        need = self._working + self._vae.patcher.model_size()
+        need = self._working + patcher.model_size()
         watcher.make_room({device: need for device in pool.supervisor.devices if device.startswith("cuda")})
-        return Run(ENGINE, pool, self._parallel, watcher, self.report), spec
+        run = Run(ENGINE, pool, self._parallel, watcher, self.report)
+        self.enter_context(_with_its_object_patches(patcher))
+        with run.timed("load"):
+            mirror = Mirror(Workers(run, patcher.load_device), patcher, "vae", name_of(patcher), patcher.is_dynamic())
+        self.callback(mirror.close)
+        return run, mirror
+
+
+@contextmanager
+def _with_its_object_patches(patcher: Patcher) -> Iterator[None]:
+    """As loading would put them on, in the place of those of any clone that is loaded."""
+    loaded = [other for other in management.loaded_models() if patcher.is_clone(other)]
+    for other in [*loaded, patcher]:
+        other.unpatch_model(unpatch_weights=False)
+    patcher.patch_model(load_weights=False)
+    try:
+        yield
+    finally:
+        patcher.unpatch_model(unpatch_weights=False)
+        for other in loaded:
+            other.patch_model(load_weights=False)

@@ -1,43 +1,109 @@
-"""The drop-in route from the client's side: one run of a sampler, on a model that the workers load for themselves.
+"""The drop-in route's calls to the pool: those that bring a model to the workers, and those of one sampler's run.
 
 The weights are placed once. Each call of the model then gets the layout that suits its size and its branches.
 """
 
-import logging
-import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from ..common.errors import InputError
+import torch
+from torch import Tensor
+
+from ..common.errors import InputError, Trouble
 from ..common.layout import Layout, degrees
-from ..common.messages import Deliver, Discard, Forward, Forwarded, OpenModel, Parcel, PlaceModel
-from ..common.protocol import savable
+from ..common.messages import (
+    BeginRun,
+    Call,
+    Deliver,
+    DescribeCode,
+    FetchStored,
+    Forward,
+    Forwarded,
+    ImportComfyUI,
+    Parcel,
+    PlaceModel,
+    Reply,
+    Stretch,
+    Upload,
+)
 from ..common.report import StageReport
 from ..common.watcher import Watcher
 from ..common.work import Work
+from ..dropin.code import Address
 from .layouts import choose_layouts
-from .loading import compare_files, plan_job
+from .loading import compare_files
 from .planner import Job
 from .run import PlannedRun, Run
 
-log = logging.getLogger(__name__)
-_WORTH_A_FILE = 16 * 2**20  # bytes
+if TYPE_CHECKING:
+    from ..dropin.client.storages import Storages
+
+_UPLOAD = 256 * 2**20  # bytes in one message, about
 
 
-class Trouble(Exception):
-    """The model cannot run on the ranks. The message completes "because", in the user's words."""
-
-    def __init__(self, reason: str, source: Literal["", "loader", "patch"] = "") -> None:
-        """`source` is the kind of node that it may come from."""
-        super().__init__(reason)
-        self.source = source
-
-
-def _raise_any(troubles: Sequence[str], source: Literal["loader", "patch"]) -> None:
+def _raise_any(troubles: Iterable[str]) -> None:
     for trouble in filter(None, troubles):
-        raise Trouble(trouble, source)
+        raise Trouble(trouble, "patch")
+
+
+class Workers:
+    """The pool as a `Mirror` needs it."""
+
+    def __init__(self, run: Run, device: torch.device) -> None:
+        """`device` is ComfyUI's own."""
+        self._run = run
+        self.delivered: set[str] = set()
+        if device.type == "cuda":
+            self.draws_alike = {rank.name for rank in run.pool.ranks} == {torch.cuda.get_device_name(device)}
+        else:
+            self.draws_alike = {rank.device for rank in run.pool.ranks} == {device.type}
+        for trouble in filter(None, run.call(ImportComfyUI())):
+            raise Trouble(trouble)
+
+    def call(self, call: Call[Reply], ranks: Iterable[int] | None = None) -> list[Reply]:
+        try:
+            return self._run.call(call, ranks)
+        except InputError as error:  # a message that is too large
+            raise Trouble(str(error)) from None
+
+    def tell(self, call: Call[str]) -> None:
+        _raise_any(self.call(call))
+
+    def begin(self) -> None:
+        self.delivered = set.intersection(*map(set, self.call(BeginRun())))
+
+    def deliver(self, key: str, parcel: Parcel, storages: "Storages") -> None:
+        stretches = storages.stretches()
+        if remote := [peer.rank for peer in self._run.pool.supervisor.peers if peer.host]:
+            self._upload(stretches, storages, remote)
+        self.tell(Deliver(key, parcel, stretches))
+        self.delivered.add(key)
+
+    def _upload(self, stretches: Sequence[Stretch], storages: "Storages", ranks: Sequence[int]) -> None:
+        """Other machines map a file if they have the same under the same path. They are sent all else."""
+        files = {stretch.source for stretch in stretches if stretch.source.is_file}
+        theirs = {source for source in files if self._all_have(source.name)}
+        waiting: dict[int, Tensor] = {}
+        for number, stretch in enumerate(stretches):
+            if stretch.source not in theirs:
+                waiting[number] = storages.bytes_of(number)
+            if number == len(stretches) - 1 or sum(map(len, waiting.values())) > _UPLOAD:
+                self.call(Upload(waiting), ranks)
+                waiting = {}
+
+    def _all_have(self, path: str) -> bool:
+        try:
+            compare_files(self._run, [path])
+        except InputError:
+            return False
+        return True
+
+    def describe(self, addresses: Sequence[Address]) -> list[str]:
+        known = self._run.pool.fresh_code
+        if new := [address for address in addresses if address not in known]:
+            known.update(zip(new, self.call(DescribeCode(new))[0], strict=True))
+        return [known[address] for address in addresses]
 
 
 class Sent(NamedTuple):
@@ -51,47 +117,16 @@ class Sent(NamedTuple):
 class RemoteModel:
     run: PlannedRun
     job: Job
-    settings: dict[str, dict[str, str]]  # of the model as the workers have loaded it
-    _delivered: set[str]
+    workers: Workers
     sent: list[Sent] = field(default_factory=list)  # in the present step
+    last_layout: Layout | None = None  # of the last forward that counted, in which any stored tensor is split
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
-
-    @classmethod
-    def open(cls, run: Run, call: OpenModel, files: Sequence[str], job: Job) -> "RemoteModel":
-        try:
-            compare_files(run, files if call.files_unchanged else ())
-        except InputError as error:
-            raise Trouble(str(error)) from None
-        planned = plan_job(run, job)
-        if planned.plan.placement == "shard":  # dynamic VRAM would go on streaming the whole weights
-            call = replace(call, dynamic=False)
-        replies = run.call(call)
-        _raise_any([reply.trouble for reply in replies], "loader")
-        delivered = set.intersection(*(set(reply.delivered) for reply in replies))
-        return cls(planned, job, replies[0].settings, delivered)
-
-    def deliver(self, key: str, pack: Callable[[], Parcel]) -> None:
-        """Sends a large parcel, unless the workers hold it. Ranks in one machine map one file of its tensors."""
-        if key in self._delivered:
-            return
-        parcel, supervisor = pack(), self.run.pool.supervisor
-        large = sum(tensor.nbytes for tensor in parcel.tensors.values()) > _WORTH_A_FILE
-        file = f"{secrets.token_hex(4)}.safetensors" if large and not any(p.host for p in supervisor.peers) else ""
-        try:
-            if file:
-                _write(parcel, supervisor.scratch / file)
-            _raise_any(self.run.call(Deliver(key, replace(parcel, tensors={}) if file else parcel, file)), "patch")
-        except InputError as error:
-            raise Trouble(str(error)) from None
-        finally:
-            if file and supervisor.alive():
-                supervisor.call(Discard(), Watcher(), [0])  # a fresh watcher, for this must outlast a cancel
-        self._delivered.add(key)
 
     def place(self, patches: str, edits: Parcel) -> None:
         run = self.run
-        call = PlaceModel(patches, edits, run.parallel, run.plan.placement, run.budgets, tuple(run.plan.working))
-        _raise_any(run.call(call), "patch")
+        self.workers.tell(
+            PlaceModel(patches, edits, run.parallel, run.plan.placement, run.budgets, tuple(run.plan.working))
+        )
         run.survey()
 
     def layout(self, work: Work, whole_batch: bool = True) -> Layout:
@@ -105,24 +140,28 @@ class RemoteModel:
         return self._layouts[work, whole_batch]
 
     def forward(self, call: Forward) -> list[Forwarded]:
-        try:
-            with self.run.timed("sample"):
-                replies = self.run.call(call)
-        except InputError as error:  # a message that is too large
-            raise Trouble(str(error)) from None
-        _raise_any([reply.trouble for reply in replies], "patch")
-        if not any(reply.changed_state for reply in replies):
-            busy = max(reply.counts.busy_seconds for reply in replies)
-            self.sent.append(Sent(call.layout, busy))
-            self._count(call.layout, replies)
+        with self.run.timed("sample"):
+            replies = self.workers.call(call)
+        _raise_any(reply.trouble for reply in replies)
         return replies
+
+    def fetch(self, key: str) -> Tensor:
+        """With a fresh watcher, for a patch's state must come back after a cancel too."""
+        assert self.last_layout, "a forward has stored it"
+        speaker = self.last_layout.ranks[0]
+        tensor = self.run.pool.supervisor.call(FetchStored(key, speaker), Watcher())[speaker]
+        assert tensor is not None
+        return tensor
 
     def learn(self, layout: Layout, work: Work, seconds: float) -> None:
         """From the step that has ended, if all of it ran in that layout. `seconds` include the client's own work."""
         if {sent.layout for sent in self.sent} == {layout}:
             self.run.learn(layout, work, seconds, sum(sent.busy for sent in self.sent))
 
-    def _count(self, layout: Layout, replies: list[Forwarded]) -> None:
+    def count(self, layout: Layout, replies: list[Forwarded]) -> None:
+        """For a forward whose result is used."""
+        self.last_layout = layout
+        self.sent.append(Sent(layout, max(reply.counts.busy_seconds for reply in replies)))
         stages = self.run.report.stages
         known = [stage for stage in stages if stage.layout == layout]
         stage = known[0] if known else StageReport("sample", layout)
@@ -131,16 +170,3 @@ class RemoteModel:
         if not known:
             stages.append(stage)
             self.run.engine.changed()
-
-
-def _write(parcel: Parcel, path: Path) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    try:
-        path.parent.mkdir(mode=0o700, exist_ok=True)
-        save_file(savable(parcel.tensors), path)
-    except (OSError, SafetensorError) as error:
-        raise Trouble(
-            f"its patches cannot be written to {path.parent} ({error}). Set TMPDIR to a larger disk"
-        ) from None

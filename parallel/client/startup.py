@@ -5,7 +5,7 @@ import statistics
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..common.errors import InputError, WorkerError
 from ..common.messages import About, Connect, Introduce, OpenVenue
@@ -52,6 +52,7 @@ class Pool:
     transport: Transport
     hardware: Hardware
     asked_for: str  # the config's transport
+    fresh_code: dict[tuple[str, str, str], str] = field(default_factory=dict)  # the replies to `DescribeCode` so far
 
 
 def transports(ranks: Sequence[About], one_machine: bool, wanted: str) -> list[Transport]:

@@ -1,11 +1,11 @@
 """Deals a VAE's tiles out to the ranks, and gives their results in order."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..common.errors import InputError
-from ..common.messages import RunTiles, VaeSpec
-from .dropin import Trouble
+from ..common.errors import InputError, Trouble
+from ..common.messages import RunTiles
 from .run import Run
 
 if TYPE_CHECKING:
@@ -24,14 +24,16 @@ def deal(sizes: Sequence[int], speeds: Sequence[float]) -> list[int]:
     return owners
 
 
-def run_tiles(run: Run, vae: VaeSpec, method: str, tiles: list["Tensor"]) -> Iterator["Tensor"]:
-    speeds, phase = run.pool.hardware.flops, "decode" if "decode" in method else "encode"
+def run_tiles(run: Run, call: RunTiles) -> Iterator["Tensor"]:
+    """The call has all tiles, and no owners yet."""
+    tiles, speeds = call.tiles, run.pool.hardware.flops
+    phase = "decode" if "decode" in call.method else "encode"
     for first in range(0, len(tiles), _TILES_A_RANK * len(speeds)):
         some = tiles[first : first + _TILES_A_RANK * len(speeds)]
         run.engine.advance(phase, first, len(tiles))
         try:
             with run.timed(phase):
-                replies = run.call(RunTiles(vae, method, some, deal([tile.numel() for tile in some], speeds)))
+                replies = run.call(replace(call, tiles=some, owners=deal([tile.numel() for tile in some], speeds)))
         except InputError as error:  # a message that is too large
             raise Trouble(str(error)) from None
         outputs: dict[int, Tensor] = {}

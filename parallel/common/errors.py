@@ -1,5 +1,7 @@
 """The ways in which a job can end without a result. Every message is written for the user."""
 
+from typing import Literal
+
 
 class LockstepError(RuntimeError):
     """Base of all of Lockstep's errors."""
@@ -15,6 +17,15 @@ class WorkerError(LockstepError):
 
 class LinkError(WorkerError):
     """An exchange between ranks failed, which is most often the echo of a fault on another rank."""
+
+
+class Trouble(Exception):
+    """A model of ComfyUI's cannot run on the ranks. The message completes "because", in the user's words."""
+
+    def __init__(self, reason: str, source: Literal["", "patch"] = "") -> None:
+        """`source` is the kind of node that it may come from."""
+        super().__init__(reason)
+        self.source = source
 
 
 class Cancelled(LockstepError):

@@ -298,6 +298,7 @@ class Counts:
     busy_seconds: float  # of its host, when it was not waiting for another rank
     gathers: int = 0  # of split tensors, for operations that have no rule
     shortcuts: int = 0  # blocks that ran on plain tensors of this rank's tokens
+    proofs: int = 0  # blocks that were checked against their unsplit result
     linear_work: int = 0  # multiplications in linear layers
     whole_linear_work: int = 0  # those that one GPU would have made for the same branches
 
@@ -447,7 +448,7 @@ class Decode(Call[Decoded]):
 
 @dataclass(frozen=True)
 class ImportComfyUI(Call[str]):
-    """To every rank, if the pool is started ahead of a job. The reply is the trouble."""
+    """To every rank, before any other call of this route, or ahead of a job. The reply is the trouble."""
 
     phase = Phase.START
 
@@ -461,36 +462,76 @@ class Parcel:
 
 
 @dataclass(frozen=True)
-class Opened:
-    """A rank's reply to `OpenModel`."""
+class BeginRun(Call[list[str]]):
+    """To every rank, next, and again if the model's weights change. The reply is the keys of the parcels it holds."""
 
-    trouble: str
-    settings: dict[str, dict[str, str]] = field(default_factory=dict)  # of the layers, as they were loaded
-    delivered: tuple[str, ...] = ()  # the keys of the parcels that the rank still holds
+    phase = Phase.LOAD
 
 
 @dataclass(frozen=True)
-class OpenModel(Call[Opened]):
-    """To every rank, first: load the model into RAM unless it is held, and check that it equals ComfyUI's."""
+class Source:
+    """A file, or shared memory, that holds tensors."""
+
+    key: str  # differs if it may hold other values
+    name: str
+    size: int
+    is_file: bool
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """The bytes of one storage."""
+
+    source: Source
+    offset: int
+    size: int
+
+
+@dataclass(frozen=True)
+class Upload(Call[None]):
+    """To the ranks of other machines, before `Deliver`: some of the storages that they cannot map."""
 
     phase = Phase.LOAD
-    key: str  # the same for the same recipe and files
-    name: str
-    recipe: Parcel  # ComfyUI's loader with its arguments, and the dtypes
-    dynamic: bool  # whether to use dynamic VRAM
-    files_unchanged: bool  # since ComfyUI read them
-    structure: str
-    samples: dict[str, list[float]]  # of the weights
+    storages: dict[int, "Tensor"]
 
 
 @dataclass(frozen=True)
 class Deliver(Call[str]):
-    """To every rank, once for each set of LoRAs, hook or helper model. The reply is the trouble."""
+    """To every rank, once for each model's skeleton, set of LoRAs or hook. The reply is the trouble."""
 
     phase = Phase.LOAD
     key: str
     parcel: Parcel
-    file: str  # in the scratch folder. If given, it holds the parcel's tensors
+    storages: list[Stretch]
+
+
+@dataclass(frozen=True)
+class OpenModel(Call[str]):
+    """To every rank, once in a run for each model: build it, unless it is held. The reply is the trouble."""
+
+    phase = Phase.LOAD
+    role: str  # model, vae, or helper for a model that a patch runs
+    identity: str  # the same for all clones of a MODEL
+    name: str
+    skeleton: str  # the key of a delivered parcel
+    dynamic: bool  # whether to use dynamic VRAM
+
+
+@dataclass(frozen=True)
+class Dress(Call[str]):
+    """To every rank, after `OpenModel`: give the model's layers their attributes. The reply is the trouble."""
+
+    phase = Phase.LOAD
+    attributes: Parcel
+    digest: str  # of those and the skeleton
+
+
+@dataclass(frozen=True)
+class DescribeCode(Call[list[str]]):
+    """To every rank, once for each name that a model's code uses: what does it stand for after a fresh import?"""
+
+    phase = Phase.LOAD
+    addresses: list[tuple[str, str, str]]
 
 
 @dataclass(frozen=True)
@@ -513,8 +554,6 @@ class Branch:
     parcel: Parcel
     name: str  # the same in every step, for the step cache
     hooks: tuple[tuple[str, float], ...]  # the keys of delivered hook LoRAs, with their strengths
-    helpers: tuple[str, ...]  # the keys of delivered models that its patches run
-    has_foreign_code: bool  # from a node pack
 
 
 @dataclass(frozen=True)
@@ -524,7 +563,8 @@ class Forwarded:
     counts: Counts
     outputs: dict[int, "Tensor | list[Tensor]"] = field(default_factory=dict)  # by branch, from its first rank
     trouble: str = ""
-    changed_state: bool = False  # whether a patch has kept something that ComfyUI's side could read
+    writes: list[Any] = field(default_factory=list)  # what a branch has changed, as dropin/writes.py describes it
+    untold: str = ""  # a change that cannot be described
     skipped: int = 0  # forwards that the step cache cut short
 
 
@@ -536,28 +576,26 @@ class Forward(Call[Forwarded]):
     branches: list[Branch]  # each once for every part of its batch
     keep: dict[str, "Tensor"]  # conditioning that later calls refer to by its key
     drop: list[str]
+    stored: list[str]  # the keys of the tensors from earlier forwards that are still needed
     switches: dict[str, bool]  # of torch.backends
     compiling: bool
+    abridged: bool  # whether only the first block of each kind runs
 
     @property
     def phase(self) -> Phase:
         return Phase.COMPILE if self.compiling else Phase.SAMPLE
 
 
-# A VAE on the drop-in route
-
-
 @dataclass(frozen=True)
-class VaeSpec:
-    """Part of `RunTiles`. The first five fields are as in `OpenModel`."""
+class FetchStored(Call["Tensor | None"]):
+    """To every rank, when ComfyUI's side reads a tensor that a forward has stored. Uses collectives."""
 
+    phase = Phase.SAMPLE
     key: str
-    name: str
-    recipe: Parcel
-    structure: str
-    samples: dict[str, list[float]]
-    working: float  # bytes that a tile needs beside the weights
-    switches: dict[str, bool]
+    speaker: int  # the rank that replies with it
+
+
+# A VAE on the drop-in route, after `OpenModel`
 
 
 @dataclass(frozen=True)
@@ -570,10 +608,13 @@ class TilesDone:
 
 @dataclass(frozen=True)
 class RunTiles(Call[TilesDone]):
-    """To every rank: load the VAE unless it is held, and run one of its model's methods on this rank's tiles."""
+    """To every rank: run one of the VAE's methods on this rank's tiles."""
 
     phase = Phase.DECODE
-    vae: VaeSpec
+    patches: str  # the key of a delivered parcel
+    parcel: Parcel  # what has changed in the VAE and its code
+    working: float  # bytes that a tile needs beside the weights
+    switches: dict[str, bool]
     method: str
     tiles: list["Tensor"]
     owners: list[int]  # the rank for each tile

@@ -2,26 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any, TypeAlias
 from unittest import mock
 
 import torch
-from torch import nn
 
 from .loose import Positionals
 
 Patcher: TypeAlias = Any  # ComfyUI's ModelPatcher, which has no types
 WeightPatch = Positionals  # a strength, a LoRA or the like, and how to apply it
 WeightPatches = dict[str, list[WeightPatch]]  # by the weight's key
-Edit = tuple[nn.Module | type | ModuleType, str, Any]  # the name and value of an attribute that a node has set
-_NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
+NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
 
 
 @contextmanager
 def limited(patcher: Patcher, room: float) -> Iterator[None]:
     """Loading puts at most `room` bytes of weights on the device. The others are copied there as they are needed."""
-    load, whole, room = patcher.partially_load, patcher.model_size(), max(room, _NOTHING)
+    load, whole, room = patcher.partially_load, patcher.model_size(), max(room, NOTHING)
 
     def load_within(device: torch.device, extra_memory: float = 0, force_patch_weights: bool = False) -> None:
         if patcher.is_dynamic() and patcher.loaded_size() > room:

@@ -25,6 +25,7 @@ class StageReport:
     skipped: int = 0  # forwards that the step cache cut short, on the first rank
     gathers: int = 0  # on the first rank, for operations that the split tensor has no rule for
     shortcuts: int = 0  # blocks that the first rank ran on plain tensors of its tokens
+    proofs: int = 0  # blocks that the first rank checked against their unsplit result
     busy_seconds: float = 0.0  # of the busiest rank's host in each call, without its waits for the others
     step_seconds: float = 0.0  # on the pipeline route
     busiest_share: float = 0.0  # the most that a rank did of its branches' linear layers, in the last call
@@ -36,6 +37,7 @@ class StageReport:
         self.tokens = [counts.tokens for counts in ranks]
         self.gathers += ranks[self.layout.ranks[0]].gathers
         self.shortcuts += ranks[self.layout.ranks[0]].shortcuts
+        self.proofs += ranks[self.layout.ranks[0]].proofs
         self.busy_seconds += max(counts.busy_seconds for counts in ranks)
         self.busiest_share = max(counts.linear_work / max(1, counts.whole_linear_work) for counts in ranks)
         for rank, counts in enumerate(ranks):
@@ -52,6 +54,7 @@ class Report:
     stages: list[StageReport] = field(default_factory=list)
     seconds: dict[str, float] = field(default_factory=dict)  # by phase, in order
     notes: list[str] = field(default_factory=list)
+    at_home: int = 0  # forwards that the workers gave back to ComfyUI. After a warning, it runs all others too
     kind: str = "sampler"  # or vae; or start, for starting the pool ahead of a job
     outcome: str = "running"  # then done, cancelled or failed
     began: float = field(default_factory=time.time)

@@ -33,12 +33,15 @@ class _Packer:
         self.size = 0
 
     def add(self, tensor: Tensor) -> Rebuild:
-        shape, dtype = tensor.shape, tensor.dtype
+        shape, dtype, kind = tensor.size(), tensor.dtype, type(tensor)
         if is_traceable_wrapper_subclass(tensor):  # a quantised weight: its values and their scales
             names, context = tensor.__tensor_flatten__()
             parts = {name: self.add(getattr(tensor, name)) for name in names}
             unflatten, strides = type(tensor).__tensor_unflatten__, tensor.stride()
             return lambda flat: unflatten({name: part(flat) for name, part in parts.items()}, context, shape, strides)
+        if kind not in (Tensor, nn.Parameter):  # a node pack's, whose attributes say what its bytes mean
+            values, attributes = self.add(Tensor._make_subclass(Tensor, tensor)), dict(vars(tensor))
+            return lambda flat: _with_attributes(Tensor._make_subclass(kind, values(flat)), attributes)
         start, stop = self.size, self.size + tensor.nbytes
         self.pieces.append((start, tensor.detach().reshape(-1).view(torch.uint8)))
         self.size = math.ceil(stop / _ALIGNMENT) * _ALIGNMENT
@@ -53,6 +56,11 @@ class _Packer:
             if first < last:
                 mine[first:last] = piece[first - start : last - start]
         return mine
+
+
+def _with_attributes(tensor: Tensor, attributes: dict) -> Tensor:
+    vars(tensor).update(attributes)
+    return tensor
 
 
 def _swap(table: dict, key: str, value: Tensor | list[Callable], undo: ExitStack) -> None:

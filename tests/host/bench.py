@@ -2,8 +2,10 @@
 
 import atexit
 import importlib
+import random as pythons_random
 import shutil
 import tempfile
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,6 +16,7 @@ from comfyui import ENGINE, ROOT, difference, load_pack, spread
 import comfy.nested_tensor
 import core_files
 import folder_paths
+import numpy as np
 import torch
 from safetensors.torch import save_file
 from zoo import CASES
@@ -98,18 +101,63 @@ def how_it_ran():
     return {
         "notes": report.notes,
         "layouts": [str(stage.layout) for stage in report.stages],
+        "link": ENGINE.pool and ENGINE.pool.transport.name,
+        "at home": report.at_home,
+        "forwards": sum(max(stage.forwards) for stage in report.stages),
+        "proofs": sum(stage.proofs for stage in report.stages),
         "shortcuts": sum(stage.shortcuts for stage in report.stages),
         "share": max((stage.busiest_share for stage in report.stages), default=1),
     }
 
 
+def seed_all():
+    for seed in (torch.manual_seed, pythons_random.seed, np.random.seed):
+        seed(0)
+
+
+def split_on(model, ranks, **settings):
+    """The tokens are split, unless `settings` say otherwise."""
+    return spread(model, ranks, **{"ulysses": ranks, "cfg_parallel": "off"} | settings)
+
+
 def compare(model, run, ranks=3, **settings):
-    """`run` takes a MODEL and gives a LATENT. The tokens are split, unless `settings` say otherwise."""
-    torch.manual_seed(0)
-    found = run(spread(model, ranks, **{"ulysses": ranks, "cfg_parallel": "off"} | settings))
+    """`run` takes a MODEL and gives a LATENT."""
+    seed_all()
+    found = run(split_on(model, ranks, **settings))
     facts = how_it_ran()
-    torch.manual_seed(0)
+    seed_all()
     return facts | {"difference": difference(found, run(model))}
+
+
+def fresh(name):
+    """The job's MODEL, which no other scenario has."""
+    job = JOBS[name]
+    return load_file(path(job.kind).name) if isinstance(job, FromFile) else job.load()
+
+
+def edited(name, edit, ranks=2, **job):
+    """Samples before an edit, with it and after it: on the ranks, and with another copy of the model as stock.
+
+    `edit` takes a MODEL and an ExitStack, and may give another MODEL. `effect` is how far it moves stock's result.
+    """
+
+    def three_runs(through):
+        model = fresh(name)
+        seed_all()
+        sample(through(model), name, **job | {"steps": 1})
+        with ExitStack() as undo:
+            during = sample(through(edit(model, undo) or model), name, **job)
+        facts = how_it_ran()
+        return during, facts, sample(through(model), name, **job | {"steps": 1})
+
+    found, facts, found_after = three_runs(lambda model: spread(model, ranks, ulysses=0))
+    facts["afterwards ran"] = how_it_ran()
+    expected, _, expected_after = three_runs(lambda model: model)
+    return facts | {
+        "difference": difference(found, expected),
+        "afterwards": difference(found_after, expected_after),
+        "effect": difference(expected, sample(JOBS[name].load(), name, **job)),
+    }
 
 
 @dataclass(frozen=True)
@@ -141,7 +189,8 @@ _VIDEO = (1, 16, 2, 10, 14)
 _START = {"concat_latent_image": random(*_VIDEO), "concat_mask": _first_frame_kept(1, 4, 2, 10, 14)}
 _FROM_IMAGE = comfy.nested_tensor.NestedTensor((_first_frame_kept(1, 1, 3, 5, 7, value=0.3), torch.ones(1, 8, 7, 16)))
 _LTX = {"frame_rate": 24.0, "unprocessed_ltxav_embeds": True}
-_QWEN = CASES["QwenImage"]
+_QWEN, _FLUX2 = CASES["QwenImage"], CASES["Flux2"]
+_FLUX2_REFERENCE = {"reference_latents": [random(1, 128, 9, 8)]}
 JOBS = {
     "flux": _on("flux", (1, 16, 10, 14), **_POOLED),
     "schnell": _on("schnell", (2, 16, 9, 13), pooled_output=random(1, 16)),
@@ -162,6 +211,7 @@ JOBS = {
     "minimax_h3": CASES["MiniMaxH3"],
     "krea2": CASES["Krea2"],
     "flux2": CASES["Flux2"],
+    "flux2_edit": replace(_FLUX2, config=_FLUX2.config | {"guidance_embed": False}, extra=_FLUX2_REFERENCE),
     "wan_vace": CASES["WAN21_Vace"],
     "wan_animate": CASES["WAN22_Animate"],
     "wan_first_last": CASES["WAN21_I2V first-last-frame"],
@@ -170,6 +220,7 @@ JOBS = {
     "chroma": CASES["Chroma"],
     "anima": CASES["Anima"],
     "sdxl": CASES["SDXL"],
+    "sd15": CASES["SD15"],
 }
 
 

@@ -1,7 +1,8 @@
 """Starts ComfyUI as a library, with this pack loaded as ComfyUI would load it. Import this before anything of ComfyUI.
 
 The scripts of this folder are run by ComfyUI's Python. COMFYUI_DIR says where ComfyUI is. LOCKSTEP_TEST_DEVICE is
-the device of ComfyUI and of every rank, and COMFYUI_ARGUMENTS holds further arguments such as `--fast`.
+the device of ComfyUI and of every rank, LOCKSTEP_TEST_TRANSPORT is their link, and COMFYUI_ARGUMENTS holds further
+arguments such as `--fast`.
 """
 
 import importlib.util
@@ -11,6 +12,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 DEVICE = os.environ.get("LOCKSTEP_TEST_DEVICE", "cpu")
+LINK = {"transport": os.environ.get("LOCKSTEP_TEST_TRANSPORT", "auto")}
 sys.path.insert(0, os.environ.get("COMFYUI_DIR") or str(Path.home() / "comfy" / "ComfyUI"))
 sys.path.append(str(ROOT / "tests"))
 os.environ.setdefault("LOCKSTEP_TIMINGS", "off")
@@ -45,7 +47,7 @@ ENGINE = sys.modules["a pack.parallel.client.engine"].ENGINE
 
 def config(ranks, **settings):
     devices = ",".join([DEVICE] * ranks) if isinstance(ranks, int) else ranks
-    return pack.NODE_CLASS_MAPPINGS["LockstepParallelConfig"]().configure(devices=devices, **settings)[0]
+    return pack.NODE_CLASS_MAPPINGS["LockstepParallelConfig"]().configure(devices=devices, **LINK | settings)[0]
 
 
 def spread(model, ranks, **settings):

@@ -14,6 +14,7 @@ from pathlib import Path
 import comfyui  # noqa: F401
 
 # isort: split
+import comfy.utils
 import torch
 from safetensors.torch import save_file
 from zoo import pictures, videos
@@ -115,6 +116,16 @@ def write(name, folder):
     save_file(tensors, Path(folder) / f"{name}.safetensors", metadata)
 
 
+def write_int8(name, folder):
+    """From the file that `write` gave: one in int8, and one in fp32 with the same values."""
+    weights, metadata = comfy.utils.load_torch_file(f"{folder}/{name}.safetensors", return_metadata=True)
+    packed = quantized(weights, "int8_tensorwise")
+    save_file(packed, f"{folder}/{name} int8.safetensors", metadata)
+    values = {key: packed[key] * packed.get(f"{key}_scale", 1) for key in weights}
+    save_file(values, f"{folder}/{name} as int8 has it.safetensors", metadata)
+
+
 if __name__ == "__main__":
     for name in CONFIGS:
         write(name, sys.argv[1])
+    write_int8("wan22_i2v", sys.argv[1])

@@ -16,12 +16,26 @@ import comfyui  # noqa: F401
 
 # isort: split
 import torch
-from scenarios import apart, families, faults, files, machines, patches, samplers, tiles
+from scenarios import (
+    apart,
+    edits,
+    families,
+    faults,
+    files,
+    generated,
+    machines,
+    packs,
+    patches,
+    proofs,
+    samplers,
+    tiles,
+)
 
 # By rank count, so that each pool starts once.
-SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS
+SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3)
 SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
-SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS
+SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
+SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS
 SCENARIOS |= files.SCENARIOS | faults.SCENARIOS | machines.SCENARIOS
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ PRODUCTS = {
     "fp8_e4m3fn": "addmm",
 }
 LONG = "family .* [12]$|compiled|another machine"
+MAIN = "family (flux|qwen|wan|ltx2) 2|pack 2 (GGUF|TeaCache|FluxKV)|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
@@ -37,7 +38,7 @@ class Results(dict):
 def run(folder, *names, device="cpu", arguments=""):
     output, script = folder / "results.json", Path(__file__).parents[1] / "host" / "run.py"
     environment = {"COMFYUI_DIR": str(COMFYUI_DIR), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
-    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=1800)
+    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=3600)
     return Results(json.loads(output.read_text()))
 
 
@@ -53,6 +54,11 @@ def long_results(tmp_path_factory):
     return run(tmp_path_factory.mktemp("long results"), f"^({LONG})")
 
 
+def on_workers(found):
+    """Whether they ran every forward. A job that was left to ComfyUI matches stock too."""
+    return found["notes"] == [] and found["at home"] == 0 < found["forwards"]
+
+
 def check_family(found, job, ranks, tolerance=1e-4):
     assert found["plain"] < tolerance
     assert found["lora"] < tolerance < 0.05 < found["lora_effect"]
@@ -60,11 +66,13 @@ def check_family(found, job, ranks, tolerance=1e-4):
         (note,) = found["notes"]
         assert "Causal Forcing" in note
     else:
-        assert found["notes"] == []
+        assert on_workers(found)
+        assert on_workers(found["plain ran"])
         assert found["share"] <= WHOLE + (1 - WHOLE) / ranks
 
 
 def check_products(found, product, tolerance=1e-4):
+    assert on_workers(found)
     assert found["ranks"] == [found["stock"]] * 2
     assert found["difference"] < tolerance
     assert product is None or sum(count for name, count in found["stock"].items() if product in name) >= 18
@@ -86,7 +94,7 @@ def test_a_family_matches_stock_on_fewer_ranks(long_results, job, ranks):
 def test_a_slower_worker_on_another_machine_gets_the_patches_and_fewer_tokens(long_results):
     found = long_results("another machine")
     assert found["difference"] < 1e-4
-    assert found["notes"] == []
+    assert on_workers(found)
     assert found["tokens"][0] > 1.5 * found["tokens"][1] > 0
 
 
@@ -94,7 +102,7 @@ def test_a_slower_worker_on_another_machine_gets_the_patches_and_fewer_tokens(lo
 def test_compiled_blocks_match_stock(long_results):
     for name, found in long_results.all("compiled", 3).items():
         assert found["difference"] < 1e-4, name
-        assert found["notes"] == [], name
+        assert on_workers(found), name
         assert (found["shortcuts"] > 0) == (name != "with a patch"), name
 
 
@@ -104,24 +112,110 @@ def test_the_blocks_of_most_families_take_the_shortcut(results, job):
 
 
 def test_patches_run_split_on_three_ranks(results):
-    for name, found in results.all("patch", 19).items():
+    for name, found in results.all("patch", 22).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
-        assert found["notes"] == [], name
+        assert on_workers(found), name
         assert found["share"] < 0.5, name
     assert results("patch patches before the node")["afterwards"] < 1e-4
 
 
 def test_what_cannot_be_sent_runs_as_stock_with_one_warning(results):
-    for name, found in results.all("left", 6).items():
+    for name, found in results.all("left", 3).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
         (note,) = found["notes"]
         assert "on one GPU, because" in note, name
+        assert found["afterwards"] < 1e-4, name
+        assert on_workers(found["afterwards ran"]), name
+
+
+def check_edit(found, name):
+    assert found["difference"] < 1e-4 < 0.02 < found.get("effect", 1), name
+    if "afterwards" in found:
+        assert found["afterwards"] < 1e-4, name
+        assert on_workers(found["afterwards ran"]), name
+
+
+def test_the_workers_run_the_model_as_a_node_has_edited_it(results):
+    for name, found in results.all("edit", 12).items():
+        check_edit(found, name)
+        assert on_workers(found), name
+
+
+def test_a_forward_that_changes_a_weight_runs_in_comfyui_and_the_rest_on_the_workers(results):
+    found = results("once at home")
+    check_edit(found, "")
+    assert (found["at home"], found["forwards"], found["notes"]) == (1, 3, [])
+
+
+def test_padded_prompts_masks_and_loras_give_stocks_result(results):
+    for name, found in results.all("core", 9).items():
+        assert found["difference"] < 1e-4, name
+        assert on_workers(found), name
+        assert "unequal" not in name or found["layouts"] == ["cfg 2 × ring 1 × ulysses 1"], name
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_the_usual_packs_keep_every_forward_on_the_workers(results, ranks):
+    for name, found in results.all(f"pack {ranks}", 26).items():
+        check_edit(found, name)
+        if "places" in name:
+            assert "has its own plan" in found["notes"].pop()
+        assert on_workers(found), name
+
+
+def check_generated(found):
+    assert {seed: case for seed, case in found.items() if not case["difference"] < 1e-4} == {}
+    stayed = sum(case["stayed"] for case in found.values())
+    print(f"{stayed} of {len(found)} stayed on the workers")
+    assert stayed >= 0.9 * len(found)
+
+
+def test_generated_edits_give_stocks_result(results):
+    check_generated(results.all("generated", 20))
+
+
+@pytest.mark.long
+def test_many_generated_edits(tmp_path):
+    count = int(os.environ.get("LOCKSTEP_SOAK_EDITS", 100))
+    with mock.patch.dict(os.environ, LOCKSTEP_EDITS=f"20 {20 + count}"):
+        check_generated(run(tmp_path, "^generated").all("generated", count))
+
+
+def test_a_corrupt_link_or_a_wrong_rule_gives_stocks_result_and_a_note(results):
+    for name, found in results.all("broken", 3).items():
+        assert found["difference"] == found["forwards"] == 0, name
+        assert "a check found that a block's result" in found["notes"][0], name
+        assert on_workers(found["next"]), name
+
+
+def test_a_block_is_proved_once_for_each_size_and_layout(results):
+    assert results("proofs") == [1, 0, 1, 0, 1]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-7), ("float16", 2**-10)])
+def test_16_bits_match_stock_in_the_same_dtype(results, dtype, tolerance):
+    for name, found in results.all(dtype, 5).items():
+        assert found["dtype"] == f"torch.{dtype}", name
+        assert found["difference"] < 2 * tolerance, name
+        assert on_workers(found), name
+        assert name == "ltx2" or found["shortcuts"] > 0, name
+
+
+def test_the_main_jobs_on_gloo(tmp_path):
+    with mock.patch.dict(os.environ, LOCKSTEP_TEST_TRANSPORT="gloo"):
+        results = run(tmp_path, f"^({MAIN})")
+    assert len(results) == 15
+    for name in results:
+        found = results(name)
+        assert found["link"] == "gloo", name
+        assert max(found.get(figure, 0) for figure in ("difference", "plain", "lora")) < 1e-4, name
+        assert on_workers(found) == (name != "broken link"), name
 
 
 def test_stock_nodes_and_config_inputs_work_unchanged(results):
     for name, found in results.all("stock", 20).items():
         assert found["difference"] < 1e-4, name
-        assert found["notes"] == [] != found["layouts"], name
+        assert on_workers(found), name
 
 
 def test_the_layout_follows_the_number_of_conditions(results):
@@ -131,13 +225,14 @@ def test_the_layout_follows_the_number_of_conditions(results):
 def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
     for name, found in results.all("apart", 13).items():
         assert found["difference"] < 1e-4, name
-        assert found["notes"] == [] != found["layouts"], name
+        assert on_workers(found), name
         assert found["exchanges"] == 0, name
 
 
 def test_what_cannot_go_apart_has_its_tokens_split(results):
     for name, found in results.all("split", 5).items():
         assert found["difference"] < 1e-4, name
+        assert on_workers(found), name
         assert found["layouts"][-1] == "cfg 1 × ring 1 × ulysses 2", name
     assert results("split odd window")["layouts"][0] == "cfg 2 × ring 1 × ulysses 1"
 
@@ -145,12 +240,14 @@ def test_what_cannot_go_apart_has_its_tokens_split(results):
 def test_gathering_keys_is_exact_and_the_8_bit_wire_is_close(results):
     for name, found in results.all("keys", 3).items():
         assert found["difference"] < 1e-4, name
+        assert on_workers(found), name
         assert found["layouts"] == ["cfg 1 × keys 2 × queries 1"], name
     assert 1e-4 < results("narrow")["difference"] < 0.1
+    assert on_workers(results("narrow"))
 
 
 def test_a_vaes_tiles_run_on_both_ranks_and_give_stocks_tiled_result(results):
-    for name, found in results.all("tiles", 5).items():
+    for name, found in results.all("tiles", 9).items():
         assert found["difference"] < 1e-5 < 0.01 < found["spread"], name
         assert min(found["tiles"]) > 0, name
         assert found["notes"] == [], name
@@ -159,7 +256,7 @@ def test_a_vaes_tiles_run_on_both_ranks_and_give_stocks_tiled_result(results):
 def test_a_vae_without_tiles_to_share_runs_as_stock(results):
     for name, found in results.all("untiled", 2).items():
         assert (found["difference"], found["tiles"]) == (0, []), name
-    for name, found in results.all("unshared", 2).items():
+    for name, found in results.all("unshared", 1).items():
         assert found["difference"] == 0, name
         assert "on one GPU, because" in found["notes"][0], name
 
@@ -179,12 +276,13 @@ def test_a_gguf_file_stays_packed_and_takes_loras(results):
     for found in results.all("gguf", 2).values():
         assert max(found["plain"], found["lora"]) < 5e-3, "its values pass through fp16"
         assert found["size"] < 0.4
-        assert found["notes"] == []
+        assert on_workers(found)
+        assert found["shortcuts"] > 0
 
 
 def test_an_all_in_one_file(results):
     assert results("checkpoint")["difference"] < 1e-4
-    assert results("checkpoint")["layouts"]
+    assert on_workers(results("checkpoint"))
 
 
 def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
@@ -197,12 +295,13 @@ def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
 def test_a_file_replaced_on_disk_never_gives_other_weights(results):
     found = results("replaced on disk")
     assert max(case["difference"] for case in found.values()) < 1e-4
-    assert [when for when, case in found.items() if case["notes"]] == ["before"]
+    assert all(map(on_workers, found.values()))
 
 
 def test_a_run_places_once_and_sends_each_prompt_once(results):
     found = results("traffic")
     assert [found["calls"][name] for name in ("OpenModel", "Deliver", "PlaceModel")] == [1, 1, 1]
+    assert on_workers(found)
     later_steps = found["kept"][len(found["kept"]) // 3 :]
     assert sum(found["kept"]) > 0 == sum(later_steps)
 
@@ -210,6 +309,7 @@ def test_a_run_places_once_and_sends_each_prompt_once(results):
 def test_a_cancel_ends_within_one_block(results):
     found = results("cancel")
     assert found["blocks"] == [1, 1]
+    assert on_workers(found)
     assert found["after"] < 1e-4
     assert found["warm"]
 
@@ -218,13 +318,15 @@ def test_an_error_on_every_rank_is_stocks_own_and_keeps_the_pool(results):
     found = results("alike_error")
     assert found["errors"][0] == "ValueError: this patch is broken"
     assert found["errors"][1].startswith("RuntimeError")
+    assert on_workers(found)
     assert found["after"] < 1e-4
     assert found["warm"]
 
 
 def test_models_and_loras_in_turn(results):
     assert len(results("in_turn")) == 10
-    assert max(results("in_turn")) < 1e-4
+    assert max(found["difference"] for found in results("in_turn")) < 1e-4
+    assert all(map(on_workers, results("in_turn")))
 
 
 def test_comfyui_gets_the_room_that_it_asks_for_on_its_own_card(results):
@@ -233,6 +335,7 @@ def test_comfyui_gets_the_room_that_it_asks_for_on_its_own_card(results):
     assert 1 <= own_card < 2
     assert other_card == found["again"] == 0
     assert found["back"]
+    assert on_workers(found)
 
 
 def test_unload_models_frees_the_workers_and_the_next_job_loads_again(results):
@@ -240,6 +343,7 @@ def test_unload_models_frees_the_workers_and_the_next_job_loads_again(results):
     assert all(found["before"])
     assert found["after"] == [0, 0]
     assert found["again"] == 0
+    assert on_workers(found)
 
 
 def test_a_run_keeps_no_model_alive(results):

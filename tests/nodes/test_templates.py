@@ -4,6 +4,7 @@ import pytest
 import records
 import templates
 from comfy_home import needs_comfy
+from graphs import inputs_of
 
 pytestmark = [pytest.mark.host, needs_comfy]
 ON, OFF = {"enabled": True, "ulysses": 2}, {"enabled": False, "ulysses": 0}
@@ -40,7 +41,30 @@ def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, s
         assert records.difference(found[key], expected[key]) < 1e-4, prompt[key]["class_type"]
     for run, file in zip(server.runs(job), files, strict=True):
         assert f"({file}.safetensors)" in run["model"]
-        assert run["notes"] == []
+        assert (run["notes"], run["at_home"]) == ([], 0)
         assert run["stages"]
         for stage in run["stages"]:
             assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]
+
+
+def test_a_template_runs_int8_files_with_comfyuis_products_and_the_shortcut(server, page, switch):
+    prompt = templates.on_tiny_files(page, "video_wan2_2_14B_i2v")
+    *_, last = (key for key, node in prompt.items() if node["class_type"] == "VAEDecode")
+
+    def run(settings, file):
+        for inputs in inputs_of(prompt, "UNETLoader"):
+            inputs["unet_name"] = file
+        switch(settings)
+        job, found = records.run(server, prompt, [last])
+        return server.runs(job), found[last]
+
+    _, expanded = run(OFF, "wan22_i2v as int8 has it.safetensors")
+    _, expected = run(OFF, "wan22_i2v int8.safetensors")
+    runs, found = run(ON, "wan22_i2v int8.safetensors")
+    # The int8 product rounds the activations too, which tells it from any product on the expanded weights.
+    assert records.difference(found, expected) < 1e-4 < records.difference(expanded, expected) / 5
+    assert server.status()["transport"] == "shared memory"
+    assert [(run["notes"], run["at_home"]) for run in runs] == [([], 0)] * 2
+    for (stage,) in (run["stages"] for run in runs):
+        assert stage["shortcuts"] > 0
+        assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]

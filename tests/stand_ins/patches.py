@@ -1,6 +1,7 @@
 """Patches as third-party packs write them. The workers cannot import this module. Each takes a MODEL and gives one."""
 
 import collections
+import contextlib
 import json
 import os
 import threading
@@ -127,6 +128,31 @@ def holding_a_lock(model):
         with lock:
             return {"img": extra["original_block"](arguments)["img"].roll(1, -1)}
 
+    _around_block(model, block)
+
+
+@_cloned
+def trying_a_lock(model):
+    lock = threading.Lock()
+
+    def block(arguments, extra):
+        with contextlib.suppress(Exception), lock:
+            return {"img": extra["original_block"](arguments)["img"].roll(1, -1)}
+        return extra["original_block"](arguments)
+
+    _around_block(model, block)
+
+
+@_cloned
+def keeping_a_generator(model):
+    """Each forward leaves a new one, which the sampler's side reads."""
+    state = {}
+
+    def block(arguments, extra):
+        state["gains"] = (0.5**power for power in range(1, 3))
+        return extra["original_block"](arguments)
+
+    model.set_model_sampler_post_cfg_function(lambda arguments: arguments["denoised"] * next(state["gains"]))
     _around_block(model, block)
 
 

@@ -19,7 +19,7 @@ class _Carrier:
     def start(self, source: Tensor, send: Sequence[int], receive: Sequence[int]) -> Arrival:
         device, same_to_all = source.device, source.ndim == 2
         gathers = same_to_all and not self.through_host and len(set(receive)) == 1  # then no copies need be made
-        source = source[0] if gathers else source.reshape(-1)
+        source = source[0] if gathers else source.contiguous().view(-1)  # a reshape may keep a stride of 0
         source = source.cpu() if self.through_host else source
         arrived = source.new_empty(sum(receive))
         if gathers:

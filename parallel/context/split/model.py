@@ -4,22 +4,26 @@ Linear layers then run their own forward on plain rows, so whatever product they
 """
 
 import inspect
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...common.loose import Function, Keywords, Positionals
-from ...common.survey import find_blocks, is_linear, settings, structure
+from ...common.survey import find_blocks, is_linear, outline
+from ..exchange import Team
+from .proof import Proof
 from .shortcut import Shortcuts, Work
-from .tensor import Scope, Split, call_with, cut, on_rows, settled
+from .tensor import NeedsMemory, Scope, Split, call_with, cut, on_rows, settled
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
 _MAX_SETTINGS = 64
+_STOCK = ("torch.nn.", "comfy.ops")  # modules
 _SHORT = 16  # a stream this many times shorter than the longest is not worth cutting
 Outputs = Tensor | Sequence["Outputs"] | None  # of a block
 Layer = Callable[[Tensor], Tensor]
@@ -35,6 +39,7 @@ class Tally:
     done: int = 0  # multiplications in linear layers, on this rank
     whole: int = 0  # and on one GPU
     shortcuts: int = 0  # blocks that took one
+    proofs: int = 0  # blocks that were checked against their unsplit result
 
 
 def _token_axes(x: Tensor) -> tuple[int, int]:
@@ -55,11 +60,17 @@ def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
     """These would run by their rules too, but a forward has hundreds, and this way takes the host less time."""
-    if not type(layer).__module__.startswith(("torch.nn.", "comfy.ops")):
+    if not type(layer).__module__.startswith(_STOCK):
         return False
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
         return len(layer.normalized_shape) == 1
     return isinstance(layer, nn.GELU)
+
+
+@lru_cache(maxsize=1024)
+def _is_stock(forward: Function) -> bool:
+    """Whether torch or ComfyUI has written it. A node pack's could do anything with the tokens."""
+    return getattr(forward, "__globals__", {}).get("__name__", "").startswith(_STOCK)
 
 
 def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
@@ -67,53 +78,113 @@ def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _on_own_rows(forward: Layer, x: Tensor) -> Tensor:
-    return on_rows(forward, x) if type(x) is Split else forward(x)
+def _on_own_rows(layer: nn.Module, x: Tensor) -> Tensor:
+    forward = type(layer).forward
+    return on_rows(partial(forward, layer), x) if type(x) is Split and _is_stock(forward) else forward(layer, x)
+
+
+def _split_or_rows(forward: Layer, x: Split) -> Tensor:
+    """A pack's linear layer gets the split tensor, unless it turns out to be a kernel."""
+    try:
+        return forward(x)
+    except NeedsMemory:
+        return on_rows(forward, x)
+
+
+@dataclass(frozen=True)
+class Occasion:
+    """What the splitter must know of a forward to use what it has learnt from others."""
+
+    key: Hashable  # equal for forwards of the same model, size and kernels
+    setting: Hashable  # equal for those whose blocks also behave alike. With None, no block takes the shortcut
+    proof: Proof | None = None
 
 
 class Splitter:
-    def __init__(self, model: nn.Module, prepare: Callable[[nn.Module, Layer, Split], Layer]) -> None:
-        """`prepare` gets a linear layer, its forward and its split input, and gives what to run on the rows."""
+    def __init__(
+        self,
+        model: nn.Module,
+        prepare: Callable[[nn.Module, Layer, Split], Layer],
+        is_setting: Callable[[str], bool] = lambda name: not name.startswith("_"),
+    ) -> None:
+        """`prepare` gets a linear layer, its forward and its split input, and gives what to run on the rows.
+
+        `is_setting` says which of a layer's attributes may bear on what it does.
+        """
         self.scope: Scope | None = None
-        self.tally, self._prepare = Tally(), prepare
+        self.tally, self._model, self._prepare, self._is_setting = Tally(), model, prepare, is_setting
         self._stream_ndim = 0  # inside a block
-        self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
-        blocks = [block for _, block in find_blocks(model)]
-        self._in_blocks: set[nn.Module] = set().union(*(block.modules() for block in blocks))
-        self._kinds = _kinds(blocks)
-        self._learnt: dict[Hashable, Shortcuts] = {}  # by setting and layout, the most recently used last
+        self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
+        self._proved: set[Hashable] = set()
         self._shortcuts: Shortcuts | None = None  # of the present forward
-        for layer in model.modules():
-            own_forward = vars(layer).get("forward") or partial(_class_forward, layer)
+        self._proving: tuple[Proof, Hashable] | None = None  # if that still has to prove a block
+        self._forwards: dict[nn.Module, Layer] = {}  # which the layers get during a forward
+        self.survey()
+
+    def survey(self) -> None:
+        """Looks at the layers as they are now."""
+        blocks = [block for _, block in find_blocks(self._model)]
+        self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
+        self._in_blocks: set[nn.Module] = set().union(*(block.modules() for block in blocks))
+        self._kinds = _kinds(blocks, self._is_setting)
+        self._commonest = max(map(type, blocks), key=Counter(map(type, blocks)).__getitem__, default=None)
+        self._forwards = {}
+        for layer in self._model.modules():
             if is_linear(layer):
-                layer.forward = partial(self._linear, layer, own_forward)
+                self._forwards[layer] = self.forward_of(layer)
             elif _treats_tokens_alone(layer):
-                layer.forward = partial(_on_own_rows, own_forward)
+                self._forwards[layer] = partial(_on_own_rows, layer)
+
+    def forward_of(self, layer: nn.Module) -> Layer:
+        """Of a linear layer. A patch that has replaced it gets this for the one that was there."""
+        return partial(self._linear, layer, partial(_class_forward, layer))
 
     @contextmanager
-    def running(self, scope: Scope | None, setting: Hashable = None) -> Iterator[Tally]:
-        """Surrounds one forward. Without a scope nothing is cut.
-
-        `setting` is equal for forwards whose blocks behave alike. Without one, no block takes the shortcut.
-        """
-        self._shortcuts = None
-        if scope and setting is not None:
-            key = setting, scope.team.layout
-            self._shortcuts = self._learnt[key] = self._learnt.pop(key, None) or Shortcuts()
-            self._shortcuts.agree(scope.team)
-            for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
-                del self._learnt[oldest]
+    def running(self, scope: Scope | None, occasion: Occasion | None = None) -> Iterator[Tally]:
+        """Surrounds one forward. Without a scope nothing is cut."""
+        self._shortcuts = self._proving = None
+        if scope and occasion:
+            self._recall(occasion, scope.team)
         self.scope, self.tally, self._stream_ndim = scope, Tally(), 0
+        ours = [(vars(layer), forward) for layer, forward in self._forwards.items() if "forward" not in vars(layer)]
+        for attributes, forward in ours:
+            attributes["forward"] = forward
         try:
             yield self.tally
         finally:
-            self.scope = None
+            self.scope = self._proving = None
+            for attributes, forward in ours:
+                if attributes.get("forward") is forward:
+                    del attributes["forward"]
+
+    def _recall(self, occasion: Occasion, team: Team) -> None:
+        key = occasion.key, team.layout
+        if occasion.proof and team.agree([key not in self._proved])[0]:
+            self._proving = occasion.proof, key
+        if occasion.setting is not None:
+            learnt = key, occasion.setting
+            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts())
+            self._shortcuts.agree(team)
+            for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
+                del self._learnt[oldest]
 
     def block(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
-        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens.
+        """Runs a block. `on_plain` stands for it where it gets plain tensors."""
+        if not (self._proving and self.scope and type(block) is self._commonest):
+            return self._cutting(block, on_plain, args, kwargs)
+        (proof, key), self._proving = self._proving, None
+        ways = _Ways(self, block, on_plain, tuple(kwargs))
+        whole = partial(ways.on_plain_tensors, block._call_impl, tally=Tally())
+        split = partial(
+            call_with, lambda *args, **kwargs: self._cutting(block, on_plain, args, kwargs), keywords=ways.keywords
+        )
+        result = proof.run(block, whole, split, (*args, *kwargs.values()), self.scope)
+        self._proved.add(key)
+        self.tally.proofs += 1
+        return result
 
-        `on_plain` stands for the block where it gets plain tensors.
-        """
+    def _cutting(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
+        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
         names, widths = self._entry(block)
         positional, keywords = list(args), dict(kwargs)
         copies: list[tuple[Tensor, Split]] = []
@@ -183,6 +254,8 @@ class Splitter:
             self.tally.done += work
             return forward(x)
         self.tally.done += x.local.numel() * outputs if x.form.rows.stop < len(x.form.shape) else work
+        if not _is_stock(type(layer).forward):
+            return _split_or_rows(forward, x)
         return on_rows(self._prepare(layer, forward, x), x)
 
     def _worth_cutting(self, layer: nn.Module, x: Tensor, scope: Scope) -> bool:
@@ -193,14 +266,21 @@ class Splitter:
         return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
 
 
-def _kinds(blocks: Sequence[nn.Module]) -> dict[nn.Module, int]:
+def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str], bool]) -> dict[nn.Module, int]:
     """A number for each block, equal for those of the same layers and settings. Empty if too few are alike."""
-    numbers: dict[str, int] = {}
+    numbers: dict[Hashable, int] = {}
     kinds = {}
     for block in blocks:
-        description = repr([type(block), structure(block), settings(block)])
+        description = tuple(_describe(name, layer, is_setting) for name, layer in block.named_modules())
         kinds[block] = numbers.setdefault(description, len(numbers))
     return kinds if len(numbers) <= max(_FEW_KINDS, len(blocks) // _FEW_KINDS) else {}
+
+
+def _describe(name: str, layer: nn.Module, is_setting: Callable[[str], bool]) -> Positionals:
+    """A stock layer treats all tokens alike whatever its settings, such as the format of its weight."""
+    if not layer._modules and type(layer).__module__.startswith(_STOCK):
+        return name, type(layer).__name__
+    return name, type(layer), outline({key: value for key, value in vars(layer).items() if is_setting(key)})
 
 
 @dataclass

@@ -16,6 +16,7 @@ from unittest import mock
 import torch
 from torch import Tensor
 
+from ...common.closeness import error_of, rounding_of
 from ...common.loose import Positionals
 from ...common.survey import outline
 from ..exchange import Team
@@ -103,11 +104,18 @@ def _tensors(value: Any, found: list[Tensor]) -> Hashable:
     return outline(value)
 
 
-def _with(value: Any, tensors: Iterator[Tensor]) -> Any:
+def tensors_in(value: Any) -> list[Tensor]:
+    """Those in nested lists and tuples."""
+    found: list[Tensor] = []
+    _tensors(value, found)
+    return found
+
+
+def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     """The same nested lists and tuples, with other tensors."""
     if isinstance(value, Tensor):
         return next(tensors)
-    return type(value)([_with(item, tensors) for item in value]) if type(value) in (list, tuple) else value
+    return type(value)([replace_tensors(item, tensors) for item in value]) if type(value) in (list, tuple) else value
 
 
 class Shortcuts:
@@ -138,7 +146,7 @@ class Shortcuts:
 def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
     plain, outputs = recipe.plain(tensors), list[Tensor]()
     with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
-        result = ways.plain(_with(arguments, iter(plain)), recipe.work)
+        result = ways.plain(replace_tensors(arguments, iter(plain)), recipe.work)
     for place in recipe.written:
         stream = tensors[place]
         assert isinstance(stream, Split)
@@ -150,7 +158,7 @@ def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[T
             outputs[place] = given[id(output)]
         elif form:
             outputs[place] = wrap(output.contiguous(), form, scope)
-    return _with(result, iter(outputs))
+    return replace_tensors(result, iter(outputs))
 
 
 @torch.compiler.disable
@@ -238,7 +246,7 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
             recipe.written.append(place)
     plain, found, expected = recipe.plain(seen.before), list[Tensor](), list[Tensor]()
     with DETOUR.through(hand_back):
-        result, recipe.work = ways.trial(_with(arguments, iter(plain)))
+        result, recipe.work = ways.trial(replace_tensors(arguments, iter(plain)))
     _tensors(result, found)
     _tensors(seen.result, expected)
     for own, other in zip([*found, *plain], [*expected, *recipe.plain(seen.after)], strict=True):
@@ -263,5 +271,5 @@ def _check(found: Tensor | None, expected: Tensor | None) -> None:
         raise RuntimeError("the block gave another shape")
     if not torch.equal(found, expected):
         rounding = 4 * torch.finfo(found.dtype).eps * expected.abs().amax()
-        if not (found - expected).abs().amax() <= rounding:
+        if not (found - expected).abs().amax() <= rounding or error_of(found, expected) > rounding_of(found.dtype) / 2:
             raise RuntimeError("the block gave other values")

@@ -4,25 +4,15 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from ...common.messages import (
-    Deliver,
-    Forward,
-    Forwarded,
-    Handler,
-    ImportComfyUI,
-    Opened,
-    OpenModel,
-    PlaceModel,
-    RunTiles,
-    TilesDone,
-)
+from ...common import messages
+from ...common.messages import Handler, ImportComfyUI
+from ...dropin.code import describe_at
 from ..rank import Rank
 from .start import import_comfyui
 
 if TYPE_CHECKING:
-    from .held import Held
+    from .holdings import Holdings
     from .models import Models
-    from .vae import HeldVae
 
 
 class DropinCalls:
@@ -30,83 +20,72 @@ class DropinCalls:
 
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._models: Models | None = None
-        self._vae: HeldVae | None = None
+        self._started: tuple[Holdings, Models] | None = None
 
     @property
     def nbytes(self) -> int:
-        return sum(held.nbytes for held in self._held)
+        return sum(held.nbytes for held in self._holdings.held) if self._started else 0
 
     @property
     def models(self) -> list[str]:
-        return [held.name for held in self._held if held.name]
+        return [held.name for held in self._holdings.held if held.role != "helper"] if self._started else []
 
     @property
-    def _held(self) -> "list[Held | HeldVae]":
-        return [*self._models.held, self._vae] if self._models and self._vae else []
+    def _holdings(self) -> "Holdings":
+        assert self._started, "ImportComfyUI comes first"
+        return self._started[0]
+
+    @property
+    def _models(self) -> "Models":
+        assert self._started, "ImportComfyUI comes first"
+        return self._started[1]
 
     def handlers(self) -> list[Handler]:
-        return [
-            ImportComfyUI.answered_by(self.import_comfyui),
-            RunTiles.answered_by(self.tiles),
-            OpenModel.answered_by(self.open),
-            Deliver.answered_by(self.deliver),
-            PlaceModel.answered_by(self.place),
-            Forward.answered_by(self.forward),
+        handlers = [
+            messages.BeginRun.answered_by(lambda call: self._holdings.begin(call)),
+            messages.Upload.answered_by(lambda call: self._holdings.upload(call)),
+            messages.Deliver.answered_by(lambda call: self._holdings.deliver(call)),
+            messages.OpenModel.answered_by(lambda call: self._holdings.open(call)),
+            messages.Dress.answered_by(lambda call: self._holdings.dress(call)),
+            messages.DescribeCode.answered_by(lambda call: list(map(describe_at, call.addresses))),
+            messages.PlaceModel.answered_by(lambda call: self._models.place(call)),
+            messages.Forward.answered_by(lambda call: self._models.forward(call)),
+            messages.FetchStored.answered_by(lambda call: self._models.fetch(call)),
+            messages.RunTiles.answered_by(self.tiles),
         ]
+        inferring = [Handler(kind, torch.inference_mode()(answer)) for kind, answer in handlers]
+        return [ImportComfyUI.answered_by(self.import_comfyui), *inferring]
 
     def import_comfyui(self, call: ImportComfyUI) -> str:
-        if self._models is None:
+        if self._started is None:
             try:
                 with self._rank.importing():
                     import_comfyui(self._rank.device)
+                    from .holdings import Holdings
                     from .models import Models
-                    from .vae import HeldVae
             except Exception as error:
                 return f"a worker cannot start ComfyUI ({error}). On another machine, set COMFYUI_DIR"
-            self._models, self._vae = Models(self._rank, self), HeldVae(self._rank)
+            holdings = Holdings(self._rank)
+            self._started = holdings, Models(self._rank, self, holdings)
         return ""
 
-    def tiles(self, call: RunTiles) -> TilesDone:
-        trouble = self.import_comfyui(ImportComfyUI())
-        with torch.inference_mode():
-            return self._vae.run(call) if self._vae else TilesDone(trouble)
+    def tiles(self, call: messages.RunTiles) -> messages.TilesDone:
+        from .vae import run_tiles
 
-    def open(self, call: OpenModel) -> Opened:
-        trouble = self.import_comfyui(ImportComfyUI())
-        with torch.inference_mode():
-            return self._models.open(call) if self._models else Opened(trouble)
-
-    @torch.inference_mode()
-    def deliver(self, call: Deliver) -> str:
-        return self._opened().deliver(call)
-
-    @torch.inference_mode()
-    def place(self, call: PlaceModel) -> str:
-        return self._opened().place(call)
-
-    @torch.inference_mode()
-    def forward(self, call: Forward) -> Forwarded:
-        return self._opened().forward(call)
+        return run_tiles(call, self._rank, self._holdings)
 
     @torch.inference_mode()
     def end(self) -> None:
-        if self._models:
+        if self._started:
             self._models.end()
+            self._holdings.end()
 
     @torch.inference_mode()
     def free(self, size: float) -> None:
-        if self._models and self._vae:
-            size -= self._vae.nbytes
-            self._vae.free()
-            self._models.free(size)
+        if self._started:
+            self._holdings.free(size)
 
     @torch.inference_mode()
     def unload(self) -> None:
-        if self._models and self._vae:
-            self._vae.unload()
-            self._models.unload()
-
-    def _opened(self) -> "Models":
-        assert self._models, "OpenModel comes first"
-        return self._models
+        if self._started:
+            self._holdings.unload()

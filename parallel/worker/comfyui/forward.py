@@ -1,9 +1,9 @@
 """Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
 
 import gc
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,21 +11,26 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from ...common.closeness import rounding_of
 from ...common.loose import Function, Keywords, Options, Positionals
-from ...common.patcher import Edit
 from ...common.survey import outline
 from ...context.exchange import Team
-from ...context.split.attention import scaled_dot_product_attention
-from ...context.split.model import Layer, Outputs, Splitter, Tally
+from ...context.split.model import Layer, Occasion, Outputs, Splitter, Tally
+from ...context.split.proof import Proof
+from ...context.split.shortcut import tensors_in
 from ...context.split.tensor import Scope, Split, gathered
+from ...dropin.code import describe
+from ...dropin.contents import SEAM, is_sent
+from ...dropin.worker.reflection import Reflection, Visit
+from ...dropin.writes import Description
+from ..rank import Rank
 from . import kernels
-from .block_cache import BlockCache, cached_places
+from .block_cache import BlockCache, Place, cached_places
 from .held import Held
 from .meeting import Meeting
-from .unpacking import Fingerprint, edited
 
-_NOT_STATE = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 _OVERRIDE = "optimized_attention_override"
+_ROUGH = 0.05  # the error that 8-bit keys and values explain
 
 
 @dataclass(frozen=True)
@@ -36,7 +41,6 @@ class Invocation:
     args: Positionals
     kwargs: Keywords
     options: Options  # the transformer_options among those
-    edits: list[Edit]
     compile_options: Keywords | None
     autocast: torch.dtype | None
 
@@ -46,6 +50,7 @@ class Company:
     """The other ranks, as one forward needs them."""
 
     team: Team
+    scope: Scope
     meeting: Meeting
 
 
@@ -54,61 +59,87 @@ class Outcome:
     output: Tensor | list[Tensor]
     tally: Tally
     gathers: int
-    changed_state: bool
+    writes: list[Description] = field(default_factory=list)
+    untold: str = ""
+
+
+@dataclass(frozen=True)
+class _Now:
+    """During a forward, outside its blocks."""
+
+    company: Company
+    cache: BlockCache | None
+    firsts: dict[Hashable, Outputs] | None  # if the forward is abridged: what the first block of each kind gave
 
 
 class Runner:
-    def __init__(self, held: Held, device: torch.device, tick: Callable[[], None]) -> None:
-        self.held, self._device, self._tick = held, device, tick
-        self._splitter = Splitter(held.layers["diffusion_model"], self._prepare_linear)
-        self._places = cached_places(held.blocks)
+    def __init__(self, held: Held, rank: Rank) -> None:
+        self.held, self._device, self._tick = held, rank.device, rank.connection.tick
+        self.splitter = Splitter(held.patcher.model.diffusion_model, self._prepare_linear, is_sent)
+        self._digest = ""
+        self._places: dict[str, Place] = {}
+        self._in_blocks: set[int] = set()
         self._compiled: dict[tuple[nn.Module, str], Function] = {}
-        self._now: tuple[Company, BlockCache | None] | None = None  # during a forward, outside its blocks
+        self._now: _Now | None = None
         self._compile_options: Keywords | None = None
-        for number, (name, block) in enumerate(held.blocks):
-            block._compiled_call_impl = partial(self._block, number, name, block)  # torch calls it if it is set
 
-    def run(self, call: Invocation, company: Company, cache: BlockCache | None, watch_layers: bool) -> Outcome:
-        scope = Scope(company.team, scaled_dot_product_attention)
-        splitting = company.team.context.size > 1
-        patches = *call.options.values(), *(value for _, _, value in call.edits)
+    def survey(self) -> None:
+        """Comes when the layers have got their attributes, and so maybe other classes."""
+        held = self.held
+        if held.digest == self._digest:
+            return
+        self._digest, self._places = held.digest, cached_places(held.blocks)
+        self._in_blocks = {id(layer) for _, block in held.blocks for layer in block.modules()}
+        self.splitter.survey()
+        for layer in held.layers:
+            vars(layer).pop(SEAM, None)
+        for number, (name, block) in enumerate(held.blocks):
+            vars(block)[SEAM] = partial(self._block, number, name, block)
+
+    def run(
+        self, visit: Visit, reflection: Reflection, company: Company, cache: BlockCache | None, abridged: bool
+    ) -> Outcome:
+        call, scope = Invocation(options=visit.options, **visit.rest), company.scope
+        scope.gathers, splitting = 0, company.team.context.size > 1
         call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic()
         if splitting and _OVERRIDE in call.options:
             (is_kernel,) = company.team.agree([kernels.CHOICES.override_is_kernel])
             kernels.CHOICES.override_is_kernel = bool(is_kernel)
             call.options[_OVERRIDE] = kernels.guard_override(call.options[_OVERRIDE], scope)
+        occasion = self._occasion(call, visit, reflection, company.team) if splitting and not abridged else None
         with ExitStack() as stack:
-            stack.enter_context(edited(call.edits))
-            stack.enter_context(self._running(company, cache, call.compile_options))
-            splits = self._splitter.running(scope, _setting(call)) if splitting else self._splitter.running(None)
-            tally = stack.enter_context(splits)
+            stack.enter_context(self._running(_Now(company, cache, {} if abridged else None), call.compile_options))
+            tally = stack.enter_context(self.splitter.running(scope if splitting else None, occasion))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
-            before = self._state(patches, watch_layers)
             function = call.function or self.held.patcher.model.diffusion_model
             output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
-            changed = self._state(patches, watch_layers).differs_from(before)
         if not isinstance(output, Tensor):
             output = list(output)
             if not all(isinstance(item, Tensor) for item in output):
                 raise TypeError("the model's result is not made of tensors")
-        return Outcome(output, tally, scope.gathers, changed)
+        return Outcome(output, tally, scope.gathers)
 
-    def _state(self, patches: Positionals, watch_layers: bool) -> Fingerprint:
-        """All that a forward could leave behind for ComfyUI's side: in patches, on layers, or in a generator."""
-        generators = [torch.get_rng_state()]
-        if self._device.type == "cuda":
-            generators.append(torch.cuda.get_rng_state(self._device))
-        on_layers = []
-        if watch_layers:
-            for name, settings in self.held.settings.items():
-                own = vars(self.held.layers[name])
-                on_layers.append({key: own[key] for key in own if key not in _NOT_STATE and settings.get(key) != ""})
-        return Fingerprint((patches, on_layers, [state.numpy().tobytes() for state in generators]), self.held.layers)
+    def _occasion(self, call: Invocation, visit: Visit, reflection: Reflection, team: Team) -> Occasion:
+        """Nothing in it differs between the ranks."""
+        options, layout = call.options, team.layout
+        shapes = tuple(leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor))
+        edits = tuple(f"{name} {describe(value)}" for _, name, value in visit.edits)
+        kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), _OVERRIDE in options
+        may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
+        may_differ = may_differ or options.get("patches") or options.get("patches_replace") or _OVERRIDE in options
+        rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or _OVERRIDE in options))
+        rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
+        proof = Proof(_ROUGH if rough else rounding, partial(reflection.undoing, visit))
+        return Occasion(
+            key=(self._digest, shapes, call.autocast, edits, kernel),
+            setting=None if may_differ else outline(options),
+            proof=None if reflection.around.stored else proof,  # a write to a stored tensor cannot be undone
+        )
 
     @contextmanager
-    def _running(self, company: Company, cache: BlockCache | None, compile_options: Keywords | None) -> Iterator[None]:
-        self._now, self._compile_options = (company, cache), compile_options
+    def _running(self, now: _Now, compile_options: Keywords | None) -> Iterator[None]:
+        self._now, self._compile_options = now, None if now.firsts is not None else compile_options
         gc.disable()  # a pause on one rank holds up all
         try:
             yield
@@ -117,20 +148,32 @@ class Runner:
             self._now = None
 
     def _block(self, number: int, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Outputs:
-        if self._now is None:  # one block calls another
+        now, arguments = self._now, (*args, *kwargs.values())
+        if now is None:  # one block calls another
             return block._call_impl(*args, **kwargs)
-        (company, cache), now, shards = self._now, self._now, self.held.shards
+        run = partial(self._run_block, now, number, name, block, args, kwargs)
+        if now.firsts is None:
+            return run()
+        kind = type(block), *(x.shape for x in tensors_in(arguments))
+        if kind not in now.firsts:
+            now.firsts[kind] = run()
+        return tree_map_only(Tensor, Tensor.clone, now.firsts[kind])
+
+    def _run_block(
+        self, now: _Now, number: int, name: str, block: nn.Module, args: Positionals, kwargs: Keywords
+    ) -> Outputs:
+        shards = self.held.shards
         self._tick()
-        company.meeting.before(number)
-        run = partial(self._splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
+        now.company.meeting.before(number)
+        run = partial(self.splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
         self._now = None
-        with shards.present(number) if shards else nullcontext():
-            if cache and name in self._places:
-                result = cache.block(self._places[name], run, (*args, *kwargs.values()), company.team)
-            else:
-                result = run()
-        self._now = now
-        return result
+        try:
+            with shards.present(number) if shards else nullcontext():
+                if now.cache and name in self._places:
+                    return now.cache.block(self._places[name], run, (*args, *kwargs.values()), now.company.team)
+                return run()
+        finally:
+            self._now = now
 
     def _prepare_linear(self, layer: nn.Module, forward: Layer, x: Split) -> Layer:
         """The compiler cannot see through a split tensor, so a block without a shortcut compiles these alone."""
@@ -140,19 +183,10 @@ class Runner:
         options = self._compile_options
         if options is None:
             return call
-        if self._splitter.scope:
+        if self.splitter.scope:
             options = options | {"fullgraph": False}  # the exchange for attention breaks the graph
         key = module, repr([options.get(name) for name in ("backend", "mode", "fullgraph", "dynamic")])
         if key not in self._compiled:
             torch._dynamo.config.recompile_limit = 64  # layers share their code, and each size makes a new graph
             self._compiled[key] = torch.compile(call, **options)
         return self._compiled[key]
-
-
-def _setting(call: Invocation) -> Hashable:
-    """The sizes and options that could change what a block does. None if a node's code may run inside one."""
-    options = call.options
-    if call.edits or options.get("patches") or options.get("patches_replace") or _OVERRIDE in options:
-        return None
-    shapes = [leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor)]
-    return outline(options), tuple(shapes), call.autocast

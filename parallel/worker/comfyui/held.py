@@ -1,51 +1,52 @@
-"""One of ComfyUI's models in a worker: loaded by ComfyUI's own recipe, patched and placed by its own manager."""
+"""One of ComfyUI's models in a worker: built from its skeleton, and patched and placed by ComfyUI's own manager."""
 
-import inspect
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
-from unittest import mock
 
 import comfy.hooks
-import comfy.memory_management
 import comfy.model_management as management
+import comfy.model_patcher
+import torch
 from torch import Tensor, nn
 
-from ...common import survey
-from ...common.loose import Keywords, Positionals
+from ...common.loose import Keywords
 from ...common.messages import OpenModel, PlaceModel
 from ...common.patcher import Patcher, WeightPatches, limited
+from ...common.survey import find_blocks
 from ...context.shards import Shards
+from ...dropin.parcels import Skeleton
+from ...dropin.weights import WeightWatch
 from ..rank import Rank
 
 _MAX_HOOK_GROUPS = 4  # each may have a patched copy of the weights
 
 
 class Held:
-    def __init__(self, call: OpenModel, recipe: Positionals) -> None:
-        (loader, arguments, *index), dtype, cast_dtype = recipe
-        can_choose = "disable_dynamic" in inspect.signature(loader).parameters
-        keywords = {"disable_dynamic": True} if can_choose and not call.dynamic else {}
-        # On another kind of card, ComfyUI's loader would choose other dtypes than the sampler's side has.
-        lazily = call.dynamic and comfy.memory_management.aimdo_enabled  # such layers keep the file's dtype
-        with (
-            mock.patch.object(management, "unet_dtype", return_value=dtype),
-            mock.patch.object(management, "unet_manual_cast", return_value=cast_dtype),
-            mock.patch.object(comfy.memory_management, "aimdo_enabled", lazily),
-        ):
-            loaded = loader(*arguments, **keywords)
-        self.name, self.dynamic = call.name, call.dynamic
-        self._base: Patcher = loaded[index[0]] if index else loaded
-        self.patcher: Patcher = self._base
-        self.layers = dict(self._base.model.named_modules())
-        model = self._base.model.diffusion_model
-        self.blocks = list(survey.find_blocks(model))
-        self.structure, self.samples = survey.structure(model), survey.sample_weights(model)
-        self.settings = survey.settings(self._base.model)
+    def __init__(self, call: OpenModel, skeleton: Skeleton, device: torch.device) -> None:
+        """Its layers are bare modules until they get their attributes."""
+        self.role, self.name, self.key = call.role, call.name, call.skeleton
+        self.layers = [nn.Module() for _ in skeleton.layers]
+        for layer, bones in zip(self.layers, skeleton.layers, strict=True):
+            layer._modules |= {
+                name: None if place is None else self.layers[place] for name, place in bones.children.items()
+            }
+            layer._parameters |= bones.parameters  # type: ignore[arg-type]
+            layer._buffers |= bones.buffers
+            if bones.casts is not None:
+                vars(layer)["comfy_cast_weights"] = bones.casts
+        usual = comfy.model_patcher.CoreModelPatcher if call.dynamic else comfy.model_patcher.ModelPatcher
+        self.patcher: Patcher = (skeleton.patcher or usual)(self.layers[0], device, management.unet_offload_device())
+        self.patcher.__dict__.update(skeleton.patcher_settings)
+        self._merged = set(skeleton.merged)
+        self._needs_casting = skeleton.streams and not self.patcher.is_dynamic()
+        self.digest = ""  # of the attributes
+        self.blocks: list[tuple[str, nn.Module]] = []
         self.shards: Shards | None = None
         self._state: tuple[str, str] | None = None  # the patches and the placement
-        self._limit = ExitStack()
+        self._limit, self._premerged = ExitStack(), ExitStack()
         self._hook_groups: dict[Sequence[tuple[str, float]], comfy.hooks.HookGroup] = {}
+        self._watch: WeightWatch | None = None
 
     @property
     def nbytes(self) -> int:
@@ -55,17 +56,41 @@ class Held:
     def patches_key(self) -> str:
         return self._state[0] if self._state else ""
 
-    def patch(self, call: PlaceModel, patches: Keywords, rank: Rank) -> None:
-        """Brings the patcher and the shards to the call's state. `patches` are attributes of ComfyUI's patcher."""
+    @property
+    def watch(self) -> WeightWatch:
+        """Of the weights as they have been placed."""
+        self._watch = self._watch or WeightWatch.of(self.layers)
+        return self._watch
+
+    def dressed(self, digest: str) -> None:
+        if self._needs_casting:
+            self._needs_casting = False
+            for layer in self.layers:
+                _cast_as_the_model_asks(layer)
+        if digest != self.digest and self.role == "model":
+            blocks = list(find_blocks(self.patcher.model.diffusion_model))
+            if self.shards and blocks != self.blocks:
+                self.unload()
+            self.blocks = blocks
+        self.digest = digest
+
+    def patch(self, key: str, patches: Keywords, placement: str = "replicate") -> bool:
+        """`patches` are attributes of ComfyUI's patcher. Says whether the model has had to be unloaded for them."""
         self._limit.close()
-        if self._state != (call.patches, call.placement):
-            self.unload()
-            self.patcher = self._base.clone()
-            for attribute, value in patches.items():
-                setattr(self.patcher, attribute, value)
-            self.patcher.patches_uuid = uuid.uuid4()
-            if call.placement == "shard":
-                self.shards = self._shard(rank)
+        self._watch = None
+        if self._state == (key, placement):
+            return False
+        self.unload()
+        self.patcher.__dict__.update(patches, patches_uuid=uuid.uuid4())
+        self.patcher.patches = {name: found for name, found in patches["patches"].items() if name not in self._merged}
+        self._state = key, placement
+        return True
+
+    def place(self, call: PlaceModel, patches: Keywords, rank: Rank) -> None:
+        """Brings the patcher and the shards to the call's state."""
+        if self.patch(call.patches, patches, call.placement) and call.placement == "shard":
+            self._state = None  # in case of a cancel
+            self.shards = self._shard(rank)
             self._state = call.patches, call.placement
         if call.placement == "shard" or call.parallel.weights == "offload":
             self._limit.enter_context(limited(self.patcher, 0))
@@ -75,22 +100,34 @@ class Held:
     def _shard(self, rank: Rank) -> Shards:
         """LoRAs are merged first, as ComfyUI merges them, so quantised layers keep their fast products.
 
-        The model keeps its own weights in RAM, for any layer that is called from outside its block.
+        The model keeps its blocks' own weights in RAM, for any layer that is called from outside its block.
         """
-        shards = Shards(rank.groups.everyone(), rank.device)
+        shards, in_blocks = Shards(rank.groups.everyone(), rank.device), set[nn.Module]()
         for name, block in self.blocks:
-            shards.add_block(self._merged_weights(f"diffusion_model.{name}", block))
+            weights = _weights_of(block, f"diffusion_model.{name}")
+            shards.add_block(
+                (layer, leaf, self._merge(key, layer, leaf)) for key, layer, leaf in weights if not layer._modules
+            )
+            in_blocks.update(block.modules())
             rank.check()
+        for key, layer, leaf in _weights_of(self.patcher.model, ""):
+            if layer not in in_blocks and key in self.patcher.patches:
+                self._premerged.callback(layer._parameters.__setitem__, leaf, layer._parameters[leaf])
+                layer._parameters[leaf] = self._merge(key, layer, leaf)  # type: ignore[assignment]
+                del self.patcher.patches[key]
         return shards
 
-    def _merged_weights(self, prefix: str, block: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
-        patcher = self.patcher
-        for path, layer in block.named_modules(prefix=prefix):
-            for name, _ in layer.named_parameters() if not layer._modules else ():
-                merged = patcher.patch_weight_to_device(f"{path}.{name}", patcher.load_device, return_weight=True)
-                yield layer, name, merged
+    def _merge(self, key: str, layer: nn.Module, leaf: str) -> Tensor:
+        """The weight with its LoRAs. The layer keeps the one without."""
+        original = layer._parameters[leaf]
+        self.patcher.patch_weight_to_device(key, self.patcher.load_device)
+        self.patcher.backup.pop(key, None)
+        merged, layer._parameters[leaf] = getattr(layer, leaf), original
+        return merged
 
     def use_hooks(self, hooks: Sequence[tuple[str, float]], patches_of: Callable[[str], WeightPatches]) -> None:
+        if hooks or self._hook_groups:
+            self._watch = None
         if hooks and hooks not in self._hook_groups:
             if len(self._hook_groups) >= _MAX_HOOK_GROUPS:
                 self.forget_hooks()
@@ -110,8 +147,13 @@ class Held:
             self.patcher.hook_patches.clear()
             self._hook_groups.clear()
 
+    def end_run(self) -> None:
+        self.forget_hooks()
+        self._watch = None
+
     def free(self, size: float) -> None:
         """Takes at least that many bytes off the device, or all."""
+        self._watch = None
         if self.shards is None and size < self.nbytes:
             size -= self.patcher.partially_unload(self.patcher.offload_device, size)
         if size > 0:
@@ -119,7 +161,23 @@ class Held:
 
     def unload(self) -> None:
         """Takes the weights off the device, and their patches off them."""
-        self.forget_hooks()
+        self.end_run()
         self._limit.close()
         management.unload_model_and_clones(self.patcher)
+        self._premerged.close()
         self.shards = self._state = None
+
+
+def _weights_of(module: nn.Module, prefix: str) -> Iterator[tuple[str, nn.Module, str]]:
+    """Each one's key, its layer and its name there."""
+    for path, layer in module.named_modules(prefix=prefix):
+        for leaf, _ in list(layer.named_parameters(recurse=False)):
+            yield f"{path}.{leaf}", layer, leaf
+
+
+def _cast_as_the_model_asks(layer: nn.Module) -> None:
+    """Under dynamic VRAM a weight keeps the file's dtype, and is cast as it streams. Here it will not stream."""
+    for name, weight in (layer._parameters | layer._buffers).items():
+        dtype = vars(layer).get(f"{name}_comfy_model_dtype")
+        if dtype and weight is not None and type(weight) in (Tensor, nn.Parameter):
+            weight.data = weight.to(dtype)

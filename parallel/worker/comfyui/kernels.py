@@ -21,6 +21,7 @@ from ...context.split.attention import Kernels, attend
 from ...context.split.model import Layer
 from ...context.split.shortcut import DETOUR
 from ...context.split.tensor import Scope, Split, gathered, on_rows
+from ...dropin.code import STANDS_FOR
 
 Attention = Callable[..., Tensor]  # with the arguments of ComfyUI's `optimized_attention`
 # For a ring, which needs a log-sum-exp that ComfyUI's functions do not give. Others use Ulysses in its place.
@@ -47,6 +48,7 @@ def install() -> None:
             if hasattr(function, "container_function") and hasattr(function, "__wrapped__"):
                 if function not in replaced:
                     replaced[function] = comfy_attention.wrap_attn(_spread(function.__wrapped__))
+                    setattr(replaced[function], STANDS_FOR, function)
                 table[name] = replaced[function]
     int8_linear = comfy_kitchen.int8_linear
 
@@ -54,7 +56,13 @@ def install() -> None:
     def int8_on_rows(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         return on_rows(lambda rows: int8_linear(rows, *args, **kwargs), x)
 
+    setattr(int8_on_rows, STANDS_FOR, int8_linear)
     comfy_kitchen.int8_linear = int8_on_rows
+
+
+def is_rough() -> bool:
+    """Whether attention quantises its keys, which it then does otherwise for each rank's part of them."""
+    return CHOICES.kernel is KERNELS["sage"] or "sage" in comfy_attention.optimized_attention.__name__
 
 
 def _spread(function: Attention, is_override: bool = False) -> Attention:
@@ -78,6 +86,8 @@ def _spread(function: Attention, is_override: bool = False) -> Attention:
             return function(gathered(q), gathered(k), gathered(v), heads, mask=mask, **options)
         if not skip_reshape:
             width = q.shape[-1] // heads
+            if len(k) != len(q):  # ComfyUI then deals the keys out among the queries' batch, which HyperTile relies on
+                k, v = (x.reshape(len(q), -1, x.shape[-1]) for x in (k, v))
             q, k, v = (x.unflatten(-1, (-1, width)).transpose(1, 2) for x in (q, k, v))
         kernels = _kernels(function, is_override, options)
         if detour:

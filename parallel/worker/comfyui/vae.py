@@ -1,66 +1,57 @@
-"""The one VAE of ComfyUI's that a rank holds, and the tiles that it runs."""
-
-from unittest import mock
+"""One rank's share of a VAE's tiles."""
 
 import comfy.model_management as management
+from torch import Tensor
 
-from ...common import survey
 from ...common.errors import Cancelled
-from ...common.messages import RunTiles, TilesDone, VaeSpec
-from ...common.patcher import Patcher
+from ...common.messages import RunTiles, TilesDone
 from ...common.switches import switched
+from ...dropin.contents import STATE
+from ...dropin.worker.reflection import Visit
 from ..rank import Rank
 from . import kernels
-from .models import describe
-from .unpacking import Surroundings, unpack
+from .holdings import Holdings, trouble_from
 
 
-class HeldVae:
-    def __init__(self, rank: Rank) -> None:
-        self._rank, self._key, self.name = rank, "", ""
-        self._patcher: Patcher = None
-        self._samples: dict[str, list[float]] = {}
-
-    @property
-    def nbytes(self) -> int:
-        return int(self._patcher.loaded_size()) if self._patcher else 0
-
-    def run(self, call: RunTiles) -> TilesDone:
-        rank, spec, outputs = self._rank, call.vae, {}
-        kernels.CHOICES.kernel = None  # the config's is for the diffusion model
-        try:
-            if spec.key != self._key:
-                self._load(spec)
-            model = self._patcher.model
-            if survey.structure(model) != spec.structure or survey.first_difference(spec.samples, self._samples):
-                return TilesDone("it is no longer as its file has it")
-            if rank.device.type == "cuda":  # ComfyUI's manager knows nothing of shards or pipelines
-                wanted = spec.working + self._patcher.model_size() - self.nbytes
-                rank.free(wanted - management.get_free_memory(rank.device))
-            management.load_models_gpu([self._patcher], memory_required=spec.working, force_full_load=True)
-            with switched(spec.switches):
+def run_tiles(call: RunTiles, rank: Rank, holdings: Holdings) -> TilesDone:
+    """The ranks take the tiles in another order than ComfyUI would, so no tile may leave anything for the next."""
+    reflection, outputs = holdings.reflection, dict[int, Tensor]()
+    kernels.CHOICES.kernel = None  # the config's is for the diffusion model
+    try:
+        if holdings.placed != holdings.opened:
+            _place(call, rank, holdings)
+        with reflection.visiting(call.parcel) as visit, switched(call.switches):
+            with holdings.guarding_weights(visit) as guard:
+                method = getattr(holdings.opened[0].patcher.model, call.method)
                 for place, (tile, owner) in enumerate(zip(call.tiles, call.owners, strict=True)):
                     if owner == rank.number:
                         rank.check()
-                        outputs[place] = getattr(model, call.method)(tile.to(rank.device)).cpu()
-        except Cancelled:
-            raise
-        except Exception as error:
-            return TilesDone(f"it does not run on the workers ({describe(error)})")
-        return TilesDone(outputs=outputs)
+                        outputs[place] = method(tile.to(rank.device)).cpu()
+            trouble = _trouble_with(visit, holdings, guard.changed)
+    except Cancelled:
+        raise
+    except Exception as error:
+        trouble = trouble_from(error)
+    return TilesDone(trouble) if trouble else TilesDone(outputs=outputs)
 
-    def free(self) -> None:
-        """Takes it off the device."""
-        if self._patcher:
-            management.unload_model_and_clones(self._patcher)
 
-    def unload(self) -> None:
-        self.free()
-        self._patcher, self._key, self.name = None, "", ""
+def _trouble_with(visit: Visit, holdings: Holdings, weights_changed: bool) -> str:
+    """ComfyUI's own VAEs note only what one call needs, such as the frames before."""
+    writes = holdings.reflection.writes(visit)
+    if weights_changed or (writes and visit.has_foreign_code):
+        return "one of its patches keeps something from tile to tile"
+    if any(STATE in change.new and not isinstance(change.new[STATE], Tensor) for change in writes.values()):
+        return "it adds noise, which would come out otherwise on several GPUs"
+    return ""
 
-    def _load(self, spec: VaeSpec) -> None:
-        self.unload()
-        (loader, arguments, *_), dtype = unpack(spec.recipe, Surroundings(self._rank.device))
-        with mock.patch.object(management, "vae_dtype", return_value=dtype):  # another card may prefer another
-            self._patcher = loader(*arguments)
-        self._key, self.name, self._samples = spec.key, spec.name, survey.sample_weights(self._patcher.model)
+
+def _place(call: RunTiles, rank: Rank, holdings: Holdings) -> None:
+    held = holdings.opened[0]
+    held.patch(call.patches, holdings.use(call.patches))
+    if rank.device.type == "cuda":  # ComfyUI's manager knows nothing of shards or pipelines
+        wanted = call.working + held.patcher.model_size() - held.nbytes
+        rank.free(wanted - management.get_free_memory(rank.device))
+    patchers = [each.patcher for each in holdings.opened]
+    management.load_models_gpu(patchers, memory_required=call.working, force_full_load=True)
+    holdings.reflection.restore()
+    holdings.placed = list(holdings.opened)

@@ -21,6 +21,7 @@ def matches(name, ranks):
     facts = how_it_ran()
     without = JOBS[name].sample(spread(model, ranks, ulysses=ranks))
     return facts | {
+        "plain ran": how_it_ran(),
         "plain": difference(without, expected),
         "lora": difference(with_it, expected_patched),
         "lora_effect": difference(expected_patched, expected),

@@ -12,7 +12,7 @@ from unittest import mock
 
 import comfy.model_management as management
 import comfy.patcher_extension
-from bench import JOBS, core, new_folder, sample, text, third_party, with_lora
+from bench import JOBS, core, how_it_ran, new_folder, sample, text, third_party, with_lora
 from comfyui import ENGINE, difference, pack, spread
 from zoo import CASES
 from zoo.case import random
@@ -44,7 +44,7 @@ def traffic():
     with _calls() as calls:
         sample(with_lora(model), "flux", steps=3, positive=positive)
     kept = [len(call.keep) for call in calls if type(call).__name__ == "Forward"]
-    return {"calls": Counter(type(call).__name__ for call in calls), "kept": kept}
+    return how_it_ran() | {"calls": Counter(type(call).__name__ for call in calls), "kept": kept}
 
 
 def cancel():
@@ -67,7 +67,7 @@ def cancel():
     except management.InterruptProcessingException:
         after = difference(case.sample(model), case.sample(stock))
         blocks = Counter(file.name.split()[0] for file in folder.iterdir())
-        return {"blocks": list(blocks.values()), "after": after, "warm": pids == _pids()}
+        return how_it_ran() | {"blocks": list(blocks.values()), "after": after, "warm": pids == _pids()}
 
 
 def alike_error():
@@ -80,7 +80,7 @@ def alike_error():
         except Exception as error:
             errors.append(f"{type(error).__name__}: {error}")
     after = difference(sample(model, "wan"), sample(core("wan"), "wan"))
-    return {"errors": errors, "after": after, "warm": pids == _pids()}
+    return how_it_ran() | {"errors": errors, "after": after, "warm": pids == _pids()}
 
 
 def in_turn():
@@ -88,8 +88,10 @@ def in_turn():
     runs = [(with_lora(core("flux"), seed=seed), "flux") for seed in (0, 50)]
     runs += [(core("wan"), "wan"), (core("flux"), "flux"), (JOBS["qwen"].load(), "qwen")]
     expected = [sample(model, name, steps=1) for model, name in runs]
-    found = [sample(spread(model, 2), name, steps=1) for model, name in runs * 2]
-    return [difference(*pair) for pair in zip(found, expected * 2, strict=True)]
+    return [
+        {"difference": difference(sample(spread(model, 2), name, steps=1), stock)} | how_it_ran()
+        for (model, name), stock in zip(runs * 2, expected * 2, strict=True)
+    ]
 
 
 def room_for_the_vae():
@@ -107,21 +109,26 @@ def room_for_the_vae():
     ):
         management.free_memory(wanted, device, keep_loaded=others)
     freed = [(was - now) / wanted for was, now in zip(held, _held(), strict=True)]
-    return {"freed": freed, "again": difference(sample(model, "flux"), before), "back": _held() == held}
+    return {"freed": freed, "again": difference(sample(model, "flux"), before), "back": _held() == held} | how_it_ran()
 
 
 def unloaded():
     model = spread(core("flux"), 2)
     before, held = sample(model, "flux"), _held()
     management.unload_all_models()
-    return {"before": held, "after": _held(), "again": difference(sample(model, "flux"), before)}
+    return {"before": held, "after": _held(), "again": difference(sample(model, "flux"), before)} | how_it_ran()
 
 
 def no_cycle():
     """Whether a MODEL is freed as soon as it is dropped, as ComfyUI expects."""
     freed = []
     gc.disable()
-    for patch in (with_lora, third_party.chunked_feed_forward, third_party.holding_a_lock, third_party.noisy):
+    for patch in (
+        with_lora,
+        third_party.chunked_feed_forward,
+        third_party.holding_a_lock,
+        third_party.block_tells_sampler,
+    ):
         model = patch(spread(core("wan"), 2))
         sample(model, "wan")
         watched = weakref.ref(model)

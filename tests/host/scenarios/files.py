@@ -34,9 +34,9 @@ def quantized(form):
 
 
 def _products(model):
-    """For each process that ran the model, how often it called each kind of product in a forward."""
+    """For each process that ran the model, how often it called each kind of product in its last forward."""
     folder = new_folder()
-    latent = sample(third_party.counting_operations(model, str(folder)), "wan", cfg=1.0, steps=1)
+    latent = sample(third_party.counting_operations(model, str(folder)), "wan", cfg=1.0)
     counts = [json.loads(file.read_text()) for file in folder.iterdir()]
     return latent, [{name: count[name] for name in _PRODUCTS if name in count} for count in counts]
 

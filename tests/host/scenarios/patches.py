@@ -10,7 +10,7 @@ import comfy.model_patcher
 import comfy.ops
 import comfy.sd
 import torch
-from bench import JOBS, compare, lora_tensors, sample, text, third_party, with_lora
+from bench import JOBS, compare, edited, lora_tensors, sample, text, third_party, with_lora
 from comfy_extras import (
     nodes_context_windows,
     nodes_easycache,
@@ -110,21 +110,6 @@ def patch_before_the_node():
     return facts | {"effect": difference(sample(changed, "wan"), sample(model, "wan")), "afterwards": afterwards}
 
 
-def without_recipe(model):
-    model = model.clone()
-    model.cached_patcher_init = None
-    return with_lora(model)
-
-
-def changed_in_place():
-    job = JOBS["qwen"]
-    model = job.load()
-    plain = job.sample(model)
-    with torch.no_grad():
-        model.model.diffusion_model.img_in.weight.mul_(2)
-    return compare(model, job.sample) | {"effect": difference(job.sample(model), plain)}
-
-
 def _node(node, *arguments):
     return lambda model: node.execute(model, *arguments)[0]
 
@@ -149,14 +134,14 @@ _SPLIT = {
     "state that the sampler writes": partial(patched, "wan", third_party.sampler_tells_block),
     "edited class": edited_class,
     "patches before the node": patch_before_the_node,
-}
-_LEFT_TO_COMFYUI = {
     "state that the sampler reads": partial(patched, "wan", third_party.block_tells_sampler),
     "SelfAttentionGuidance": partial(patched, "sdxl", _node(nodes_sag.SelfAttentionGuidance, 2.0, 2.0)),
     "random numbers": partial(patched, "wan", third_party.noisy),
-    "a lock": partial(patched, "wan", third_party.holding_a_lock),
-    "no recipe": partial(patched, "wan", without_recipe),
-    "weights changed in place": changed_in_place,
+}
+_LEFT_TO_COMFYUI = {
+    "a lock": lambda model, undo: third_party.holding_a_lock(model),
+    "a lock whose failure is caught": lambda model, undo: third_party.trying_a_lock(model),
+    "state that cannot be described": lambda model, undo: third_party.keeping_a_generator(model),
 }
 SCENARIOS = {f"patch {name}": run for name, run in _SPLIT.items()}
-SCENARIOS |= {f"left {name}": run for name, run in _LEFT_TO_COMFYUI.items()}
+SCENARIOS |= {f"left {name}": partial(edited, "wan", edit, 3, steps=3) for name, edit in _LEFT_TO_COMFYUI.items()}

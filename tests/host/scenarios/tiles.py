@@ -1,8 +1,9 @@
 """Lockstep Parallel VAE against the same VAE without it."""
 
+import copy
+import importlib
 from functools import cache, partial
 
-import comfy.sd
 import torch
 import vaes
 from bench import FOLDER
@@ -22,6 +23,11 @@ def encode_tiled(vae):
     return nodes.VAEEncodeTiled().encode(vae, random(9, 24, 40, 3).sigmoid(), 32, 8, 8, 4)[0]["samples"]
 
 
+def decode_ltx(vae):
+    torch.manual_seed(0)
+    return vae.decode_tiled(random(1, 128, 2, 2, 5), 3, 3, 1)
+
+
 def decode(vae, shape=(1, 16, 1, 2, 70)):
     return nodes.VAEDecode().decode(vae, {"samples": random(*shape)})[0]
 
@@ -38,14 +44,28 @@ def compare(load, run, stock_run=None, **settings):
     }
 
 
+@cache
 def changed_in_place():
     vae = vaes.wan(FOLDER)
     vae.first_stage_model.conv2.weight.mul_(0.5)
     return vae
 
 
-def without_a_recipe():
-    return comfy.sd.VAE({key: torch.clone(weight) for key, weight in wan().get_sd().items()})
+@cache
+def seamless():
+    vae = vaes.wan(FOLDER)
+    compare(lambda: vae, decode_tiled)
+    importlib.import_module("stand ins.edits").seamless(vae.first_stage_model)
+    return vae
+
+
+@cache
+def with_patches():
+    vae = copy.copy(wan())
+    vae.patcher = vae.patcher.clone()
+    vae.patcher.add_patches({"conv2.bias": (random(16),)})
+    vae.patcher.add_object_patch("decoder.head.1", torch.nn.Tanh())
+    return vae
 
 
 def usual_tiles(vae):
@@ -60,6 +80,9 @@ SCENARIOS = {
     "tiles MiniMax-H3 encode": partial(compare, minimax_h3, lambda vae: vae.encode(random(1, 64, 96, 3).sigmoid())),
     "untiled whole": partial(compare, wan, decode),
     "untiled one tile": partial(compare, wan, lambda vae: vae.decode_tiled(random(1, 16, 1, 4, 4), 8, 8, 2)),
-    "unshared changed in place": partial(compare, changed_in_place, decode_tiled),
-    "unshared without a recipe": partial(compare, without_a_recipe, decode_tiled),
+    "tiles changed in place": partial(compare, changed_in_place, decode_tiled),
+    "tiles seamless": partial(compare, seamless, decode_tiled),
+    "tiles with patches": partial(compare, with_patches, decode_tiled),
+    "tiles LTX": partial(compare, cache(partial(vaes.ltx, noisy=False)), decode_ltx),
+    "unshared noise": partial(compare, cache(partial(vaes.ltx, noisy=True)), decode_ltx),
 }

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comfyui_lockstep.parallel.context.split.attention import Kernels, attend
-from comfyui_lockstep.parallel.context.split.model import Splitter
+from comfyui_lockstep.parallel.context.split.model import Occasion, Splitter
 from comfyui_lockstep.parallel.context.split.shortcut import DETOUR
 from comfyui_lockstep.parallel.context.split.tensor import Split, gathered
 from thread_ranks import on_ranks
@@ -77,7 +77,7 @@ def test_a_block_gives_the_one_rank_result(name, shares):
         own = copy.deepcopy(blocks)
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for table in tables:
-            with splitter.running(scope, "the same") as tally:
+            with splitter.running(scope, Occasion("a size", "the same")) as tally:
                 found = forward(own, table, lambda block, arguments: splitter.block(block, block, arguments, {}))
         return found, tally
 
@@ -100,7 +100,7 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
             own[0].extra = lambda block, x, *_: x * torch.ones(()).item()
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for _ in range(2):
-            with splitter.running(scope, "the same") as tally:
+            with splitter.running(scope, Occasion("a size", "the same")) as tally:
                 found = gathered(splitter.block(own[0], own[0], (x.clone(), 0.5, None, None), {}))
             if is_odd_one and difference == "one has learnt nothing":
                 splitter._learnt.clear()

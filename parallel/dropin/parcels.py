@@ -1,0 +1,197 @@
+"""What parcels are made of. ComfyUI's process names these in its pickles, and a worker runs them to open one.
+
+Beside them, a pickle may hold these references:
+
+    ("known", number)          an object that the worker has from an earlier parcel of this run
+    ("tensor", key, on_device) values that travel beside the pickle, or conditioning that the worker keeps
+    ("storage", number)        memory that the worker maps
+    ("stored", key)            a tensor that an earlier forward has left on the worker
+    ("part", number, name)     a weight or a table of hooks, of a known layer
+    ("forward", number)        of a known layer, as the splitter runs it
+    ("patcher", number)        of a known model
+    ("device",)                ComfyUI's card, which becomes the rank's own
+    ("ours", module, name)     Lockstep's own, which a worker imports under another name
+"""
+
+import builtins
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from functools import cache, lru_cache
+from types import CellType, CodeType, FunctionType, ModuleType
+from typing import Any, ClassVar, NoReturn
+
+import torch
+from cloudpickle import cloudpickle as internals
+from torch import Tensor, nn
+
+from ..common.loose import Keywords
+
+PACKAGE = __package__.rpartition(".")[0]  # `parallel`, under the name that it has in this process
+Reference = tuple[str | int | bool, ...]
+
+
+def is_ours(value: type | FunctionType) -> bool:
+    return str(value.__module__).startswith(f"{PACKAGE}.")
+
+
+class UnsentError(RuntimeError):
+    """Code on a worker has used something that it was not sent."""
+
+
+class Unsent:
+    """Stands for what cannot be sent, such as a lock. Patches hold many such things that their forwards never use."""
+
+    used: ClassVar[list[str]] = []  # a patch may catch the error, and go on in another way than it would at home
+
+    def __init__(self, what: str) -> None:
+        object.__setattr__(self, "what", what)
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        refuse(object.__getattribute__(self, "what"))
+
+    __getattribute__ = __setattr__ = __call__ = __bool__ = __len__ = __iter__ = __next__ = _refuse
+    __getitem__ = __setitem__ = __contains__ = __enter__ = __exit__ = __str__ = _refuse
+
+
+def refuse(what: str) -> NoReturn:
+    Unsent.used.append(what)
+    raise UnsentError(what)
+
+
+class Global:
+    """One variable of a node pack's module. It holds one item, or none."""
+
+    __slots__ = ("__name", "__variables")
+
+    def __init__(self, variables: Keywords, name: str) -> None:
+        self.__variables, self.__name = variables, name
+
+    def where(self) -> tuple[Keywords, str]:
+        return self.__variables, self.__name
+
+    def __iter__(self) -> Iterator[Any]:
+        if self.__name in self.__variables:
+            yield self.__variables[self.__name]
+
+    def clear(self) -> None:
+        self.__variables.pop(self.__name, None)
+
+    def extend(self, items: Sequence[Any]) -> None:
+        for item in items:
+            self.__variables[self.__name] = item
+
+
+class _PackModule(ModuleType):
+    """Has those of the module's variables that some function names."""
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__") or name not in vars(self)["__names__"]:
+            raise AttributeError(f"module '{self.__name__}' has no attribute '{name}'")
+        refuse(f"{self.__name__}.{name}")
+
+
+@cache
+def _pack_module(key: int, name: str) -> ModuleType:
+    return _PackModule(name)
+
+
+def pack_module(key: int, name: str, names: Sequence[str], about: Keywords) -> ModuleType:
+    """There is one for each of ComfyUI's, so that all functions of a module share its variables."""
+    module = _pack_module(key, name)
+    vars(module).update(about, __names__=names, __builtins__=builtins)
+    return module
+
+
+def make_global(module: ModuleType, name: str) -> Global:
+    return Global(vars(module), name)
+
+
+def fill_global(variable: Global, items: Sequence[Any]) -> None:
+    variable.clear()
+    variable.extend(items)
+
+
+@lru_cache(maxsize=2**14)
+def _same_code(code: CodeType) -> CodeType:
+    return code
+
+
+def make_code(arguments: Sequence[Any]) -> CodeType:
+    """Equal code is one object, so that torch.compile knows it again."""
+    return _same_code(CodeType(*arguments))
+
+
+def make_function(code: CodeType, module: ModuleType, cells: tuple[CellType, ...] | None) -> FunctionType:
+    return FunctionType(code, vars(module), None, None, cells)
+
+
+def fill_function(function: FunctionType, state: tuple[Keywords, Sequence[Any]]) -> None:
+    """Reading the rest of the state has filled the function's globals."""
+    for name, value in state[0].items():
+        setattr(function, name, value)
+
+
+def make_cell() -> CellType:
+    return CellType()
+
+
+def fill_cell(cell: CellType, items: Sequence[Any]) -> None:
+    (cell.cell_contents,) = items
+
+
+def fill_class(kind: type, state: tuple[Keywords, Keywords]) -> None:
+    """A class is made once, and may have attributes from an earlier parcel."""
+    if not issubclass(kind, Enum):
+        for name in vars(kind).keys() - state[0].keys():
+            if not name.startswith(("__", "_abc_")) and name not in vars(kind).get("__slots__", ()):
+                delattr(kind, name)
+    internals._class_setstate(kind, state)
+
+
+def fill_attributes(value: Any, attributes: Keywords) -> None:
+    vars(value).update(attributes)
+
+
+def cached(function: Callable, parameters: Keywords) -> Callable:
+    return lru_cache(**parameters)(function)
+
+
+def view(kind: type[Tensor], storage: torch.UntypedStorage, dtype: torch.dtype, *geometry: Any) -> Tensor:
+    """`geometry` is the offset, the shape and the strides."""
+    return as_class(kind, torch.empty(0, dtype=dtype).set_(storage, *geometry))
+
+
+def blank(kind: type[Tensor], shape: Sequence[int], dtype: torch.dtype, is_meta: bool) -> Tensor:
+    return as_class(kind, torch.empty(shape, dtype=dtype, device="meta" if is_meta else "cpu"))
+
+
+def as_class(kind: type[Tensor], plain: Tensor) -> Tensor:
+    return plain if kind is Tensor else Tensor._make_subclass(kind, plain)
+
+
+def unflattened(kind: Any, parts: dict[str, Tensor], rest: Sequence[Any], is_parameter: bool) -> Tensor:
+    """A quantised tensor, from its values and their scales."""
+    tensor = kind.__tensor_unflatten__(parts, *rest)
+    return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
+
+
+@dataclass(frozen=True)
+class Bones:
+    """One module of a `Skeleton`."""
+
+    children: dict[str, int | None]  # by their places among the skeleton's layers
+    parameters: dict[str, Tensor | None]
+    buffers: dict[str, Tensor | None]
+    casts: bool | None  # its `comfy_cast_weights`, as the loader has left that
+
+
+@dataclass(frozen=True)
+class Skeleton:
+    """A model's tree of modules with its weights, and nothing else. The root comes first."""
+
+    layers: list[Bones]
+    patcher: type | None  # a node pack's own kind of ModelPatcher
+    patcher_settings: Keywords
+    merged: list[str]  # the keys of the weights that have their LoRAs in them already
+    streams: bool  # whether ComfyUI runs it with dynamic VRAM, and so has left its weights in the file's dtype

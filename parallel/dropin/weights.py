@@ -1,0 +1,97 @@
+"""Notices when a model's weights have been written to, or when a weight or a layer has been replaced."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from operator import is_
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from . import pages
+
+_COLUMNS = 251  # a prime, so that values which have only changed places land in other columns
+_SMALL = 2**16  # bytes. Such storages are summed together
+
+
+def plain_parts(tensor: Tensor) -> Iterator[Tensor]:
+    """The tensors that have the memory. A quantised tensor has none of its own."""
+    if type(tensor) is not nn.Parameter and is_traceable_wrapper_subclass(tensor):
+        for name in tensor.__tensor_flatten__()[0]:
+            yield from plain_parts(getattr(tensor, name))
+    else:
+        yield tensor
+
+
+def as_bytes(storage: UntypedStorage) -> Tensor:
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+
+
+def span_of(storage: UntypedStorage) -> pages.Span:
+    return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
+
+
+def checksum(storages: Iterable[UntypedStorage]) -> bytes:
+    """Worked out on the device that holds each."""
+    large: list[Tensor] = []
+    small: dict[torch.device, list[Tensor]] = {}
+    for storage in storages:
+        if storage.nbytes() < _SMALL:
+            small.setdefault(storage.device, []).append(as_bytes(storage))
+        else:
+            large.append(as_bytes(storage))
+    sums: dict[torch.device, list[Tensor]] = {}
+    for flat in [*large, *map(torch.cat, small.values())]:
+        even = len(flat) - len(flat) % (4 * _COLUMNS)
+        columns = flat[:even].view(torch.int32).view(-1, _COLUMNS).sum(0, dtype=torch.int32)
+        sums.setdefault(flat.device, []).extend([columns.view(torch.uint8), flat[even:]])
+    return b"".join(torch.cat(parts).cpu().numpy().tobytes() for parts in sums.values())
+
+
+class WeightWatch:
+    def __init__(
+        self, layers: Sequence[nn.Module], mapped: Sequence[pages.Span], others: Sequence[UntypedStorage]
+    ) -> None:
+        """`mapped` is the weights' copy-on-write memory, and `others` are the weights that are not mapped at all."""
+        tables = [table for layer in layers for table in (layer._modules, layer._parameters, layer._buffers)]
+        self._tables = [table.values() for table in tables]
+        self._members = self._present_members()
+        self._parts = [part for member in self._members if isinstance(member, Tensor) for part in plain_parts(member)]
+        self._addresses = self._present_addresses()
+        self._mapped, self._others = mapped, others
+        self.checksum = checksum(others)
+
+    @classmethod
+    def of(cls, layers: Sequence[nn.Module]) -> "WeightWatch":
+        """For weights that may be anywhere."""
+        weights = [weight for layer in layers for weight in (*layer._parameters.values(), *layer._buffers.values())]
+        parts = [part for weight in weights if weight is not None for part in plain_parts(weight)]
+        with torch._C.DisableTorchFunctionSubclass():
+            storages = [part.untyped_storage() for part in parts if part.numel() and not part.is_meta]
+        in_ram = [storage for storage in storages if storage.device.type == "cpu"]
+        others = [storage for storage in storages if storage.device.type != "cpu"]
+        mapped = []
+        for storage, mapping in zip(in_ram, pages.mappings_at([x.data_ptr() for x in in_ram]), strict=True):
+            if mapping is None:
+                others.append(storage)
+            elif mapping.writable:
+                mapped.append(storage)
+        dirty = pages.written([span_of(storage) for storage in mapped])
+        others += [storage for storage, is_dirty in zip(mapped, dirty, strict=True) if is_dirty]
+        return cls(layers, [span_of(x) for x, is_dirty in zip(mapped, dirty, strict=True) if not is_dirty], others)
+
+    def replaced(self) -> bool:
+        """This is the quick half."""
+        members = self._present_members()
+        same = len(members) == len(self._members) and all(map(is_, members, self._members))
+        return not same or self._present_addresses() != self._addresses
+
+    def written(self) -> bool:
+        return any(pages.written(self._mapped)) or checksum(self._others) != self.checksum
+
+    def _present_members(self) -> list[Any]:
+        return [member for table in self._tables for member in table]
+
+    def _present_addresses(self) -> list[tuple[int, tuple[int, ...]]]:
+        with torch._C.DisableTorchFunctionSubclass():
+            return [(part.data_ptr(), part.stride()) for part in self._parts]

@@ -1,0 +1,176 @@
+"""A worker's copies of the objects that ComfyUI's process holds, for one run. ../client/mirror.py is the other end."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
+
+from ...common.loose import Options
+from ...common.messages import Parcel
+from ...common.patcher import Patcher
+from ..code import Edit, edited
+from ..contents import ITEMS, Change, Holder, LayerHolder, Snapshot, generators, holder_of, reachable
+from ..parcels import Unsent, UnsentError, refuse
+from ..writes import Describer, Description
+from .unpacking import Surroundings, Unpacker
+
+RemovableHandle.next_id += 2**32  # so that a hook which is added here takes the place of none that was sent
+
+
+class PatcherView:
+    """What a patch may ask of a MODEL that it holds. The rest of ComfyUI's patcher is not sent."""
+
+    _ANSWERED = ("model", "load_device", "offload_device", "is_dynamic", "model_size", "model_dtype")
+
+    def __init__(self, patcher: Patcher, least: Callable[[int], int]) -> None:
+        """`least` gives the smallest of the ranks' figures, so that a choice by free memory is the same on all."""
+        vars(self).update({name: getattr(patcher, name) for name in self._ANSWERED})
+        vars(self)["get_free_memory"] = lambda device: least(int(patcher.get_free_memory(device)))
+
+    def __getattr__(self, name: str) -> Any:
+        refuse(f"the MODEL's {name}")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        refuse(f"the MODEL's {name}")
+
+
+@dataclass
+class Visit:
+    """One call of a model, while the objects are as ComfyUI's process has them."""
+
+    options: Options
+    rest: Any
+    edits: list[Edit]
+    is_patched: bool  # whether a node's code may run inside the model's layers
+    has_foreign_code: bool  # there, or in any patch
+    changed: list[Any]  # the known objects that are not as they were when the run began
+    objects: list[Any]  # that only this call has
+    before: Snapshot  # of those two
+    touched: list[int] | None = None  # the known objects that must be restored, if that has been worked out
+
+
+class Reflection:
+    def __init__(self, device: torch.device, earlier: "Reflection | None" = None) -> None:
+        """What an earlier one of the same run has kept stays."""
+        self.around = Surroundings(device, known=generators(device))
+        self._keys = itertools.count()
+        if earlier:
+            self.around.kept, self.around.stored, self._keys = earlier.around.kept, earlier.around.stored, earlier._keys
+        self._generators = _holders(self.around.known, range(len(self.around.known)))
+        self._baseline = Snapshot()
+        self._bare: dict[int, Holder] = {}  # the layers that still wait for their attributes
+        self._numbers: dict[int, int] = {}  # of the known objects, by their ids
+        self._numbered = 0
+
+    def add_layers(self, layers: Sequence[nn.Module], patcher: Patcher) -> None:
+        first = len(self.around.known)
+        self.around.known += layers
+        self.around.patchers[first] = patcher
+        self._bare |= {number: LayerHolder(layer, number == first) for number, layer in enumerate(layers, first)}
+
+    def dress(self, attributes: Parcel) -> list[nn.Module]:
+        """Gives some of the layers their classes and attributes. Gives those layers."""
+        unpacker = Unpacker(attributes, self.around)
+        contents = unpacker.load()
+        objects, watched = unpacker.load()
+        holders = {number: self._bare.pop(number) for number in contents}
+        for number, holder in holders.items():
+            holder.write(Change.between(holder.read(), contents[number]))
+        first = len(self.around.known)
+        self.around.known += objects
+        self._baseline.add([*holders.items(), *_holders(self.around.known, [first + place for place in watched])])
+        return [holder.value for holder in holders.values()]
+
+    def restore(self) -> None:
+        """Comes after loading or unpacking, which may have changed layers or a pack's globals."""
+        self._baseline.restore()
+
+    @contextmanager
+    def visiting(self, parcel: Parcel) -> Iterator[Visit]:
+        """Afterwards, all is as it was when the run began."""
+        visit = None
+        try:
+            visit = self._arrive(parcel)
+            with edited(visit.edits):
+                yield visit
+        finally:
+            self._baseline.restore(visit.touched if visit else None)
+
+    def writes(self, visit: Visit) -> dict[int, Change]:
+        """What the call has changed. Comes last in a visit."""
+        if Unsent.used:
+            raise UnsentError(Unsent.used[0])
+        since_start = self._baseline.changes()
+        visit.touched = list(since_start)
+        others = {number: change for number, change in since_start.items() if number not in visit.before.holders}
+        return others | visit.before.changes()
+
+    def describe(self, visit: Visit, writes: dict[int, Change]) -> list[Description]:
+        """Raises Untold."""
+        if not writes:
+            return []
+        own = _numbers((~place, value) for place, value in enumerate(visit.objects))
+        known, stored = self._known_numbers(), self.around.stored
+        keys = {id(tensor): key for key, tensor in stored.items()}
+
+        def store(tensor: Tensor) -> str:
+            key = keys.get(id(tensor)) or f"stored {next(self._keys)}"
+            stored[key] = tensor
+            return key
+
+        return Describer(lambda x: known.get(id(x), own.get(id(x))), store, self.around.device).changes(writes)
+
+    @contextmanager
+    def undoing(self, visit: Visit, roots: Sequence[Any]) -> Iterator[None]:
+        """Whatever code that is given the roots changes within this, other than tensors among them, is put back."""
+        holders = self._baseline.holders | visit.before.holders
+        changes = [*self._baseline.changes().values(), *visit.before.changes().values()]
+        attached = [item for change in changes for item in (*change.new.values(), *change.new.get(ITEMS, ()))]
+        watched = {id(holder.value) for holder in holders.values()}
+        snapshot = Snapshot(enumerate([*holders.values(), *reachable([*roots, *attached], watched)]))
+        try:
+            yield
+        finally:
+            snapshot.restore()
+
+    def _known_numbers(self) -> dict[int, int]:
+        known = self.around.known
+        self._numbers |= _numbers(enumerate(known[self._numbered :], self._numbered))
+        self._numbered = len(known)
+        return self._numbers
+
+    def _arrive(self, parcel: Parcel) -> Visit:
+        Unsent.used.clear()
+        unpacker = Unpacker(parcel, self.around)
+        changes, edits, options, _ = unpacker.load()
+        objects, places = unpacker.load()
+        rest, drawing, is_patched, has_foreign_code = unpacker.load()
+        holders = {number: self._baseline.holders[number] for number in changes if number in self._baseline.holders}
+        holders |= dict(self._generators)
+        for number, holder in holders.items():
+            holder.write(drawing.get(number) or changes[number])
+        own = [(~place, holder) for place, holder in _holders(objects, places)]
+        changed = [self.around.known[number] for number in changes]
+        before = Snapshot([*holders.items(), *own])
+        return Visit(options, rest, edits, is_patched, has_foreign_code, changed, objects, before)
+
+
+def _holders(objects: Sequence[Any], places: Iterable[int]) -> list[tuple[int, Holder]]:
+    found = [(place, holder_of(objects[place])) for place in places]
+    return [(place, holder) for place, holder in found if holder]
+
+
+def _numbers(objects: Iterable[tuple[int, Any]]) -> dict[int, int]:
+    """By the objects' ids. A module's globals go by the number of one of its functions."""
+    numbers = {}
+    for number, value in objects:
+        numbers[id(value)] = number
+        if type(value) is FunctionType:
+            numbers[id(value.__globals__)] = number
+    return numbers

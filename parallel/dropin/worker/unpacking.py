@@ -1,0 +1,99 @@
+"""Opens the parcels that ComfyUI's process sends. ../parcels.py lists the references that they may hold."""
+
+import importlib
+import io
+import mmap
+import pickle
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import comfy.memory_management
+import comfy.utils
+import torch
+from torch import Tensor, UntypedStorage
+
+from ...common.loose import Positionals
+from ...common.messages import Parcel, Source, Stretch
+from .. import pages
+from ..parcels import PACKAGE, Unsent
+
+
+@dataclass
+class Surroundings:
+    """What a parcel's references stand for on this rank."""
+
+    device: torch.device
+    storages: Sequence[UntypedStorage] = ()
+    known: list[Any] = field(default_factory=list)
+    kept: dict[str, Tensor] = field(default_factory=dict)
+    stored: dict[str, Tensor] = field(default_factory=dict)
+    patchers: dict[int, Any] = field(default_factory=dict)  # by the number of the model
+    forward_of: Callable[[Any], Any] = lambda layer: type(layer).forward.__get__(layer)
+
+
+class Unpacker(pickle.Unpickler):
+    """Each call of `load` gives the parcel's next part."""
+
+    def __init__(self, parcel: Parcel, surroundings: Surroundings) -> None:
+        super().__init__(io.BytesIO(parcel.pickle))
+        self._tensors, self._around = parcel.tensors, surroundings
+
+    def persistent_load(self, reference: Positionals) -> Any:
+        around = self._around
+        match reference:
+            case "known", number:
+                return around.known[number]
+            case "tensor", key, on_device:
+                source = around.kept[key] if key in around.kept else self._tensors[key]
+                return source.to(around.device if on_device else "cpu", copy=True)
+            case "storage", number:
+                return around.storages[number]
+            case "stored", key:
+                return around.stored[key] if key in around.stored else Unsent("a tensor of an earlier step")
+            case "part", number, name:
+                return getattr(around.known[number], name)
+            case "forward", number:
+                return around.forward_of(around.known[number])
+            case "patcher", number:
+                return around.patchers[number]
+            case ("device",):
+                return around.device
+            case "ours", module, name:
+                return getattr(importlib.import_module(PACKAGE + module), name)
+        raise pickle.UnpicklingError(f"{reference[0]} cannot be referred to here")
+
+
+def map_storages(stretches: Sequence[Stretch], uploaded: Mapping[int, Tensor]) -> list[UntypedStorage]:
+    sources = {stretch.source for number, stretch in enumerate(stretches) if number not in uploaded}
+    streamed = {source: _as_comfyui_maps(source) for source in sources}
+    mapped: dict[Source, mmap.mmap] = {}
+
+    def storage(number: int, stretch: Stretch) -> UntypedStorage:
+        source = stretch.source
+        if number in uploaded:
+            return uploaded[number].untyped_storage()
+        if (stretch.offset, stretch.size) in streamed[source]:
+            return streamed[source][stretch.offset, stretch.size]
+        if source not in mapped:
+            mapped[source] = (
+                pages.map_file(source.name) if source.is_file else pages.map_shared(source.name, source.size)
+            )
+            if len(mapped[source]) != source.size:
+                raise OSError(f"{source.name} has been replaced")
+        flat = torch.frombuffer(mapped[source], dtype=torch.uint8, offset=stretch.offset, count=stretch.size)
+        return flat.untyped_storage()
+
+    return [storage(number, stretch) for number, stretch in enumerate(stretches)]
+
+
+def _as_comfyui_maps(source: Source) -> dict[tuple[int, int], UntypedStorage]:
+    """Dynamic VRAM streams a weight straight from its file, if ComfyUI's own reader has opened that."""
+    if not comfy.memory_management.aimdo_enabled or not source.name.lower().endswith((".safetensors", ".sft")):
+        return {}
+    found = {}
+    for tensor in comfy.utils.load_torch_file(source.name).values():
+        storage = tensor.untyped_storage()
+        if place := getattr(storage, "_comfy_tensor_file_slice", None):
+            found[place.offset, place.size] = storage
+    return found
