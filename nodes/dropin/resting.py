@@ -7,11 +7,14 @@ that ComfyUI runs once for a prompt, such as LTX-2's connectors, still work.
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import Any
 from unittest import mock
 from uuid import UUID
+from weakref import WeakSet
 
+import torch
 from comfy.hooks import HookGroup
 from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.quant_ops import QuantizedTensor
@@ -20,6 +23,8 @@ from torch import Tensor, nn
 from ...parallel.common.patcher import NOTHING, Patcher, limited
 from ...parallel.common.survey import find_blocks, is_linear
 from ...parallel.dropin.client.foreign import is_foreign
+
+_PLACED_BY_A_PACK: WeakSet[nn.Module] = WeakSet()
 
 
 @dataclass(frozen=True)
@@ -36,8 +41,12 @@ def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
     def note_hooks(hooks: HookGroup | None) -> None:
         patcher.current_hooks = hooks
 
+    model = patcher.model
+    has_rested = model.current_weight_patches_uuid == _Rested(patcher.patches_uuid)
+    own_way = partial(_load_resting, patcher) if has_rested or model in _PLACED_BY_A_PACK else patcher.partially_load
     with (
-        _loading_afresh_later(patcher) if is_foreign(patcher) else nullcontext(),
+        nullcontext() if patcher.is_dynamic() else _loading_afresh_later(patcher),
+        mock.patch.object(patcher, "partially_load", own_way),
         limited(patcher, 0),
         mock.patch.multiple(
             patcher,
@@ -51,7 +60,7 @@ def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
 
 @contextmanager
 def _loading_afresh_later(patcher: Patcher) -> Iterator[None]:
-    """A GGUF loader's patcher merges LoRAs into resting layers too, and would merge them again as it loads those."""
+    """A pack's way to load, such as GGUF's or DisTorch's, would give a resting layer its LoRA a second time."""
     model = patcher.model
     if isinstance(model.current_weight_patches_uuid, _Rested):
         model.current_weight_patches_uuid = model.current_weight_patches_uuid.patches
@@ -62,19 +71,23 @@ def _loading_afresh_later(patcher: Patcher) -> Iterator[None]:
             model.current_weight_patches_uuid = _Rested(model.current_weight_patches_uuid)
 
 
-def is_placed_by_a_pack(patcher: Patcher) -> bool:
-    """Whether loading has ignored the limit of `resting`, as it does with DisTorch."""
+def overrule_placing(patcher: Patcher) -> bool:
+    """Comes after loading. Says whether a pack places this model itself, as DisTorch does, and undoes that."""
     blocks = find_blocks(patcher.model.diffusion_model)
     layers = [layer for _, block in islice(blocks, 1) for layer in block.modules() if is_linear(layer)]
-    able = [layer for layer in layers if hasattr(layer, "comfy_cast_weights")]
-    loaded = bool(able) and all(getattr(layer, "comfy_patched_weights", False) for layer in able)
-    return loaded and is_foreign(type(patcher).partially_load)
+    loaded = [getattr(x, "comfy_patched_weights", False) for x in layers if hasattr(x, "comfy_cast_weights")]
+    if loaded and all(loaded) and is_foreign(type(patcher).partially_load):
+        _PLACED_BY_A_PACK.add(patcher.model)
+        patcher.unpatch_model(patcher.offload_device)
+        _load_resting(patcher, patcher.load_device)
+    return patcher.model in _PLACED_BY_A_PACK
 
 
-def put_to_rest(patcher: Patcher) -> None:
-    """Undoes a pack's placing."""
-    patcher.unpatch_model(patcher.offload_device)
-    patcher.patch_model(patcher.load_device, NOTHING)
+def _load_resting(patcher: Patcher, device: torch.device, *_: Any) -> None:
+    """In the place of `partially_load`. As ComfyUI does with a loaded model, it leaves resting weights as they are."""
+    rests = patcher.model.current_weight_patches_uuid == patcher.patches_uuid and patcher.model.model_lowvram
+    patcher.unpatch_model(patcher.offload_device, unpatch_weights=not rests)
+    patcher.patch_model(device, NOTHING, load_weights=not rests)
 
 
 @dataclass(frozen=True)

@@ -41,7 +41,7 @@ from ...parallel.dropin.contents import SEAM
 from ...parallel.dropin.writes import Untold
 from .. import host
 from .advice import advice_on
-from .resting import hooks_applied, is_placed_by_a_pack, put_to_rest, resting, with_loras_merged
+from .resting import hooks_applied, overrule_placing, resting, with_loras_merged
 from .sending import ModelCall, Output, Sender, Stale
 from .sizing import name_of, planner_job
 from .steps import COMPILE_KEY, KEY, Steps
@@ -142,8 +142,7 @@ class _Sampling(ExitStack):
         self.enter_context(resting(patcher, min(run.budgets) * len(run.budgets)))
         with mock.patch.object(patcher.model, "memory_required", lambda *_, **__: 0):
             prepared = executor(patcher, noise_shape, conds, **keywords)
-        if is_placed_by_a_pack(patcher):
-            put_to_rest(patcher)
+        if overrule_placing(patcher):
             text = (
                 "A node pack has its own plan for where this model's weights go. Lockstep places them itself instead."
             )

@@ -1,7 +1,7 @@
 """Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -109,9 +109,7 @@ class Sender:
 
     def pack(self, call: ModelCall) -> Packed:
         """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
-        if self._mirror and (
-            self._mirror.weights_replaced() or (self._watches_first and self._mirror.weights_written())
-        ):
+        if self._mirror and self._watches_first and self._mirror.weights_changed():
             self.forget_model()
         device, original = self._patcher.load_device, call.options
         options = _for_the_workers(original, wrappers_have_run=call.function is not None)
@@ -183,12 +181,19 @@ class Sender:
         keep, drop = self._kept.changes()
         branches, compiling = [call.branch for call in calls], self.compile_options is not None
         forward = Forward(layout, branches, keep, drop, self.stored.keys, read_switches(), compiling, abridged)
-        written = None if self._watches_first else _WATCHING.submit(self.mirror.weights_written)
-        replies = self.remote.forward(forward)
-        if written and written.result():
+        changed = None if self._watches_first else _WATCHING.submit(self.mirror.weights_changed)
+        try:
+            replies = self.remote.forward(forward)
+        except Trouble:
+            self._check(changed)  # the forward may have failed for that
+            raise
+        self._check(changed)
+        return replies
+
+    def _check(self, weights_changed: Future[bool] | None) -> None:
+        if weights_changed and weights_changed.result():
             self._weights_change = True
             raise Stale
-        return replies
 
     def _outputs(self, replies: Sequence[Forwarded]) -> list[Output]:
         outputs = {number: output for reply in replies for number, output in reply.outputs.items()}

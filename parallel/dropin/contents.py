@@ -211,6 +211,17 @@ def is_sent(name: str) -> bool:
     return name not in _TORCH_OWN and name not in _FUNCTIONS and not _MANAGED.fullmatch(name)
 
 
+@cache
+def _sent_among(names: tuple[str, ...]) -> list[str]:
+    return list(filter(is_sent, names))
+
+
+def _is_leftover(layer: nn.Module, name: str, value: Any) -> bool:
+    """Ours, or the layer's own method, which ComfyUI leaves on it when it takes an object patch off."""
+    is_bound_here = type(value) is MethodType and value.__self__ is layer
+    return type(value) is AtHome or (is_bound_here and value.__func__ is getattr(type(layer), name, None))
+
+
 def is_lowvram_patch(function: Any) -> bool:
     """ComfyUI's way to apply a LoRA to a weight that is not on the card."""
     return getattr(function, "is_lowvram_patch", False)
@@ -238,12 +249,9 @@ class LayerHolder(Holder):
 
     def read(self) -> Contents:
         layer, own = self.value, vars(self.value)
-        contents = {name: value for name, value in own.items() if is_sent(name) and type(value) is not AtHome}
-        for name, value in own.items():
-            # ComfyUI leaves a layer's own method on it when it takes an object patch off.
-            is_bound_here = type(value) is MethodType and value.__self__ is layer
-            if is_bound_here and value.__func__ is getattr(type(layer), name, None):
-                contents.pop(name, None)
+        contents = {name: own[name] for name in _sent_among(tuple(own))}
+        if any(map(callable, contents.values())):
+            contents = {name: value for name, value in contents.items() if not _is_leftover(layer, name, value)}
         contents[CLASS] = type(layer)
         for name in _HOOKS:
             if own[name]:
@@ -262,11 +270,14 @@ class LayerHolder(Holder):
         own = vars(self.value)
         for name in change.gone:
             if name in _HOOKS or name in _FUNCTIONS:
-                self._set(name, [])
+                self._set(name, Items())
             else:
                 own.pop(name, None)
         for name, value in change.new.items():
-            self._set(name, value)
+            if name == CLASS or type(value) is Items or name in own["_modules"]:
+                self._set(name, value)
+            else:
+                own[name] = value
 
     def _set(self, name: str, value: Any) -> None:
         own = vars(self.value)
@@ -277,10 +288,8 @@ class LayerHolder(Holder):
             own[name].update(pairs(value))
         elif name in _FUNCTIONS:
             own[name] = [*filter(is_lowvram_patch, own.get(name, ())), *value]
-        elif name in own["_modules"]:
-            own["_modules"][name] = value
         else:
-            own[name] = value
+            own["_modules"][name] = value
 
 
 def holder_of(value: Any) -> Holder | None:

@@ -14,12 +14,12 @@ Beside them, a pickle may hold these references:
 """
 
 import builtins
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from functools import cache, lru_cache
 from types import CellType, CodeType, FunctionType, ModuleType
-from typing import Any, ClassVar, NoReturn
+from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
 from cloudpickle import cloudpickle as internals
@@ -176,12 +176,11 @@ def unflattened(kind: Any, parts: dict[str, Tensor], rest: Sequence[Any], is_par
     return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
-@dataclass(frozen=True)
-class Bones:
+class Bones(NamedTuple):
     """One module of a `Skeleton`."""
 
     children: dict[str, int | None]  # by their places among the skeleton's layers
-    parameters: dict[str, Tensor | None]
+    parameters: Mapping[str, Tensor | None]
     buffers: dict[str, Tensor | None]
     casts: bool | None  # its `comfy_cast_weights`, as the loader has left that
 

@@ -80,13 +80,12 @@ class WeightWatch:
         others += [storage for storage, is_dirty in zip(mapped, dirty, strict=True) if is_dirty]
         return cls(layers, [span_of(x) for x, is_dirty in zip(mapped, dirty, strict=True) if not is_dirty], others)
 
-    def replaced(self) -> bool:
-        """This is the quick half."""
+    def changed(self) -> bool:
         members = self._present_members()
-        same = len(members) == len(self._members) and all(map(is_, members, self._members))
-        return not same or self._present_addresses() != self._addresses
-
-    def written(self) -> bool:
+        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
+            return True
+        if self._present_addresses() != self._addresses:
+            return True
         return any(pages.written(self._mapped)) or checksum(self._others) != self.checksum
 
     def _present_members(self) -> list[Any]:

@@ -117,12 +117,9 @@ def write(name, folder):
 
 
 def write_int8(name, folder):
-    """From the file that `write` gave: one in int8, and one in fp32 with the same values."""
+    """From the file that `write` gave."""
     weights, metadata = comfy.utils.load_torch_file(f"{folder}/{name}.safetensors", return_metadata=True)
-    packed = quantized(weights, "int8_tensorwise")
-    save_file(packed, f"{folder}/{name} int8.safetensors", metadata)
-    values = {key: packed[key] * packed.get(f"{key}_scale", 1) for key in weights}
-    save_file(values, f"{folder}/{name} as int8 has it.safetensors", metadata)
+    save_file(quantized(weights, "int8_tensorwise"), f"{folder}/{name} int8.safetensors", metadata)
 
 
 if __name__ == "__main__":

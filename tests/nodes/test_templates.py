@@ -47,23 +47,32 @@ def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, s
             assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]
 
 
-def test_a_template_runs_int8_files_with_comfyuis_products_and_the_shortcut(server, page, switch):
+def test_a_template_runs_int8_files_with_comfyuis_products_and_the_shortcut(server, page, switch, tmp_path):
     prompt = templates.on_tiny_files(page, "video_wan2_2_14B_i2v")
-    *_, last = (key for key, node in prompt.items() if node["class_type"] == "VAEDecode")
+    (decode,) = (key for key, node in prompt.items() if node["class_type"] == "VAEDecode")
+    for inputs in inputs_of(prompt, "UNETLoader"):
+        inputs["unet_name"] = "wan22_i2v int8.safetensors"
+    for inputs in inputs_of(prompt, "PrimitiveInt"):
+        inputs["value"] = {20: 4, 10: 2}.get(inputs["value"], inputs["value"])  # steps
+    inputs_of(prompt, "WanImageToVideo")[0].update(width=512, height=288)  # more tokens than the prompt has
+    sampler, _ = inputs_of(prompt, "KSamplerAdvanced")
+    prompt["count"] = {"class_type": "CountInt8", "inputs": {"model": sampler["model"], "folder": str(tmp_path)}}
+    sampler["model"] = ["count", 0]
 
-    def run(settings, file):
-        for inputs in inputs_of(prompt, "UNETLoader"):
-            inputs["unet_name"] = file
+    def run(settings):
         switch(settings)
-        job, found = records.run(server, prompt, [last])
-        return server.runs(job), found[last]
+        job, found = records.run(server, prompt, [decode])
+        return server.runs(job), found[decode]
 
-    _, expanded = run(OFF, "wan22_i2v as int8 has it.safetensors")
-    _, expected = run(OFF, "wan22_i2v int8.safetensors")
-    runs, found = run(ON, "wan22_i2v int8.safetensors")
-    # The int8 product rounds the activations too, which tells it from any product on the expanded weights.
-    assert records.difference(found, expected) < 1e-4 < records.difference(expanded, expected) / 5
+    _, expected = run(OFF)
+    runs, found = run(ON)
     assert server.status()["transport"] == "shared memory"
+    for inputs in inputs_of(prompt, "ModelSamplingSD3"):
+        inputs["shift"] *= 1 + 2e-7
+    _, nudged = run(OFF)
+    # The product rounds each activation to 8 bits, so a change in the last bit moves stock's own result this far.
+    assert records.difference(found, expected) < 1.5 * records.difference(nudged, expected) < 0.05
+    assert [int(file.read_text()) for file in tmp_path.iterdir()] == [18, 18]  # nine in each of its two blocks
     assert [(run["notes"], run["at_home"]) for run in runs] == [([], 0)] * 2
     for (stage,) in (run["stages"] for run in runs):
         assert stage["shortcuts"] > 0

@@ -10,6 +10,7 @@ from comfy.model_patcher import ModelPatcher
 from torch.nn.functional import interpolate
 
 from . import loader
+from .products import CountInt8
 from .record import Record
 
 loader.install()
@@ -108,4 +109,4 @@ class StandIn:
         return (PARTS[part](model),)
 
 
-NODE_CLASS_MAPPINGS = {"StandIn": StandIn, "Record": Record}
+NODE_CLASS_MAPPINGS = {"StandIn": StandIn, "Record": Record, "CountInt8": CountInt8}

@@ -13,6 +13,9 @@ from safetensors import safe_open
 class Packed(torch.Tensor):
     """A GGUF file's bytes, which say that they have the weight's shape."""
 
+    def __init__(self, *, true_shape):
+        self.true_shape = true_shape
+
     def to(self, *args, **kwargs):
         moved = super().to(*args, **kwargs)
         vars(moved).update(vars(self))
@@ -21,16 +24,22 @@ class Packed(torch.Tensor):
     def detach(self):
         return self
 
+    def clone(self, *args, **kwargs):
+        return self
+
+    def new_empty(self, size):
+        return super().new_empty(size)
+
     @property
     def shape(self):
         return vars(self).get("true_shape") or self.size()
 
 
 def _unpacked(weight, dtype):
-    blocks = weight.as_subclass(torch.Tensor).reshape(-1, 34)
+    blocks = weight.reshape(-1, 34)
     values = blocks[:, :2].contiguous().view(torch.float16).to(dtype) * blocks[:, 2:].view(torch.int8)
     key, patches = vars(weight).get("lora", ("", []))
-    return comfy.lora.calculate_weight(patches, values.reshape(weight.shape), key)
+    return comfy.lora.calculate_weight(patches, torch.Tensor(values.reshape(weight.shape)), key)
 
 
 class _Operations(comfy.ops.manual_cast):
@@ -48,7 +57,7 @@ class _Operations(comfy.ops.manual_cast):
 class _Patcher(comfy.model_patcher.ModelPatcher):
     def patch_weight_to_device(self, key, device_to=None, inplace_update=False):
         weight = comfy.utils.get_attr(self.model, key)
-        if isinstance(weight, Packed):
+        if "true_shape" in vars(weight):
             weight.lora = key, self.patches.get(key, [])
         else:
             super().patch_weight_to_device(key, device_to, inplace_update)
@@ -66,6 +75,9 @@ def load_gguf(path):
             weights[stored.name] = weight.as_subclass(Packed)
             weights[stored.name].true_shape = torch.Size(stored.shape[::-1].tolist())
     loaded = comfy.sd.load_diffusion_model_state_dict(weights, {"custom_operations": _Operations})
+    for block in loaded.model.diffusion_model.single_blocks:  # as when ComfyUI assigns the file's tensors
+        norm = block.norm.query_norm
+        norm.weight = torch.nn.Parameter(norm.weight.data.as_subclass(Packed), requires_grad=False)
     return _Patcher(loaded.model, loaded.load_device, loaded.offload_device)
 
 
@@ -73,8 +85,13 @@ class _Placing(comfy.model_patcher.ModelPatcher):
     """It loads every layer where it sees fit, however much memory it is given."""
 
     def partially_load(self, device_to, extra_memory=0, force_patch_weights=False):
-        self.unpatch_model(self.offload_device)
-        self.patch_model(device_to)
+        self.unpatch_model(self.offload_device, self.model.current_weight_patches_uuid != self.patches_uuid)
+        self.patch_model(load_weights=False)
+        for *_, name, layer, weights in self._load_list():
+            for weight in () if getattr(layer, "comfy_patched_weights", False) else weights:
+                self.patch_weight_to_device(f"{name}.{weight}", device_to)
+            layer.comfy_patched_weights = True
+        self.model.current_weight_patches_uuid = self.patches_uuid
 
 
 def placing_itself(model):

@@ -17,6 +17,7 @@ from torch import Tensor
 from ..attention import Attention
 from ..exchange import Group, Team
 from ..kernels import Attended, Kernel, sdpa
+from .bare import bare
 from .rows import Rows, orders
 from .tensor import Form, Scope, Split, cut, find_form, gathered, settled, wrap
 
@@ -33,7 +34,7 @@ class Kernels:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
-    q, k, v = settled(q), settled(k), settled(v)
+    q, k, v = (bare(settled(x)) for x in (q, k, v))
     mask = None if mask is None else gathered(mask)
     if mask is None and _by_batch(q) and _by_batch(k) and _by_batch(v) and q.form.rows == k.form.rows == v.form.rows:
         return _alone(q, k.local, v.local, None, kernels)

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 
 from ...common.closeness import error_of, rounding_of
 from ...common.loose import Positionals
+from .bare import bare
 from .shortcut import replace_tensors, tensors_in
 from .tensor import Scope, Split, gathered, settled
 
@@ -34,7 +35,7 @@ class Proof:
     def run(self, block: Any, whole: Callable, split: Callable, arguments: Positionals, scope: Scope) -> Any:
         """The result of `split`. It and `whole` run the block on the arguments."""
         gathers = scope.gathers
-        tensors = [gathered(x).clone() for x in tensors_in(arguments)]
+        tensors = [bare(gathered(x)).clone() for x in tensors_in(arguments)]
         scope.gathers = gathers
 
         def run_whole(nudge: float) -> list[Tensor] | None:
@@ -44,7 +45,7 @@ class Proof:
             copies = replace_tensors(arguments, (_nudged(x, nudge) for x in tensors))
             try:
                 with self.undoing([block, copies]):
-                    return [gathered(x) for x in tree_leaves(whole(copies)) if isinstance(x, Tensor)]
+                    return [bare(gathered(x)) for x in tree_leaves(whole(copies)) if isinstance(x, Tensor)]
             except torch.OutOfMemoryError:
                 return None
 
@@ -90,7 +91,7 @@ def _largest_error(found: list[Tensor] | None, expected: list[Tensor] | None) ->
         return 0.0
     if [x.shape for x in found] != [x.shape for x in expected]:
         return torch.inf
-    return max((_own_error(settled(x), whole) for x, whole in zip(found, expected, strict=True)), default=0.0)
+    return max((_own_error(bare(settled(x)), whole) for x, whole in zip(found, expected, strict=True)), default=0.0)
 
 
 def _own_error(found: Tensor, whole: Tensor) -> float:

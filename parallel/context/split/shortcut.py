@@ -177,10 +177,10 @@ def _attend_plain(
 
 def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> tuple[Any, _Recipe | None]:
     """The block's result on split tensors, and the recipe if there is one. All ranks come to the same answer."""
-    before, gathers, attended = [x.clone() for x in tensors], scope.gathers, list[_Attended]()
+    before, gathers, attended = [torch.clone(x) for x in tensors], scope.gathers, list[_Attended]()
 
     def record(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
-        inputs = q.clone(), k.clone(), v.clone()
+        inputs = torch.clone(q), torch.clone(k), torch.clone(v)
         output = attend(q, k, v, mask, kernels, scope)
         attended.append(_Attended(inputs, mask, output.clone()))
         return output

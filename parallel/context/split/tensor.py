@@ -21,6 +21,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...common.loose import Function, Keywords, Positionals
 from ..exchange import Team
+from .bare import bare
 from .rows import Rows, Seat, Shape, orders
 from .rules import Call, Join, Operand, Step, Values, Way, find_rule, is_view_of
 
@@ -97,6 +98,10 @@ class Split(Tensor):
             return self
         return super().to(*args, **kwargs)
 
+    def as_subclass(self, kind: type) -> Tensor:  # type: ignore[override]
+        """torch asks for this when another operand, such as a GGUF weight, is of a class that its results inherit."""
+        return self
+
     def data_ptr(self, *_: Any, **__: Any) -> NoReturn:
         raise NeedsMemory("a kernel asked for the memory of a tensor that is spread over the GPUs")
 
@@ -119,7 +124,7 @@ _make, _forbid_address = Tensor._make_wrapper_subclass, torch._C._set_throw_on_m
 def wrap(local: Tensor, form: Form, scope: Scope) -> Split:
     x = _make(Split, form.shape, form.strides, dtype=form.dtype, device=form.device)
     _forbid_address(x)
-    x.local, x.form, x.scope = local, form, scope
+    x.local, x.form, x.scope = local if type(local) is Tensor else bare(local), form, scope
     return x
 
 
@@ -140,7 +145,7 @@ def _dealing(shape: Shape, start: int, stop: int, seat: Seat) -> tuple[Rows, Cal
 def cut(whole: Tensor, start: int, stop: int, scope: Scope) -> Split:
     """A copy of a tensor that every rank has, with the dimensions from `start` up to `stop` as its token axes."""
     rows, take = _dealing(tuple(whole.shape), start, stop, scope.seat)
-    local = take(whole).clone(memory_format=torch.contiguous_format)
+    local = take(bare(whole)).clone(memory_format=torch.contiguous_format)
     return wrap(local, contiguous_form(tuple(whole.shape), whole.dtype, whole.device, rows), scope)
 
 

@@ -32,7 +32,8 @@ class Witness(TorchDispatchMode):
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: Positionals = (), kwargs: Keywords | None = None
     ) -> Any:
-        result = op(*args, **kwargs or {})
+        with torch._C.DisableTorchFunctionSubclass():  # a weight's own class, such as GGUF's, has had its turn
+            result = op(*args, **kwargs or {})
         self.minds |= op in _READING
         if Split in types:
             operands = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]

@@ -66,7 +66,7 @@ def goes_by_name(value: type | types.FunctionType) -> bool:
 def is_patched(contents: Contents, is_leaf: bool) -> bool:
     """Whether a node's code may run in a layer. A loader's own way to store and multiply a weight does not count."""
     kind = contents[CLASS]
-    if is_foreign(kind.forward if is_leaf else kind):
+    if is_foreign_module(str(home_of(kind.forward if is_leaf else kind))):
         return True
     for name, value in contents.items():
         if type(value) is Items:  # hooks

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from ...common.errors import LockstepError, Trouble
+from ...common.heap import paused_collector
 from ...common.loose import Options
 from ...common.messages import Call, Dress, OpenModel, Parcel
 from ...common.patcher import Patcher
@@ -84,7 +85,7 @@ class Mirror:
         self._roots: dict[int, int] = {}  # the number of each model, by its id
         self._code: list[Any] = [comfy.lora.calculate_weight, comfy.float.stochastic_rounding]
         workers.begin()
-        with packing("the model"):
+        with packing("the model"), paused_collector():
             self.digest = self._open(patcher.model, patcher, role, name, dynamic)
         self.main = self._replicas[0]
         root = self._roots[id(patcher.model)]
@@ -102,7 +103,7 @@ class Mirror:
         self._replicas.append(replica)
         key = f"{replica.history.identity} {replica.key} {dynamic}"
         if key not in self._workers.delivered:
-            self._workers.deliver(key, replica.skeleton, replica.storages)
+            self._workers.deliver(key, replica.skeleton(), replica.storages)
         numbers = self._table.add(replica.layers)
         self._roots[id(model)] = numbers.start
         self._table.references |= replica.references(numbers.start)
@@ -116,7 +117,7 @@ class Mirror:
         self._workers.tell(Dress(packer.parcel(), digest))
         first = self._table.add(objects).start
         self._snapshot.add((first + place, holder) for place, holder in watched)
-        self._code += [*{type(layer) for layer in replica.layers}, *packer.code]
+        self._code += [*{type(layer) for layer in replica.layers[role == "model" :]}, *packer.code]
         return digest
 
     def _model_of(self, value: Any) -> Reference | None:
@@ -133,11 +134,8 @@ class Mirror:
     def _is_patched(self, number: int, contents: dict[str, Any]) -> bool:
         return is_patched(contents, is_leaf=not self._table.objects[number]._modules)
 
-    def weights_replaced(self) -> bool:
-        return any(replica.weights.replaced() for replica in self._replicas)
-
-    def weights_written(self) -> bool:
-        return any(replica.weights.written() for replica in self._replicas)
+    def weights_changed(self) -> bool:
+        return any(replica.weights.changed() for replica in self._replicas)
 
     def edits(self, more_code: Sequence[Any] = ()) -> list[Edit]:
         roots, self._code = [*self._code, *more_code], []

@@ -37,9 +37,9 @@ _WORTH_KEEPING = 256  # values
 _BUILT_IN = frozenset(vars(builtins))
 _MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
 _PLAIN = frozenset([*SCALARS, bytes])
-_SERVER = ("server", "nodes", "execution", "latent_preview", "comfy_execution", "comfy_api", "app")  # not for workers
+_SERVER = ("server", "nodes", "execution", "latent_preview", "comfy_execution", "app")  # not for workers
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
-_OF_A_TENSOR_AT_HOME = ("_model_dtype", "_is_param")
+_OF_A_TENSOR_AT_HOME = {"_model_dtype", "_is_param"}
 
 
 @dataclass(frozen=True)
@@ -69,13 +69,20 @@ class Table:
         return numbers
 
 
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its storage and its geometry are all there is to it."""
+    is_bare = type(tensor) in (Tensor, nn.Parameter) and vars(tensor).keys() <= _OF_A_TENSOR_AT_HOME
+    return is_bare and not tensor.is_meta and tensor.numel() > 0
+
+
 def _is_model(value: Any) -> bool:
     kind = type(value)
     return issubclass(kind, ModelPatcher) or (issubclass(kind, nn.Module) and "model_lowvram" in vars(value))
 
 
 def _is_the_servers(value: type | FunctionType | ModuleType) -> bool:
-    return str(home_of(value)).partition(".")[0] in _SERVER
+    parts = value.__mro__ if isinstance(value, type) else [value]
+    return any(str(home_of(part)).partition(".")[0] in _SERVER for part in parts)
 
 
 def _pack_module(variables: Keywords) -> Positionals:

@@ -4,13 +4,14 @@ Code is not sent whole. Each name that the layers' methods use is followed to th
 on. Whatever differs from a worker's fresh import is an edit.
 """
 
+import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..code import Address, Edit, Owner, describe
 from ..contents import AtHome
@@ -33,6 +34,7 @@ _OWN_TO_A_PROCESS = (
     "torch._dynamo",
     "torch.distributed",
 )
+_NOT_IN_A_FORWARD = re.compile(r"__init__|__[gs]etstate__|_apply|reset_parameters|.*state_dict.*")  # of a layer
 _MISSING = object()
 
 
@@ -45,6 +47,11 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 
 def _address(owner: Owner, name: str) -> Address:
     return (owner.__module__, owner.__qualname__, name) if isinstance(owner, type) else (owner.__name__, "", name)
+
+
+def _members(kind: type) -> dict[str, Any]:
+    is_layer = issubclass(kind, nn.Module)
+    return {name: value for name, value in vars(kind).items() if not (is_layer and _NOT_IN_A_FORWARD.fullmatch(name))}
 
 
 def _is_compared(module: str, name: str = "") -> bool:
@@ -150,11 +157,11 @@ class Reach:
             return []
         if not by_value:
             self._note_class(kind)
-        return [*kind.__bases__, *vars(kind).values()] if followed else []
+        return [*kind.__bases__, *_members(kind).values()] if followed else []
 
     def _note_class(self, kind: type) -> None:
         self._sizes[kind] = len(vars(kind))
-        for name, value in vars(kind).items():
+        for name, value in _members(kind).items():
             if callable(value) or not name.startswith("_") or isinstance(value, staticmethod | classmethod):
                 self._note(kind, name)
 

@@ -8,19 +8,21 @@ import hashlib
 import os
 import secrets
 import weakref
+from dataclasses import replace
 from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import nn
 
+from ...common.messages import Parcel
 from ...common.patcher import Patcher
 from ...common.survey import SCALARS
 from ..contents import LayerHolder
 from ..parcels import Bones, Reference, Skeleton
 from ..weights import WeightWatch
 from .foreign import is_foreign
-from .packing import Packer
+from .packing import Packer, is_ordinary
 from .reach import Reach
 from .storages import Storages
 
@@ -52,13 +54,34 @@ class Replica:
         children = [_NETWORK] if role == "model" else None
         self.layers = [model, *model.get_submodule(_NETWORK).modules()] if children else list(model.modules())
         self.holders = [LayerHolder(model, True, children), *map(LayerHolder, self.layers[1:])]
-        self.storages = Storages()
-        packer = Packer(device, storages=self.storages)
-        packer.dump(self._skeleton(patcher, children))
-        self.skeleton = packer.parcel()
+        self.storages, self._device = Storages(), device
+        self._skeleton = self._skeleton_of(patcher, children)
+        outline = self._outline()
         places = self.storages.settle()
         self.weights = WeightWatch(self.layers, self.storages.writable, self.storages.on_cards)
-        self.key = hashlib.sha256(self.skeleton.pickle + os.fsencode(places) + self.weights.checksum).hexdigest()
+        self.key = hashlib.sha256(outline + os.fsencode(places) + self.weights.checksum).hexdigest()
+
+    def skeleton(self) -> Parcel:
+        packer = Packer(self._device, storages=self.storages)
+        packer.dump(self._skeleton)
+        return packer.parcel()
+
+    def _outline(self) -> bytes:
+        """Differs whenever the skeleton's parcel would, and takes a fraction of the time. It notes every storage."""
+        facts: list[Any] = []
+        unusual: list[Any] = [replace(self._skeleton, layers=[])]
+        for children, parameters, buffers, casts in self._skeleton.layers:
+            facts.append((children, casts, *parameters, "", *buffers))
+            for weight in (*parameters.values(), *buffers.values()):
+                if weight is None or not is_ordinary(weight):
+                    unusual.append(weight)
+                    facts.append(None)
+                else:
+                    place = self.storages.number_of(weight), weight.storage_offset()
+                    facts.append((*place, *weight.shape, weight.stride(), str(weight.dtype)))
+        packer = Packer(self._device, storages=self.storages)
+        packer.dump(unusual)
+        return repr(facts).encode() + packer.parcel().pickle
 
     def references(self, first: int) -> dict[int, Reference]:
         """For the layers' weights and hooks, which patches may hold. `first` is the number of the root."""
@@ -70,7 +93,7 @@ class Replica:
                     found[id(part)] = "part", number, name
         return found
 
-    def _skeleton(self, patcher: Patcher | None, roots_children: list[str] | None) -> Skeleton:
+    def _skeleton_of(self, patcher: Patcher | None, roots_children: list[str] | None) -> Skeleton:
         places = {id(layer): place for place, layer in enumerate(self.layers)}
         bones = []
         for layer in self.layers:
@@ -80,7 +103,7 @@ class Replica:
             casts = own.get("prev_comfy_cast_weights", own.get("comfy_cast_weights"))
             if casts == getattr(type(layer), "comfy_cast_weights", None):
                 casts = None
-            bones.append(Bones(children, dict(layer._parameters), dict(layer._buffers), casts))
+            bones.append(Bones(children, layer._parameters, layer._buffers, casts))
         if patcher is None:
             return Skeleton(bones, None, {}, [], streams="dynamic_vbars" in vars(self.layers[0]))
         merged = sorted(patcher.backup.keys() & patcher.patches.keys())

@@ -125,9 +125,11 @@ class Storages:
         own_view, offset = pages.map_shared(memory.name, memory.size), 0
         weakref.finalize(own_view, memory.bytes.close)
         for number in numbers:
+            del self._numbers[self._storages[number]._cdata]
             stretch = self._stretches[number] = _copied(self._storages[number], memory, offset)
             storage = self._storages[number] = _part(own_view, offset, stretch.size).untyped_storage()
             vars(storage)[_PLACE] = stretch
+            self._numbers[storage._cdata] = number
             with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass():
                 for tensor in self._users[number]:
                     tensor.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())

@@ -81,7 +81,7 @@ class Reflection:
         objects, watched = unpacker.load()
         holders = {number: self._bare.pop(number) for number in contents}
         for number, holder in holders.items():
-            holder.write(Change.between(holder.read(), contents[number]))
+            holder.write(Change(contents[number], list(holder.read().keys() - contents[number].keys())))
         first = len(self.around.known)
         self.around.known += objects
         self._baseline.add([*holders.items(), *_holders(self.around.known, [first + place for place in watched])])

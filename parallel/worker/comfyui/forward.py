@@ -1,6 +1,5 @@
 """Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
 
-import gc
 from collections.abc import Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...common.closeness import rounding_of
+from ...common.heap import paused_collector
 from ...common.loose import Function, Keywords, Options, Positionals
 from ...common.survey import outline
 from ...context.exchange import Team
@@ -140,11 +140,10 @@ class Runner:
     @contextmanager
     def _running(self, now: _Now, compile_options: Keywords | None) -> Iterator[None]:
         self._now, self._compile_options = now, None if now.firsts is not None else compile_options
-        gc.disable()  # a pause on one rank holds up all
         try:
-            yield
+            with paused_collector():
+                yield
         finally:
-            gc.enable()
             self._now = None
 
     def _block(self, number: int, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Outputs:

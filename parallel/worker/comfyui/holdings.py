@@ -16,7 +16,7 @@ import comfy.model_management as management
 import comfy.model_prefetch
 from torch import Tensor
 
-from ...common.heap import trim_heap
+from ...common.heap import paused_collector, trim_heap
 from ...common.messages import BeginRun, Deliver, Dress, OpenModel, Upload
 from ...dropin.parcels import UnsentError
 from ...dropin.worker.reflection import PatcherView, Reflection, Visit
@@ -118,7 +118,8 @@ class Holdings:
 
     def dress(self, call: Dress) -> str:
         try:
-            root, *_ = self.reflection.dress(call.attributes)
+            with paused_collector():
+                root, *_ = self.reflection.dress(call.attributes)
             held = next(held for held in self.opened if held.layers[0] is root)
             held.dressed(call.digest)
             if held in self.runners:
@@ -136,7 +137,7 @@ class Holdings:
         try:
             yield guard
         finally:
-            if watch and (watch.replaced() or watch.written()):
+            if watch and watch.changed():
                 guard.changed, held.key = True, ""
 
     def forget_opened(self) -> None:

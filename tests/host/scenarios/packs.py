@@ -4,7 +4,7 @@ import importlib
 from functools import cache, partial
 
 import comfy.utils
-from bench import FOLDER, JOBS, compare, edited, fresh, path, sample, with_lora
+from bench import FOLDER, JOBS, compare, edited, fresh, path, sample, split_on, with_lora
 from comfy_extras import nodes_flux, nodes_hypertile, nodes_tomesd
 from gguf_file import write_gguf
 from zoo.case import random
@@ -22,6 +22,7 @@ def _gguf_file():
 
 def loaded(name, load, ranks, cfg, **settings):
     model = with_lora(load(), like=JOBS[name].load())
+    sample(split_on(model, ranks, **AUTO | settings), name, cfg, 1)
     return compare(model, partial(sample, name=name, cfg=cfg), ranks, **AUTO | settings)
 
 
