@@ -150,7 +150,9 @@ class Sender:
         replies = self._forward([call], layout)
         for untold in filter(None, (reply.untold for reply in replies)):
             raise Untold(untold)
-        self.mirror.apply(replies[layout.ranks[0]].writes, call.letter, self.stored.stand_in)
+        writes = replies[layout.ranks[0]].writes
+        if self.mirror.matter(writes, call.letter):
+            self.mirror.apply(writes, call.letter, self.stored.stand_in)
         self.remote.count(layout, replies)
         return self._outputs(replies)[0]
 
@@ -165,7 +167,7 @@ class Sender:
         for group in [calls] if in_parts else _rounds(calls, len(self.remote.run.budgets)):
             layout = in_parts or self._layout_for(group)
             replies = self._forward(group, layout, abridged)
-            if any(reply.writes or reply.untold for reply in replies):
+            if any(reply.untold or self.mirror.matter(reply.writes, group[0].letter) for reply in replies):
                 raise Entangled
             outputs |= zip(group, self._outputs(replies), strict=True)
             done.append((layout, replies))

@@ -1,6 +1,7 @@
 """What can be learnt of any ComfyUI model by looking at it."""
 
 from collections.abc import Hashable, Iterator
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ def outline(value: Any, depth: int = 3) -> Hashable:
         return tuple([outline(item, depth - 1) for item in value])
     if kind is dict and depth:
         return tuple([(outline(key), outline(item, depth - 1)) for key, item in value.items()])
-    return (kind.__qualname__,)
+    return (value.__qualname__ if kind is FunctionType else kind.__qualname__,)
 
 
 def is_linear(module: nn.Module) -> bool:

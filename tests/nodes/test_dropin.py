@@ -223,14 +223,14 @@ def test_the_layout_follows_the_number_of_conditions(results):
 
 
 def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
-    for name, found in results.all("apart", 13).items():
+    for name, found in results.all("apart", 14).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
         assert found["exchanges"] == 0, name
 
 
 def test_what_cannot_go_apart_has_its_tokens_split(results):
-    for name, found in results.all("split", 5).items():
+    for name, found in results.all("split", 6).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
         assert found["layouts"][-1] == "cfg 1 × ring 1 × ulysses 2", name

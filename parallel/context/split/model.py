@@ -126,7 +126,9 @@ class Splitter:
         blocks = [block for _, block in find_blocks(self._model)]
         self._entries: dict[nn.Module, tuple[list[str], set[int]]] = {}
         self._in_blocks: set[nn.Module] = set().union(*(block.modules() for block in blocks))
-        self._kinds = _kinds(blocks, self._is_setting)
+        self._kinds = _kinds(blocks, lambda name, value: self._is_setting(name))
+        # Many blocks differ only in a number, such as their place.
+        self.rough_kinds = self._kinds or _kinds(blocks, lambda name, x: self._is_setting(name) and type(x) is not int)
         self._commonest = max(map(type, blocks), key=Counter(map(type, blocks)).__getitem__, default=None)
         self._forwards = {}
         for layer in self._model.modules():
@@ -266,7 +268,7 @@ class Splitter:
         return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
 
 
-def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str], bool]) -> dict[nn.Module, int]:
+def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str, Any], bool]) -> dict[nn.Module, int]:
     """A number for each block, equal for those of the same layers and settings. Empty if too few are alike."""
     numbers: dict[Hashable, int] = {}
     kinds = {}
@@ -276,11 +278,11 @@ def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str], bool]) -> di
     return kinds if len(numbers) <= max(_FEW_KINDS, len(blocks) // _FEW_KINDS) else {}
 
 
-def _describe(name: str, layer: nn.Module, is_setting: Callable[[str], bool]) -> Positionals:
+def _describe(name: str, layer: nn.Module, is_setting: Callable[[str, Any], bool]) -> Positionals:
     """A stock layer treats all tokens alike whatever its settings, such as the format of its weight."""
     if not layer._modules and type(layer).__module__.startswith(_STOCK):
         return name, type(layer).__name__
-    return name, type(layer), outline({key: value for key, value in vars(layer).items() if is_setting(key)})
+    return name, type(layer), outline({key: value for key, value in vars(layer).items() if is_setting(key, value)})
 
 
 @dataclass

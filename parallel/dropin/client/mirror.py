@@ -60,6 +60,7 @@ class Letter:
 
     parcel: Parcel
     objects: list[Any]
+    has_foreign_code: bool
 
 
 @contextmanager
@@ -191,7 +192,15 @@ class Mirror:
                 has_foreign_code = self.is_patched or any(map(is_foreign, packer.code))
                 packer.dump((rest, drawing, self.is_patched, has_foreign_code))
             if len(self.edits(packer.code)) == len(edits) and len(self._replicas) == models:
-                return Letter(packer.parcel(), objects)
+                return Letter(packer.parcel(), objects, has_foreign_code)
+
+    def matter(self, writes: list[Description], letter: Letter) -> bool:
+        """Some of ComfyUI's models note values on their layers in every forward, and never read them."""
+        is_read = self.main.history.reach.is_read
+        for number, new, gone in writes:
+            if letter.has_foreign_code or number not in self._layers or any(map(is_read, [*new, *gone])):
+                return True
+        return False
 
     def apply(self, writes: list[Description], letter: Letter, stand_in: Callable[..., Tensor]) -> None:
         """Makes a forward's changes in ComfyUI's own objects: all of them, or none if it raises Untold."""

@@ -4,6 +4,7 @@ Code is not sent whole. Each name that the layers' methods use is followed to th
 on. Whatever differs from a worker's fresh import is an edit.
 """
 
+import dis
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
@@ -45,6 +46,13 @@ def names_in(code: CodeType) -> tuple[str, ...]:
     return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
+def _reads(code: CodeType, name: str) -> bool:
+    if name in code.co_consts or any(_reads(inner, name) for inner in code.co_consts if isinstance(inner, CodeType)):
+        return True
+    uses = dis.get_instructions(code) if name in code.co_names else ()
+    return any(use.argval == name and use.opname in ("LOAD_ATTR", "LOAD_METHOD") for use in uses)
+
+
 def _address(owner: Owner, name: str) -> Address:
     return (owner.__module__, owner.__qualname__, name) if isinstance(owner, type) else (owner.__name__, "", name)
 
@@ -69,12 +77,14 @@ class Reach:
         self._sizes: dict[type, int] = {}  # so that a new attribute shows
         self._edits: dict[tuple[Owner, str], Any] = {}
         self._followed_in_run: set[Any] = set()
+        self._read: dict[str, bool] = {}
         self._new: list[tuple[Owner, str]] = []
 
     def end_run(self) -> None:
         self._values |= dict.fromkeys(self._edits, _MISSING)
         self._edits.clear()
         self._followed_in_run.clear()
+        self._read.clear()
 
     def edits(self, roots: Iterable[Any], fresh: Callable[[Sequence[Address]], list[str]]) -> list[Edit]:
         """`roots` are classes and functions. `fresh` describes what the workers have."""
@@ -92,6 +102,12 @@ class Reach:
                 if slot in self._edits:
                     waiting.append(value)
         return [(owner, name, value) for (owner, name), value in self._edits.items()]
+
+    def is_read(self, name: str) -> bool:
+        """Whether any of ComfyUI's or torch's code that has been reached reads an attribute of that name."""
+        if name not in self._read:
+            self._read[name] = any(_reads(key[0], name) for key in self._followed if type(key) is tuple)
+        return self._read[name]
 
     def _compare(self, slot: tuple[Owner, str], value: Any, known: str) -> None:
         self._values[slot] = value

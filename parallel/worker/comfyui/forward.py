@@ -1,6 +1,6 @@
 """Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -63,13 +63,27 @@ class Outcome:
     untold: str = ""
 
 
+@dataclass
+class _Abridging:
+    """Runs only the first block of each kind and size. Any other gives what the last one of that size gave."""
+
+    _done: set[Hashable] = field(default_factory=set)
+    _latest: dict[Hashable, Outputs] = field(default_factory=dict)
+
+    def block(self, size: Hashable, kind: Hashable, run: Callable[[], Outputs]) -> Outputs:
+        if (size, kind) not in self._done:
+            self._done.add((size, kind))
+            self._latest[size] = run()
+        return tree_map_only(Tensor, torch.clone, self._latest[size])
+
+
 @dataclass(frozen=True)
 class _Now:
     """During a forward, outside its blocks."""
 
     company: Company
     cache: BlockCache | None
-    firsts: dict[Hashable, Outputs] | None  # if the forward is abridged: what the first block of each kind gave
+    abridging: _Abridging | None
 
 
 class Runner:
@@ -108,7 +122,9 @@ class Runner:
             call.options[_OVERRIDE] = kernels.guard_override(call.options[_OVERRIDE], scope)
         occasion = self._occasion(call, visit, reflection, company.team) if splitting and not abridged else None
         with ExitStack() as stack:
-            stack.enter_context(self._running(_Now(company, cache, {} if abridged else None), call.compile_options))
+            stack.enter_context(
+                self._running(_Now(company, cache, _Abridging() if abridged else None), call.compile_options)
+            )
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, occasion))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
@@ -139,7 +155,7 @@ class Runner:
 
     @contextmanager
     def _running(self, now: _Now, compile_options: Keywords | None) -> Iterator[None]:
-        self._now, self._compile_options = now, None if now.firsts is not None else compile_options
+        self._now, self._compile_options = now, None if now.abridging else compile_options
         try:
             with paused_collector():
                 yield
@@ -151,12 +167,10 @@ class Runner:
         if now is None:  # one block calls another
             return block._call_impl(*args, **kwargs)
         run = partial(self._run_block, now, number, name, block, args, kwargs)
-        if now.firsts is None:
+        if now.abridging is None:
             return run()
-        kind = type(block), *(x.shape for x in tensors_in(arguments))
-        if kind not in now.firsts:
-            now.firsts[kind] = run()
-        return tree_map_only(Tensor, Tensor.clone, now.firsts[kind])
+        size = type(block), *(x.shape for x in tensors_in(arguments))
+        return now.abridging.block(size, self.splitter.rough_kinds.get(block), run)
 
     def _run_block(
         self, now: _Now, number: int, name: str, block: nn.Module, args: Positionals, kwargs: Keywords

@@ -76,7 +76,7 @@ def gathering_keys(name):
         return counted(JOBS[name].load(), JOBS[name].sample)
 
 
-_BATCHES = ("flux", "kontext", "qwen_edit", "z_image", "wan22_i2v", "ltx2", "flux2", "krea2", "sdxl")
+_BATCHES = ("flux", "kontext", "qwen_edit", "z_image", "wan22_i2v", "ltx2", "flux2", "krea2", "sdxl", "anima")
 SCENARIOS = {f"apart batch of {name}": partial(batch, name) for name in _BATCHES}
 SCENARIOS |= {
     "apart batch of four, guided": partial(batch, "wan", 3.0, 4),
@@ -85,6 +85,7 @@ SCENARIOS |= {
     "apart windows": partial(windows, 7),
     "split batch of frames": batch_of_frames,
     "split batch that the model mixes": partial(mixed, "Hunyuan3Dv2_1", 2, 1.0),
+    "split batch that a later block mixes": partial(mixed, "SeedVR2", 2, 1.0),
     "split prompts that the model mixes": partial(mixed, "SeedVR2", 1, 3.0),
     "split prompts in turn": prompts_in_turn,
     "split odd window": partial(windows, 10),

@@ -34,8 +34,8 @@ def random_weights(module, seed=0):
     return weights
 
 
-def load(kind, config, prepare=None, make=build, disable_dynamic=False):
-    """A loader as a node pack would write one: it gives a MODEL that ComfyUI can load again."""
+def load(kind, config, prepare=None, make=build):
+    """A loader as a node pack would write one."""
     model = make(kind, config).requires_grad_(False).eval()
     weights = random_weights(model)
     for name, parameter in model.named_parameters():
@@ -44,9 +44,7 @@ def load(kind, config, prepare=None, make=build, disable_dynamic=False):
     if prepare:
         prepare(model)
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    patcher = comfy.model_patcher.ModelPatcher(model, *devices)
-    patcher.cached_patcher_init = load, (kind, config, prepare, make)
-    return patcher
+    return comfy.model_patcher.ModelPatcher(model, *devices)
 
 
 @dataclass(frozen=True)
