@@ -77,8 +77,12 @@ function drawJob({ outcome, total, runs, earlier_runs: earlier }) {
   return section("job", `${OUTCOMES[outcome]}: ${total.toFixed(1)} s`, more, runs.map(drawRun));
 }
 
-export function drawStatus({ transport, ranks, progress, prompt, error }) {
+export function drawStatus({ transport, ranks, progress, prompt, error, notices }) {
   const sections = [];
+  if (notices.length > 0) {
+    const paragraphs = notices.map((notice) => text("p", notice));
+    sections.push(section("error.notices", "Needs your attention", paragraphs));
+  }
   if (error) {
     sections.push(section("error", "Last error", text("p", error)));
   }

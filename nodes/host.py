@@ -3,7 +3,6 @@
 Without ComfyUI, names are paths and the rest does nothing, so the pipeline nodes also run alone.
 """
 
-import logging
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -15,13 +14,12 @@ from ..parallel.client.engine import ENGINE
 from ..parallel.common.dependencies import PIPELINE, check_dependencies
 from ..parallel.common.errors import Cancelled, InputError
 from ..parallel.common.watcher import Watcher
+from ..parallel.dropin.seams import Feature
+from . import features
 
 if TYPE_CHECKING:
     from latent_preview import LatentPreviewer
     from torch import Tensor
-
-
-log = logging.getLogger(__name__)
 
 
 def present() -> bool:
@@ -95,9 +93,10 @@ class HostWatcher(Watcher):
         return latent_preview.get_previewer(self._management.get_torch_device(), fitting[0])
 
     def make_room(self, needs: Mapping[str, float]) -> None:
-        from .memory import free_core_models
-
-        free_core_models(needs)
+        if memory := features.load(Feature.MEMORY):
+            memory.free_core_models(needs)
+        else:
+            self._management.unload_all_models()
 
 
 @contextmanager
@@ -119,10 +118,15 @@ def job(requirements: tuple[str, ...] = PIPELINE) -> Iterator[Watcher]:
 
 
 def share_memory() -> None:
-    try:
-        from .memory import register_pool
+    """Lets ComfyUI ask the workers for room. If it cannot, they keep nothing once a job has ended."""
+    if ENGINE.pool:
+        if memory := features.load(Feature.MEMORY):
+            memory.register_pool()
+        else:
+            ENGINE.unload()
 
-        if ENGINE.pool:
-            register_pool()
-    except (ImportError, AttributeError, TypeError) as error:
-        log.warning("This ComfyUI cannot unload Lockstep's models (%s). Use Unload in Lockstep's sidebar.", error)
+
+def leave_memory() -> None:
+    """Takes the pool out of ComfyUI's list of loaded models."""
+    if memory := features.load(Feature.MEMORY):
+        memory.unregister_pool()

@@ -12,13 +12,14 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
-from unittest import mock
 
 from ..parallel.client.engine import ENGINE
 from ..parallel.common.errors import InputError
 from ..parallel.common.loose import Config, Function
 from ..parallel.common.report import Result
 from ..parallel.common.specs import Pipeline
+from ..parallel.common.swapping import wrapped
+from ..parallel.dropin.seams import Feature, Seam, leaning_on
 from .graph import running_node
 from .jobs import JOBS, NodeRun
 
@@ -84,19 +85,18 @@ class Measurement:
 
     @contextmanager
     def _taking_over(self, target: NodeRun) -> Iterator[None]:
-        from comfy.samplers import CFGGuider
-
         from ..parallel.client import generate as route
         from ..parallel.client.measure import measure_pipeline
-        from .dropin.measuring import measure_sampler
 
-        stock_sample, stock_generate, parallel = CFGGuider.sample, route.generate, target.report.parallel
+        with leaning_on(Feature.MEASURE):
+            from .dropin.measuring import measure_sampler
+        parallel = target.report.parallel
 
         def is_due() -> bool:
             place = running_node()
             return bool(place and (place.prompt_id, place.node) == (self._prompt_id, target.place.node))
 
-        def sample(guider: "CFGGuider", *args: Any, **kwargs: Any) -> "Tensor":
+        def sample(stock_sample: Function, guider: "CFGGuider", *args: Any, **kwargs: Any) -> "Tensor":
             if not (is_due() and parallel):
                 return stock_sample(guider, *args, **kwargs)
             method: Function = stock_sample.__get__(guider)
@@ -104,13 +104,13 @@ class Measurement:
             self._text = self._text or measure_sampler(guider, method, arguments, parallel, self._tell)
             return arguments["latent_image"]
 
-        def generate(pipeline: Pipeline, **settings: Any) -> Result:
+        def generate(stock_generate: Function, pipeline: Pipeline, **settings: Any) -> Result:
             if not is_due():
                 return stock_generate(pipeline, **settings)
             self._text, result = measure_pipeline(pipeline, settings, ENGINE, self._tell)
             return result
 
-        with mock.patch.object(CFGGuider, "sample", sample), mock.patch.object(route, "generate", generate):
+        with Seam.SAMPLE.wrapped(sample), wrapped(route, "generate", generate):
             yield
 
 

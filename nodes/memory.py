@@ -5,6 +5,7 @@ needs room, the ranks on its card free what it asks for. On Unload Models or /fr
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import comfy.model_management as management
 import torch
@@ -20,7 +21,7 @@ class LockstepPool(torch.nn.Module):
 
 
 class _PoolPatcher(ModelPatcher):
-    def loaded_size(self) -> int:
+    def loaded_size(self, *_: Any, **__: Any) -> int:
         devices = ENGINE.pool.supervisor.devices if ENGINE.pool else ()
         ranks = zip(devices, ENGINE.memory, strict=False)
         return sum(rank.held for device, rank in ranks if device == str(self.load_device))
@@ -30,17 +31,17 @@ class _PoolPatcher(ModelPatcher):
     def current_loaded_device(self) -> torch.device:
         return self.load_device
 
-    def partially_load(self, device: torch.device, memory: float = 0, force_patch_weights: bool = False) -> int:
+    def partially_load(self, *_: Any, **__: Any) -> int:
         return 0
 
     partially_unload = partially_load
 
-    def detach(self, unpatch_all: bool = True) -> torch.nn.Module:
+    def detach(self, *_: Any, **__: Any) -> torch.nn.Module:
         return self.model
 
 
 class _PoolEntry(management.LoadedModel):
-    def model_unload(self, memory_to_free: float | None = None, unpatch_weights: bool = True) -> bool:
+    def model_unload(self, memory_to_free: float | None = None, *args: Any, **kwargs: Any) -> bool:
         """Whether the entry is to leave ComfyUI's list."""
         if memory_to_free is not None and memory_to_free < _EVERYTHING:
             ENGINE.free(str(self.device), memory_to_free)
@@ -49,7 +50,7 @@ class _PoolEntry(management.LoadedModel):
         if ENGINE.state == "working":  # with --disable-smart-memory, every load asks for this, also our own job's
             return False
         ENGINE.unload()
-        return super().model_unload(None, unpatch_weights)
+        return super().model_unload(None, *args, **kwargs)
 
 
 _PATCHER = _PoolPatcher(LockstepPool(), management.get_torch_device(), torch.device("cpu"))
@@ -72,6 +73,11 @@ def register_pool() -> None:
         entry.model_load()
         management.current_loaded_models.insert(0, entry)
     _entries()[0].device = device
+
+
+def unregister_pool() -> None:
+    for entry in _entries():
+        management.current_loaded_models.remove(entry)
 
 
 def free_core_models(needs: Mapping[str, float]) -> None:

@@ -1,8 +1,6 @@
 """The HTTP routes under /lockstep/, and an event whenever the engine's state changes. docs/api.md lists them."""
 
 import asyncio
-import json
-import logging
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
@@ -10,29 +8,35 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..parallel.client.engine import ENGINE
+from ..parallel.common import saved
 from ..parallel.common.dependencies import DROP_IN, check_dependencies
 from ..parallel.common.errors import LockstepError
 from ..parallel.common.messages import ImportComfyUI
+from ..parallel.common.protocol import Json
 from ..parallel.common.report import Report
 from ..parallel.common.watcher import Watcher
-from . import host, sidebar
-from .dropin import checked, leaning_on_comfyui
+from ..parallel.dropin.seams import Feature
+from . import features, host, notices, sidebar
+from .dropin import checked
 from .jobs import JOBS
 from .measure import MEASUREMENT
-from .settings import Settings
+from .settings import MAX_BYTES, Settings
 
 if TYPE_CHECKING:
     from aiohttp import web
     from server import PromptServer
 
-log = logging.getLogger(__name__)
+_AS_SAVED: Json = {}
+_ANY_LAYOUT: Json = {"ulysses": 0, "ring": 0, "cfg_parallel": "auto"}
+_OFF: Json = {"enabled": False, "start_with_comfyui": False}
+_SHOWN = 5  # wrong settings
 
 
 class _Routes:
     def __init__(self, server: "PromptServer", path: Path) -> None:
         self._server, self._path, self._switch = server, path, ExitStack()
-        self._settings = Settings.read(path)
-        self._starting: asyncio.Task | None = None
+        self._settings = Settings()
+        self._background: asyncio.Task | None = None
         self._actions: dict[str, Callable[[], Awaitable[str | None]]] = {
             "check": partial(asyncio.to_thread, self._check),
             "start": partial(asyncio.to_thread, self._start),
@@ -58,28 +62,51 @@ class _Routes:
         self._server.send_sync("lockstep.status", sidebar.status())
 
     async def _on_startup(self, app: "web.Application") -> None:
-        try:
-            self._apply(self._settings)
-        except LockstepError as error:
-            ENGINE.error = f"Use all GPUs is off, for its settings no longer work: {error}"
-            log.warning("%s", ENGINE.error)
-            self._settings = self._settings.changed({"enabled": False})
-        if self._settings.start_with_comfyui and not ENGINE.error:
-            self._starting = asyncio.create_task(self._act("start"))
+        settings, wrong = Settings.read(self._path)
+        self._settings = settings
+        # Degrees that no longer suit the devices are given up. Devices that are gone turn the switch off.
+        for changes in (_AS_SAVED, _ANY_LAYOUT, _OFF):
+            try:
+                self._apply(settings.changed(changes))
+                break
+            except LockstepError as error:
+                refusal = error
+        if changes:
+            outcome = "Lockstep chooses the layout itself" if changes is _ANY_LAYOUT else "Use all GPUs is off"
+            wrong.append(f"{outcome}, for the saved settings no longer work: {refusal}")
+        if wrong:
+            notices.post(Settings, " ".join(wrong[:_SHOWN]))
+        if self._settings.start_with_comfyui:
+            self._background = asyncio.create_task(self._act("start"))
 
     def _apply(self, settings: Settings, save: bool = False) -> None:
         """Changes nothing if it raises."""
         if settings.enabled or settings.parallel != self._settings.parallel:
             checked(settings.parallel)
         if settings.enabled:
-            with leaning_on_comfyui():
-                from .dropin.switch import switched_on
+            check_dependencies(DROP_IN)
         if save:
             settings.write(self._path)
+            notices.withdraw(Settings)
         self._switch.close()
-        if settings.enabled:
-            self._switch.enter_context(switched_on(settings.parallel))
+        if settings.enabled and (switch := features.load(Feature.SWITCH)):
+            self._switch.enter_context(switch.switched_on(settings.parallel))
+        if self._settings.enabled and not settings.enabled:
+            notices.withdraw(Feature.SWITCH)
+            self._background = asyncio.create_task(self._leave())
         self._settings = settings
+
+    async def _leave(self) -> None:
+        """Once no prompt is running, the workers let go of their models, and ComfyUI no longer lists the pool."""
+        queue = self._server.prompt_queue
+        while not self._settings.enabled:
+            if not queue.currently_running:
+                await asyncio.to_thread(ENGINE.unload)
+                with queue.mutex:  # so that no prompt starts meanwhile
+                    if not queue.currently_running and not any(rank.held for rank in ENGINE.memory):
+                        host.leave_memory()
+                        return
+            await asyncio.sleep(0.2)
 
     async def _get_status(self, request: "web.Request") -> "web.Response":
         return _reply(sidebar.status())
@@ -88,13 +115,17 @@ class _Routes:
         return _reply(self._settings.as_json())
 
     async def _post_settings(self, request: "web.Request") -> "web.Response":
-        body = await request.read()
         try:
-            self._apply(self._settings.changed(json.loads(body)), save=True)
+            body = await request.content.readexactly(MAX_BYTES + 1)
+        except asyncio.IncompleteReadError as shorter:
+            body = shorter.partial
+        try:
+            self._apply(self._settings.changed(saved.parse(body, MAX_BYTES)), save=True)
         except LockstepError as error:
             return _reply({"error": str(error)}, 400)
         except ValueError as error:
             return _reply({"error": f"The settings are not valid JSON: {error}."}, 400)
+        ENGINE.changed()
         self._server.send_sync("lockstep.settings", self._settings.as_json())
         return _reply(self._settings.as_json())
 

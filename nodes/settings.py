@@ -1,17 +1,16 @@
 """The sidebar's settings: the switch, whether the workers start with ComfyUI, and the config that both use."""
 
 import json
-import logging
 from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
+from ..parallel.common import saved
 from ..parallel.common.errors import InputError
 from ..parallel.common.loose import Config
 from ..parallel.common.protocol import Json
-from ..parallel.common.specs import Parallel
+from ..parallel.common.specs import Parallel, shown
 
-log = logging.getLogger(__name__)
-
+MAX_BYTES = 16 * 1024  # of all settings as JSON
 _FLAGS = ("enabled", "start_with_comfyui")
 
 
@@ -34,18 +33,28 @@ class Settings:
                 raise InputError(f"{name[:40]} is not a setting. Known: {', '.join(known)}.")
             if isinstance(known[name], bool) != isinstance(value, bool):
                 wanted = "must" if isinstance(known[name], bool) else "cannot"
-                raise InputError(f"{name} is {json.dumps(value)[:80]}. It {wanted} be true or false.")
+                raise InputError(f"{name} is {shown(value)}. It {wanted} be true or false.")
         values: Config = known | changes
         parallel = Parallel(**{setting.name: values[setting.name] for setting in fields(Parallel)})
         return replace(self, parallel=parallel, **{name: values[name] for name in _FLAGS})
 
     @classmethod
-    def read(cls, path: Path) -> "Settings":
+    def read(cls, path: Path) -> tuple["Settings", list[str]]:
+        """Every saved setting that is right, and a sentence on each that is not."""
+        settings, wrong = cls(), []
         try:
-            return cls().changed(json.loads(path.read_bytes())) if path.exists() else cls()
+            values = saved.read(path, MAX_BYTES) if path.exists() else {}
+            if not isinstance(values, dict):
+                raise ValueError("it is not a JSON object")
         except (OSError, ValueError) as error:
-            log.warning("Lockstep starts with its usual settings, for %s cannot be used: %s", path, error)
-            return cls()
+            text = f"Lockstep starts with its usual settings, for {path.name} cannot be used: {error}."
+            return settings, [f"{text} {saved.set_aside(path)}".strip()]
+        for name, value in values.items():
+            try:
+                settings = settings.changed({name: value})
+            except InputError as error:
+                wrong.append(f"One setting in {path.name} is passed over: {error}")
+        return settings, wrong
 
     def write(self, path: Path) -> None:
         draft = path.with_suffix(".new")

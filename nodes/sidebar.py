@@ -6,6 +6,7 @@ from ..parallel.client.engine import ENGINE
 from ..parallel.common.protocol import Json
 from ..parallel.common.report import Report, StageReport
 from ..parallel.common.specs import Parallel
+from . import notices
 from .jobs import JOBS, NodeRun
 from .measure import MEASUREMENT
 
@@ -85,4 +86,5 @@ def status() -> dict[str, Json]:
         "job": _report(report) if report and report.kind != "start" else None,
         "prompt": _last_prompt(runs) if runs else None,
         "error": ENGINE.error,
+        "notices": [*notices.texts()],
     }

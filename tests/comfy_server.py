@@ -73,12 +73,12 @@ class Server:
 
 
 @contextmanager
-def serve(base):
+def serve(base, comfyui=COMFYUI_DIR, **variables):
     """No GPU is visible to it, so `auto` is two CPU ranks."""
     if not (packs := base / "custom_nodes").exists():
         packs.mkdir()
         (packs / "lockstep").symlink_to(ROOT)
-        for name in ("stand_ins", "locked_patch.py"):
+        for name in ("stand_ins", "locked_patch.py", "hiding.py"):
             (packs / name).symlink_to(ROOT / "tests" / name)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -94,7 +94,7 @@ def serve(base):
             return False
 
     with log.open("w") as output:
-        process = subprocess.Popen(command, cwd=COMFYUI_DIR, env=environment, stdout=output, stderr=output)
+        process = subprocess.Popen(command, cwd=comfyui, env=environment | variables, stdout=output, stderr=output)
     try:
         server.pid = process.pid
         until(answers)

@@ -1,16 +1,14 @@
 """The drop-in route's nodes. The modules beside this one lean on ComfyUI's internals, and are imported only when a
 node runs, so a ComfyUI that has changed them breaks nothing else."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from ...parallel.client.engine import resolve_devices
 from ...parallel.common.dependencies import DROP_IN, GGUF, check_dependencies
-from ...parallel.common.errors import LockstepError
 from ...parallel.common.layout import check_degrees
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
-from .. import host
+from ...parallel.dropin.seams import Feature, leaning_on
+from .. import features, host
 from ..inputs import CATEGORY, PARALLEL, Inputs, choice, socket
 
 if TYPE_CHECKING:
@@ -18,20 +16,7 @@ if TYPE_CHECKING:
     from comfy.sd import CLIP, VAE
 
 
-TESTED_WITH = "0.33.0"
 _WEIGHT_DTYPES = ("default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2")
-
-
-@contextmanager
-def leaning_on_comfyui() -> Iterator[None]:
-    check_dependencies(DROP_IN)
-    try:
-        yield
-    except (ImportError, AttributeError, TypeError) as error:
-        raise LockstepError(
-            f"This node was tested with ComfyUI {TESTED_WITH}, and yours differs in something that it needs ({error}). "
-            "Update Lockstep, or use Lockstep Load Pipeline, which does not depend on it."
-        ) from error
 
 
 def checked(parallel: Parallel | None) -> Parallel:
@@ -42,25 +27,16 @@ def checked(parallel: Parallel | None) -> Parallel:
 
 
 def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
-    """A clone of the MODEL that samplers run on the pool."""
-    with leaning_on_comfyui():
-        from comfy.patcher_extension import WrappersMP
-
-        from .sampling import KEY, Spread
-
-        wrapper = Spread(checked(parallel))
-        model = model.clone()
-        model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-        model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
-    return model
+    """A clone of the MODEL that samplers run on the pool. On a ComfyUI that has changed too much, the MODEL itself."""
+    check_dependencies(DROP_IN)
+    parallel, spreading = checked(parallel), features.load(Feature.SAMPLER)
+    return spreading.add_to_model(spreading.Spread(parallel), model) if spreading else model
 
 
 def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
     """As ComfyUI's own Load Diffusion Model does, and GGUF files too."""
     import comfy.sd
     import torch
-
-    from .gguf import load_gguf
 
     options: dict[str, torch.dtype | bool] = {}
     if weight_dtype != "default":
@@ -70,6 +46,8 @@ def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
     if not path.lower().endswith(".gguf"):
         return comfy.sd.load_diffusion_model(path, options)
     check_dependencies(GGUF)
+    with leaning_on(Feature.GGUF):
+        from .gguf import load_gguf
     return load_gguf(path, options)
 
 
@@ -104,10 +82,9 @@ class LockstepParallelVAE:
         }
 
     def spread(self, vae: "VAE", parallel: Parallel | None = None) -> tuple["VAE"]:
-        with leaning_on_comfyui():
-            from .vae import spread_vae
-
-            return (spread_vae(vae, checked(parallel)),)
+        check_dependencies(DROP_IN)
+        parallel, tiling = checked(parallel), features.load(Feature.VAE)
+        return (tiling.spread_vae(vae, parallel) if tiling else vae,)
 
 
 class LockstepLoadDiffusionModel:

@@ -88,8 +88,8 @@ class Patcher(ModelPatcher):
         self._hand_out({})
         super().load(*args, **kwargs)
 
-    def patch_hooks(self, hooks: HookGroup | None) -> None:
-        super().patch_hooks(hooks)
+    def patch_hooks(self, hooks: HookGroup | None, *args: Any, **kwargs: Any) -> None:
+        super().patch_hooks(hooks, *args, **kwargs)
         self._hand_out(self.get_combined_hook_patches(hooks))
 
     def patch_hook_weight_to_device(

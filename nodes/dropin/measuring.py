@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
-from unittest import mock
 
 import torch
 from comfy.patcher_extension import WrapperExecutor, WrappersMP
@@ -16,6 +15,7 @@ from ...parallel.client.measure import STEPS, Progress, Trial, open_to_all_layou
 from ...parallel.common.loose import Function, Keywords
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel
+from ...parallel.common.swapping import swapped
 from . import spread
 from .steps import KEY
 
@@ -40,7 +40,7 @@ def measure_sampler(
                 torch.cuda.synchronize(patcher.load_device)
             times.append(time.perf_counter())
 
-        with mock.patch.object(guider, "model_patcher", patcher):
+        with swapped(guider, "model_patcher", patcher):
             latent = sample(**arguments | {"sigmas": few, "callback": after_step})
         seconds = min(later - earlier for earlier, later in pairwise(times))
         return seconds, [stream.cpu() for stream in (latent.unbind() if latent.is_nested else [latent])]

@@ -5,70 +5,68 @@ that ComfyUI runs once for a prompt, such as LTX-2's connectors, still work.
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from typing import Any
-from unittest import mock
-from uuid import UUID
-from weakref import WeakSet
+from uuid import UUID, uuid4
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
+from comfy.cli_args import args
 from comfy.hooks import HookGroup
 from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
-from ...parallel.common.patcher import NOTHING, Patcher, limited
+from ...parallel.common.patcher import Patcher
 from ...parallel.common.survey import find_blocks, is_linear
+from ...parallel.common.swapping import swapped
 from ...parallel.dropin.client.foreign import is_foreign
+from ...parallel.dropin.limits import NOTHING, limited
+from ...parallel.dropin.seams import NO_RECORDING, Seam
 
 _PLACED_BY_A_PACK: WeakSet[nn.Module] = WeakSet()
-
-
-@dataclass(frozen=True)
-class _Rested:
-    """In the place of the id of the patches that a model has on. To ComfyUI, they are other patches."""
-
-    patches: UUID
+# For each model that has rested: the id of patches that it was left with, and that of the patches it really has on.
+_RESTED: WeakKeyDictionary[nn.Module, tuple[UUID, UUID]] = WeakKeyDictionary()
 
 
 @contextmanager
 def resting(patcher: Patcher, free_memory: float) -> Iterator[None]:
     """The sampler batches its conditions as if the card had `free_memory`."""
 
-    def note_hooks(hooks: HookGroup | None) -> None:
+    def note_hooks(hooks: HookGroup | None, *_: Any, **__: Any) -> None:
         patcher.current_hooks = hooks
 
     model = patcher.model
-    has_rested = model.current_weight_patches_uuid == _Rested(patcher.patches_uuid)
-    own_way = partial(_load_resting, patcher) if has_rested or model in _PLACED_BY_A_PACK else patcher.partially_load
-    with (
-        nullcontext() if patcher.is_dynamic() else _loading_afresh_later(patcher),
-        mock.patch.object(patcher, "partially_load", own_way),
-        limited(patcher, 0),
-        mock.patch.multiple(
-            patcher,
-            patch_hooks=note_hooks,
-            pin_weight_to_device=lambda key: None,
-            get_free_memory=lambda _: free_memory,
-        ),
-    ):
+    has_rested = _RESTED.get(model) == (model.current_weight_patches_uuid, patcher.patches_uuid)
+    with ExitStack() as stack:
+        if not patcher.is_dynamic():
+            stack.enter_context(_loading_afresh_later(model))
+        if has_rested or model in _PLACED_BY_A_PACK:
+            stack.enter_context(Seam.LOAD.replaced(partial(_load_resting, patcher), on=patcher))
+        for flag in vars(args).keys() & NO_RECORDING:
+            stack.enter_context(swapped(args, flag, True))
+        stack.enter_context(limited(patcher, 0))
+        stack.enter_context(Seam.HOOKS.replaced(note_hooks, on=patcher))
+        stack.enter_context(Seam.PIN.replaced(lambda *_, **__: None, on=patcher))
+        stack.enter_context(Seam.FREE_MEMORY.replaced(lambda *_, **__: free_memory, on=patcher))
         yield
 
 
 @contextmanager
-def _loading_afresh_later(patcher: Patcher) -> Iterator[None]:
+def _loading_afresh_later(model: nn.Module) -> Iterator[None]:
     """A pack's way to load, such as GGUF's or DisTorch's, would give a resting layer its LoRA a second time."""
-    model = patcher.model
-    if isinstance(model.current_weight_patches_uuid, _Rested):
-        model.current_weight_patches_uuid = model.current_weight_patches_uuid.patches
+    state, name = vars(model), "current_weight_patches_uuid"
+    if model in _RESTED and _RESTED[model][0] == state[name]:
+        state[name] = _RESTED[model][1]
     try:
         yield
     finally:
-        if model.current_weight_patches_uuid is not None:
-            model.current_weight_patches_uuid = _Rested(model.current_weight_patches_uuid)
+        if state[name] is not None:
+            _RESTED[model] = uuid4(), state[name]
+            state[name] = _RESTED[model][0]
 
 
 def overrule_placing(patcher: Patcher) -> bool:
@@ -83,7 +81,7 @@ def overrule_placing(patcher: Patcher) -> bool:
     return patcher.model in _PLACED_BY_A_PACK
 
 
-def _load_resting(patcher: Patcher, device: torch.device, *_: Any) -> None:
+def _load_resting(patcher: Patcher, device: torch.device, *_: Any, **__: Any) -> None:
     """In the place of `partially_load`. As ComfyUI does with a loaded model, it leaves resting weights as they are."""
     rests = patcher.model.current_weight_patches_uuid == patcher.patches_uuid and patcher.model.model_lowvram
     patcher.unpatch_model(patcher.offload_device, unpatch_weights=not rests)

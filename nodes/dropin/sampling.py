@@ -1,126 +1,87 @@
 """Takes one run of ComfyUI's sampler through the workers, or leaves it to ComfyUI if it cannot go there.
 
-The MODEL carries only `Spread`, a wrapper around the whole run. All else is put on for that run, and taken off after:
+The MODEL carries only the wrapper of spreading.py. All else is put on for that run, and taken off after:
 
     prepare_sampling   the pool starts and plans, and ComfyUI's own copy rests
     calc_cond_batch    the step's independent calls are sent together, if no patch could tell
     the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
 """
 
-import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
-from unittest import mock
 
 import comfy.model_management as management
 import comfy.sampler_helpers
-from comfy.context_windows import IndexListContextHandler
 from comfy.model_base import BaseModel
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, get_all_wrappers
-from comfy.samplers import CFGGuider, Sampler
+from comfy.samplers import CFGGuider
 from torch import Tensor, nn
 
 from ...parallel.client.dropin import RemoteModel, Workers
 from ...parallel.client.engine import ENGINE
 from ...parallel.client.loading import plan_job
 from ...parallel.client.run import Run
-from ...parallel.common.dependencies import DROP_IN
 from ...parallel.common.errors import Trouble
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.report import Report
-from ...parallel.common.specs import MAX_BRANCHES, Parallel
+from ...parallel.common.specs import Parallel
+from ...parallel.common.swapping import swapped
 from ...parallel.common.watcher import Watcher
 from ...parallel.common.work import Work
 from ...parallel.dropin.client.foreign import is_foreign
-from ...parallel.dropin.contents import SEAM
+from ...parallel.dropin.client.kept import Lost
+from ...parallel.dropin.contents import SEAM, LayerHolder, Snapshot, Undo
+from ...parallel.dropin.seams import Feature, Seam
 from ...parallel.dropin.writes import Untold
-from .. import host
+from .. import features, host
 from .advice import advice_on
+from .falling_back import as_trouble
 from .resting import hooks_applied, overrule_placing, resting, with_loras_merged
 from .sending import ModelCall, Output, Sender, Stale
 from .sizing import name_of, planner_job
 from .steps import COMPILE_KEY, KEY, Steps
 from .together import Conditions
 
-log = logging.getLogger(__name__)
 _MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
 Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 
 
-@dataclass(frozen=True)
-class Spread:
-    parallel: Parallel
-
-    def __call__(
-        self,
-        executor: WrapperExecutor,
-        noise: Tensor,
-        latent_image: Tensor,
-        sampler: Sampler,
-        sigmas: Tensor,
-        denoise_mask: Tensor | None = None,
-        callback: Function | None = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
-        """Takes the arguments of ComfyUI's `outer_sample`."""
-        sample = partial(executor, noise, latent_image, sampler, sigmas, denoise_mask)
-        if ENGINE.busy_here:  # one sampler runs another, and has the pool
-            return sample(callback, *args, **kwargs)
-        guider = executor.class_obj
-        patcher = guider.model_patcher
-        report = Report(f"{type(patcher.model).__name__} ({name_of(patcher)})", self.parallel)
-
-        def after_step(step: int, *details: Tensor | int) -> None:
-            ENGINE.advance("sample", step + 1, len(sigmas) - 1)
-            if callback:
-                callback(step, *details)
-
-        work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
-        with host.job(DROP_IN) as watcher, ENGINE.job(report), ExitStack() as ending:
-            ending.callback(ENGINE.tidy)
-            sampling = ending.enter_context(_Sampling(self, guider, work, watcher, report))
-            ending.callback(sampling.leave_options)
-            sampling.latent_shapes = kwargs.get("latent_shapes") or [noise.shape]
-            result = sample(after_step, *args, **kwargs)
-        if report.stages:
-            log.info("Lockstep: %s", report)
-        return result
-
-
-def _branches(guider: CFGGuider, parallel: Parallel) -> int:
-    """How many of a step's calls may run at once, each on ranks of its own that need the memory for it."""
-    guided = getattr(guider, "cfg", None) != 1 or guider.model_options.get("disable_cfg1_optimization")
-    branches = min(len(guider.conds), MAX_BRANCHES) if guided else 1
-    several = "context_handler" in guider.model_options or any(len(conds) > 1 for conds in guider.conds.values())
-    return MAX_BRANCHES if several and parallel.cfg_parallel == "auto" else branches
-
-
-class _Sampling(ExitStack):
+class Sampling(ExitStack):
     """Whatever makes the model rest or go to the workers is on this stack, so closing it gives the model back."""
 
-    def __init__(self, spread: Spread, guider: CFGGuider, work: Work, watcher: Watcher, report: Report) -> None:
+    def __init__(self, parallel: Parallel, guider: CFGGuider, watcher: Watcher, report: Report) -> None:
         super().__init__()
-        self._spread, self._patcher, self._work = spread, guider.model_patcher, work
-        self._watcher, self._report = watcher, report
-        self.latent_shapes: list[Sequence[int]] = []
+        self._parallel, self._patcher, self._watcher, self._report = parallel, guider.model_patcher, watcher, report
+        self._model_options = guider.model_options  # a copy, for this run
+        self.is_comfyuis = False  # whether the run has been given back
         self._steps: Steps | None = None  # None while ComfyUI runs the model itself
+        self._undo = Undo()
         self._has_run_at_home, self._checked_split = False, False
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
         self._models: list[ModelPatcher] = []  # ControlNets and the like
-        self._model_options = guider.model_options  # a copy, for this run
+
+    def begin(self, work: Work, latent_shapes: Sequence[Sequence[int]]) -> None:
+        self._work, self._latent_shapes = work, latent_shapes
         add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
 
-    def leave_options(self) -> None:
-        """They and this refer to each other, and ComfyUI takes a MODEL that a cycle keeps alive for a leak."""
-        for wrappers in self._model_options["transformer_options"]["wrappers"].values():
+    def end(self) -> None:
+        """The options and this refer to each other, and ComfyUI takes a MODEL that a cycle keeps alive for a leak."""
+        for wrappers in self._model_options["transformer_options"].get("wrappers", {}).values():
             wrappers.pop(KEY, None)
             wrappers.pop(COMPILE_KEY, None)
+        self._steps = None
+        try:
+            self.close()
+        except Lost:
+            self.undo_forwards()
+
+    def undo_forwards(self) -> None:
+        """Takes back what the workers' forwards have changed in patches and layers."""
+        self._undo.run()
 
     def _prepare(
         self,
@@ -128,68 +89,82 @@ class _Sampling(ExitStack):
         patcher: ModelPatcher,
         noise_shape: Sequence[int],
         conds: dict[str, Conditions],
-        **keywords: Options | bool,
+        *args: Any,
+        **kwargs: Any,
     ) -> Prepared:
-        wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
-        self._memory = {"memory_required": wanted, "minimum_memory_required": least}
+        prepare = partial(executor, patcher, noise_shape, conds, *args, **kwargs)
         try:
+            wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
+            self._memory = {"memory_required": wanted, "minimum_memory_required": least}
             sender = self._plan(noise_shape, least)
-        except Trouble as trouble:
-            self._warn(trouble)
+        except Exception as error:
+            self.warn(as_trouble(error))
             ENGINE.advance("sample", 0, self._work.steps)
-            return executor(patcher, noise_shape, conds, **keywords)
+            return prepare()
         run = sender.remote.run
         self.enter_context(resting(patcher, min(run.budgets) * len(run.budgets)))
-        with mock.patch.object(patcher.model, "memory_required", lambda *_, **__: 0):
-            prepared = executor(patcher, noise_shape, conds, **keywords)
+        with Seam.WORKING_MEMORY.replaced(lambda *_, **__: 0, on=patcher.model):
+            prepared = prepare()
         if overrule_placing(patcher):
-            text = (
-                "A node pack has its own plan for where this model's weights go. Lockstep places them itself instead."
-            )
-            ENGINE.warn(self._report, f"{text} To keep the pack's plan, run this graph without Lockstep.")
-        self.enter_context(with_loras_merged(patcher))
-        self.callback(sender.close)
-        steps = self._steps = Steps(sender, patcher, self._model_options)
+            text = "A node pack has its own plan for where this model's weights go. Lockstep places them itself"
+            ENGINE.warn(self._report, f"{text} instead. To keep the pack's plan, run this graph without Lockstep.")
         self._models = prepared[2]
-        model = patcher.model.diffusion_model
-        self.enter_context(mock.patch.object(model, SEAM, partial(self._model_called, model)))
-        add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, steps.conditions, self._model_options, True)
-        if type(handler := self._model_options.get("context_handler")) is IndexListContextHandler:
-            self.enter_context(mock.patch.object(handler, "execute", partial(steps.windows, handler)))
-        applying = self._model_options["transformer_options"]["wrappers"].get(WrappersMP.APPLY_MODEL, {})
-        if COMPILE_KEY in applying:
-            applying[COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[COMPILE_KEY]]
+        self._take_over(Steps(sender, patcher, self._model_options))
         ENGINE.advance("sample", 0, self._work.steps)
         return prepared
 
+    def _take_over(self, steps: Steps) -> None:
+        self._steps, model = steps, self._patcher.model.diffusion_model
+        self.enter_context(with_loras_merged(self._patcher))
+        self.callback(steps.sender.close)
+        self.enter_context(swapped(model, SEAM, partial(self._model_called, model)))
+        add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, steps.conditions, self._model_options, True)
+        handler = self._model_options.get("context_handler")
+        if type(handler).__name__ == "IndexListContextHandler" and features.load(Feature.WINDOWS):
+            self.enter_context(Seam.WINDOWS.wrapped(partial(steps.windows, handler), on=handler))
+        if hasattr(model, "reset_prefix_cache"):
+            _keep_prefix_with_the_model(self._model_options["transformer_options"])
+        applying = self._model_options["transformer_options"]["wrappers"].get(WrappersMP.APPLY_MODEL, {})
+        if COMPILE_KEY in applying:
+            applying[COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[COMPILE_KEY]]
+
     def _plan(self, noise_shape: Sequence[int], working: float) -> Sender:
-        patcher, parallel = self._patcher, self._spread.parallel
+        patcher, parallel = self._patcher, self._parallel
         if management.in_training:
             raise Trouble("it is being trained")
         if patcher.get_additional_models_with_key("multigpu"):
             raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
-        shape = self.latent_shapes[0] if len(self.latent_shapes) > 1 else noise_shape
+        shape = self._latent_shapes[0] if len(self._latent_shapes) > 1 else noise_shape
         job = planner_job(patcher, shape, self._work, working)
-        pool = ENGINE.pool_for(parallel, self._watcher, self._report)
+        pool = ENGINE.pool_unless_failing(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         with run.timed("load"):
             workers = Workers(run, patcher.load_device)
-            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shape[1:]))
+            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shape[1:]), self._undo)
 
-    def _warn(self, trouble: Trouble) -> None:
-        name = name_of(self._patcher)
+    def warn(self, trouble: Trouble) -> None:
+        """That the run is ComfyUI's from here on."""
+        self.is_comfyuis = True
         if not self._report.stages:
             self._report.placement = ""  # the plan never ran
-        text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+        text = f"Lockstep leaves {name_of(self._patcher)} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
         ENGINE.warn(self._report, f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip())
 
     def _go_home(self, steps: Steps, trouble: Trouble) -> None:
         """From here on, ComfyUI runs the model as it would without us."""
-        self._warn(trouble)
         self._steps, steps.on_workers, hooks = None, False, self._patcher.current_hooks
-        self.close()
+        try:
+            self.close()
+        except Lost:
+            raise trouble from None  # so that the run starts again
+        self.warn(trouble)
+        ENGINE.tidy()
+        host.share_memory()
+        # Loading would undo what nodes have done to the layers since the run began.
+        layers = Snapshot(enumerate(map(LayerHolder, self._patcher.model.diffusion_model.modules())))
         management.load_models_gpu([self._patcher, *self._models], **self._memory)
+        layers.restore()
         self._patcher.patch_hooks(hooks)
 
     def _only_at_home(self, wrapper: Function, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
@@ -220,8 +195,6 @@ class _Sampling(ExitStack):
             return steps.rehearsed(steps.together, call)
         try:
             return self._on_workers(steps, call)
-        except Trouble as trouble:
-            self._go_home(steps, trouble)
         except Untold as untold:
             if not self._has_run_at_home:  # many patches only prepare something in their first call
                 self._has_run_at_home = True
@@ -233,10 +206,14 @@ class _Sampling(ExitStack):
                 f"one of its patches changes something that ComfyUI must see, and that cannot be sent back ({untold})"
             )
             self._go_home(steps, Trouble(reason, "patch"))
+        except Exception as error:
+            self._go_home(steps, as_trouble(error))
         return at_home()
 
     def _on_workers(self, steps: Steps, call: ModelCall) -> Output:
         sender = steps.sender
+        if steps.failure:
+            raise steps.failure.with_traceback(None)
         if "ar_state" in call.options:  # they lie in ComfyUI's process, and would go out and back in every step
             raise Trouble("its sampler keeps the keys of earlier frames, as Causal Forcing's does")
         try:
@@ -249,6 +226,13 @@ class _Sampling(ExitStack):
                 text = "The tokens of this model or size cannot be split, so it runs no faster than on one GPU."
                 ENGINE.warn(self._report, text)
         return output
+
+
+def _keep_prefix_with_the_model(options: Options) -> None:
+    """Under dynamic VRAM, Qwen-Image 2.1's `auto` pages its cache through a file that only ComfyUI's process has."""
+    cache = options.get("qwen_image21_cache", {})
+    if cache.get("device", "auto") == "auto":
+        options["qwen_image21_cache"] = cache | {"device": "gpu"}
 
 
 def _runs_wrappers(model: nn.Module) -> bool:

@@ -18,6 +18,7 @@ from ...parallel.common.patcher import Patcher
 from ...parallel.common.switches import read_switches
 from ...parallel.dropin.client.kept import Kept, Stored
 from ...parallel.dropin.client.mirror import Letter, Mirror
+from ...parallel.dropin.contents import Undo
 from ...parallel.dropin.writes import Untold
 from .sizing import name_of
 
@@ -62,9 +63,9 @@ class Packed:
 class Sender:
     """For one run of a sampler. The model goes to the workers with its first call, when nodes have prepared it."""
 
-    def __init__(self, remote: RemoteModel, patcher: Patcher, values: int) -> None:
-        """An item of the planned latent has `values`."""
-        self.remote, self._patcher = remote, patcher
+    def __init__(self, remote: RemoteModel, patcher: Patcher, values: int, undo: Undo) -> None:
+        """An item of the planned latent has `values`. `undo` hears of all that the forwards change."""
+        self.remote, self._patcher, self._undo = remote, patcher, undo
         self.compile_options = patcher.model_options.get("torch_compile_kwargs")
         if self.compile_options is None and remote.run.parallel.compile:
             self.compile_options = {}
@@ -103,9 +104,9 @@ class Sender:
             self._mirror = None
 
     def close(self) -> None:
+        """Raises Lost."""
         self.forget_model()
-        if self.remote.run.pool.supervisor.alive():
-            self.stored.fetch_all()
+        self.stored.fetch_all()
 
     def pack(self, call: ModelCall) -> Packed:
         """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
@@ -152,7 +153,7 @@ class Sender:
             raise Untold(untold)
         writes = replies[layout.ranks[0]].writes
         if self.mirror.matter(writes, call.letter):
-            self.mirror.apply(writes, call.letter, self.stored.stand_in)
+            self.mirror.apply(writes, call.letter, self.stored.stand_in, self._undo)
         self.remote.count(layout, replies)
         return self._outputs(replies)[0]
 

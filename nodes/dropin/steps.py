@@ -3,17 +3,18 @@
 import time
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from unittest import mock
+from typing import Any
 
-from comfy.context_windows import IndexListContextHandler
 from comfy.model_base import BaseModel
 from comfy.patcher_extension import CallbacksMP, WrapperExecutor, WrappersMP, get_all_wrappers
 from torch import Tensor
 
-from ...parallel.common.errors import Trouble
+from ...parallel.common.errors import Trouble, WorkerError
 from ...parallel.common.layout import Layout
 from ...parallel.common.loose import Function, Options
 from ...parallel.common.patcher import Patcher
+from ...parallel.common.swapping import swapped
+from .falling_back import as_trouble
 from .sending import Entangled, ModelCall, Output, Sender, Stale
 from .together import Apart, Conditions, Mixed, Step, Together, active
 
@@ -32,6 +33,7 @@ class Steps:
         self.sender, self._patcher, self._model_options = sender, patcher, model_options
         self.on_workers = True  # until ComfyUI gets the model back
         self.together: Together | None = None  # set while a step's calls are being sent together
+        self.failure: Trouble | None = None  # of the workers, while calls were being sent together
         self._may_rehearse = True
         self._may_cut_batch = True
         self._entangled = False  # whether calls that went together have changed something
@@ -46,11 +48,13 @@ class Steps:
         x: Tensor,
         sigma: Tensor,
         options: Options,
+        *args: Any,
+        **kwargs: Any,
     ) -> list[Tensor]:
         """ComfyUI's wrapper around a step, or around one context window of it."""
 
         def step(conds: Sequence[Conditions | None]) -> list[Tensor]:
-            return executor(model, conds, x, sigma, options)
+            return executor(model, conds, x, sigma, options, *args, **kwargs)
 
         conditions, remote = active(conds, sigma), self.sender.remote
         if not self.on_workers or self.together or not conditions:
@@ -66,7 +70,7 @@ class Steps:
         elif layout.cfg > 1 or self._most_would_part(branches):
             result = self._run_together(step, conds, options)
         else:
-            with mock.patch.object(self.sender, "step_layout", layout):
+            with swapped(self.sender, "step_layout", layout):
                 result = step(conds)
         # A step that is patched or compiled says little of the same model's other steps.
         unusual = self.sender.is_patched or is_patched(options["transformer_options"])
@@ -78,18 +82,21 @@ class Steps:
 
     def windows(
         self,
-        handler: IndexListContextHandler,
+        handler: Any,
+        execute: Function,
         calculate: Function,
         model: BaseModel,
         conds: list[Conditions | None],
         x: Tensor,
         sigma: Tensor,
         options: Options,
+        *args: Any,
+        **kwargs: Any,
     ) -> list[Tensor]:
-        """Stands for the handler's `execute`, which runs all context windows of a step."""
+        """Wraps the handler's `execute`, which runs all context windows of a step."""
 
         def step(conds: Sequence[Conditions | None]) -> list[Tensor]:
-            return IndexListContextHandler.execute(handler, calculate, model, conds, x, sigma, options)
+            return execute(calculate, model, conds, x, sigma, options, *args, **kwargs)
 
         # A node's callback or wrapper would see the rehearsal.
         watched = handler.callbacks or len(get_all_wrappers(WrappersMP.CALC_COND_BATCH, options, True)) > 1
@@ -136,17 +143,22 @@ class Steps:
         every = [condition for conditions in conds for condition in conditions or ()]
         together = self.together = Together(self.sender, every, in_parts, self._kinds_of_batch)
         applying = options["transformer_options"]["wrappers"].setdefault(WrappersMP.APPLY_MODEL, {})
+        applying[KEY] = [together.apply_model]
         try:
-            with mock.patch.dict(applying, {KEY: [together.apply_model]}):
-                return together.run(step, conds)
+            return together.run(step, conds)
         except Stale:
             pass
         except Entangled:  # many models only fill a cache in their first call
             self._may_rehearse, self._entangled = not self._entangled, True
         except Mixed:
             self._may_rehearse, self._may_cut_batch = in_parts is not None, False
-        except (Apart, Trouble):
+        except Apart:
             self._may_rehearse = False
+        except Exception as error:
+            self._may_rehearse, trouble = False, as_trouble(error)
+            if isinstance(error, WorkerError):
+                self.failure = trouble
         finally:
+            del applying[KEY]
             self.together = None
         return step(conds)

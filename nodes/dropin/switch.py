@@ -4,16 +4,9 @@ A prompt goes by the settings as they are when it starts to run. While the switc
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partialmethod
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
-from unittest import mock
-
-import comfy.sampler_helpers
-import execution
-from comfy.patcher_extension import WrappersMP, add_wrapper_with_key
-from comfy.sd import VAE
-from torch import Tensor
 
 import nodes
 
@@ -21,59 +14,72 @@ from ...parallel.client.engine import resolve_devices
 from ...parallel.common.loose import Config, Function, Options
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel
-from .sampling import Spread
-from .steps import KEY
-from .vae import METHODS, call_on_ranks
+from ...parallel.dropin.seams import Feature, Seam
+from .. import features
+
+_VAE_SEAMS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)
 
 
-@contextmanager
-def switched_on(parallel: Parallel) -> Iterator[None]:
+def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
     """Surrounds the time in which prompts may start. One that has started keeps its settings to its end."""
-    stock = execution.PromptExecutor.execute_async
 
-    async def execute(*args: Any, **kwargs: Any) -> None:
-        with spreading(parallel), _keyed_by(parallel):
-            await stock(*args, **kwargs)
+    async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
+        with spreading(parallel):
+            return await stock(*args, **kwargs)
 
-    with mock.patch.object(execution.PromptExecutor, "execute_async", execute):
-        yield
+    for feature in (Feature.SAMPLER, Feature.VAE):  # so that the sidebar says at once if one is missing
+        features.load(feature)
+    return Seam.RUN_PROMPT.wrapped(execute)
 
 
 @contextmanager
 def spreading(parallel: Parallel) -> Iterator[None]:
-    stock_prepare = comfy.sampler_helpers.prepare_model_patcher
-
-    def prepare(model: Patcher, conds: Options, model_options: Options) -> Options:
-        """`model_options` are a copy for one run of a sampler."""
-        prepared = stock_prepare(model, conds, model_options)
-        if not model.get_wrappers(WrappersMP.OUTER_SAMPLE, KEY):
-            add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, Spread(parallel), model_options, True)
-        return prepared
-
-    def on_ranks(vae: VAE, stock: Function, name: str, *args: Any, **kwargs: Any) -> Tensor:
-        devices = resolve_devices(parallel)
-        if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
-            return stock(vae, *args, **kwargs)
-        return call_on_ranks(vae, parallel, False, stock.__get__(vae), name, *args, **kwargs)
-
+    """Surrounds one prompt."""
     with ExitStack() as stack:
-        stack.enter_context(mock.patch.object(comfy.sampler_helpers, "prepare_model_patcher", prepare))
-        for name in METHODS:
-            stack.enter_context(mock.patch.object(VAE, name, partialmethod(on_ranks, getattr(VAE, name), name)))
+        if features.load(Feature.SWITCH):
+            stack.enter_context(Seam.CACHE_KEY.wrapped(partial(_key_with_settings, parallel)))
+            if features.load(Feature.SAMPLER):
+                stack.enter_context(Seam.PREPARE_PATCHER.wrapped(partial(_prepare, parallel)))
+            for seam in _VAE_SEAMS if features.load(Feature.VAE) else ():
+                stack.enter_context(seam.wrapped(partial(_vae_called, parallel, seam.attribute)))
         yield
 
 
-@contextmanager
-def _keyed_by(parallel: Parallel) -> Iterator[None]:
+def _prepare(
+    parallel: Parallel,
+    stock: Function,
+    model: Patcher,
+    conds: Options,
+    model_options: Options,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`model_options` are a copy for one run of a sampler."""
+    from .spreading import Spread, add_to_options
+
+    prepared = stock(model, conds, model_options, *args, **kwargs)
+    add_to_options(Spread(parallel), model_options)
+    return prepared
+
+
+def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args: Any, **kwargs: Any) -> Any:
+    from .vae import call_on_ranks
+
+    devices = resolve_devices(parallel)
+    if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
+        return stock(vae, *args, **kwargs)
+    return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
+
+
+async def _key_with_settings(
+    parallel: Parallel, stock: Function, cache: Any, node_id: str, *args: Any, **kwargs: Any
+) -> Any:
     """Makes the settings part of the samplers' keys in ComfyUI's cache, for some settings change the result."""
-    stock = execution.IsChangedCache.get
-
-    async def fingerprint(cache: execution.IsChangedCache, node_id: str) -> Any:
-        own = await stock(cache, node_id)
-        return [own, repr(parallel)] if _depends_on(parallel, cache.dynprompt.get_node(node_id)) else own
-
-    with mock.patch.object(execution.IsChangedCache, "get", fingerprint):
-        yield
+    own = await stock(cache, node_id, *args, **kwargs)
+    with suppress(AttributeError, LookupError, TypeError):  # a node that cannot be judged runs again
+        if not _depends_on(parallel, cache.dynprompt.get_node(node_id)):
+            return own
+    return [own, repr(parallel)]
 
 
 def _depends_on(parallel: Parallel, node: Config) -> bool:

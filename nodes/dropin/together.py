@@ -103,14 +103,15 @@ class Together:
         return step([conditions and list(map(_without_control, conditions)) for conditions in conds])
 
     def apply_model(self, executor: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        """ComfyUI's wrapper around the denoising of one batch. The last of `args` are its transformer_options."""
-        *inputs, options = args
+        """ComfyUI's wrapper around the denoising of one batch."""
+        place = next(place for place, value in enumerate(args) if isinstance(value, dict) and "uuids" in value)
+        inputs, options, more = list(args[:place]), args[place], args[place + 1 :]
         keys, results = [], []
         for key, items, own_options in self._pieces(len(x), options):
             own_x, *own_inputs = _items_of([x, *inputs], items, len(x))
             own = {name: _items_of(kwargs[name], items, len(x)) for name in kwargs.keys() - self._constants}
             keys.append(key)
-            results.append(self._denoise(key, executor, own_x, *own_inputs, own_options, **kwargs | own))
+            results.append(self._denoise(key, executor, own_x, *own_inputs, own_options, *more, **kwargs | own))
         if self._outputs is None and len(keys) > 1:
             kind, mixes = self._kind([x, inputs, kwargs], len(keys)), self._sender.mirror.main.history.mixes
             if mixes.get(kind):

@@ -11,13 +11,12 @@ from contextvars import ContextVar
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
-from unittest import mock
 
 import comfy.model_management as management
-import comfy.utils
 import torch
 from comfy.sd import VAE
 from torch import Tensor
+from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ...parallel.client.dropin import Workers
 from ...parallel.client.engine import ENGINE
@@ -30,22 +29,22 @@ from ...parallel.common.messages import RunTiles
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.report import Report
 from ...parallel.common.specs import Parallel
+from ...parallel.common.swapping import swapped, wrapped
 from ...parallel.common.switches import read_switches
 from ...parallel.dropin.client.mirror import Mirror
-from ...parallel.dropin.contents import AtHome
+from ...parallel.dropin.seams import OWN_TILING, Seam
 from .. import host
+from .falling_back import as_trouble
 from .sizing import name_of
 
 log = logging.getLogger(__name__)
 
 METHODS = ("decode", "encode", "decode_tiled", "encode_tiled")
-# MiniMax-H3's VAE always tiles, by these methods. Each runs the other for a tile, and scales its sides by a power.
-_OWN_TILING = {"tiled_decode": ("_decode_pixels", 1), "tiled_encode": ("_encode_moments", -1)}
-_TILED_SCALE = comfy.utils.tiled_scale_multidim
+_MANY_FRAMES = 1024  # for a tile in the rehearsal, of which the VAE may pick any
 _inside = ContextVar("inside", default=False)
 
 
-class _OneTile(Exception):
+class _NoTiles(Exception):
     """There is nothing to share."""
 
 
@@ -77,7 +76,7 @@ def call_on_ranks(
 
 
 def _call(vae: VAE, parallel: Parallel, by_node: bool, call: partial[Tensor], name: str) -> Tensor:
-    tiles_itself = all(hasattr(vae.first_stage_model, tile) for tile, _ in _OWN_TILING.values())
+    tiles_itself = all(hasattr(vae.first_stage_model, tile) for tile, _ in OWN_TILING.values())
     can_tile = vae.latent_dim > 1 and vae.extra_1d_channel is None and not vae.handles_tiling
     if name == "decode" and can_tile and parallel.decode == "tiled" and len(call.args) == 1 and not call.keywords:
         call, name = partial(_decode_by_usual_tiles, vae, *call.args), "decode_tiled"
@@ -90,11 +89,10 @@ def _call(vae: VAE, parallel: Parallel, by_node: bool, call: partial[Tensor], na
         try:
             with tiling.taking_over(tiles_itself):
                 return call()
-        except _OneTile:
+        except _NoTiles:
             pass
-        except Trouble as trouble:
-            report = tiling.report
-            ENGINE.warn(report, f"Lockstep leaves {report.model} to ComfyUI, on one GPU, because {trouble}.")
+        except Exception as error:
+            tiling.warn(as_trouble(error))
         return call()
 
 
@@ -117,21 +115,36 @@ class _Tiling(ExitStack):
         self._started: tuple[Run, Mirror] | None = None
 
     def taking_over(self, tiles_itself: bool) -> ExitStack:
-        def load_nothing(models: list, memory_required: float = 0, **_: bool) -> None:
+        def load_nothing(models: list, memory_required: float = 0, *_: Any, **__: Any) -> None:
             self._working = memory_required
 
+        def refuse(layer: torch.nn.Module, inputs: Any) -> None:
+            """The VAE has not been loaded here, so it must run none of its layers outside the tiles."""
+            if layer in layers:
+                raise _NoTiles
+
         stack, model = ExitStack(), self._vae.first_stage_model
-        stack.enter_context(mock.patch.object(management, "load_models_gpu", load_nothing))
-        stack.enter_context(mock.patch.object(comfy.utils, "tiled_scale_multidim", AtHome(self._tiled_scale)))
-        for name in _OWN_TILING if tiles_itself else ():
-            stack.enter_context(mock.patch.object(model, name, AtHome(self._own_tiling, name, getattr(model, name))))
+        layers = {layer for layer in model.modules() if layer._parameters}
+        stack.enter_context(register_module_forward_pre_hook(refuse))
+        stack.enter_context(Seam.LOAD_VAE.replaced(load_nothing))
+        stack.enter_context(Seam.TILING.wrapped(self._tiled_scale))
+        for name in OWN_TILING if tiles_itself else ():
+            stack.enter_context(wrapped(model, name, partial(self._own_tiling, name)))
         return stack
 
-    def _tiled_scale(self, samples: Tensor, function: Function, *args: Any, **kwargs: Any) -> Tensor:
+    def warn(self, trouble: Trouble) -> None:
+        """That ComfyUI is to run the VAE, for which it may need the workers' room."""
+        text = f"Lockstep leaves {self.report.model} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+        ENGINE.warn(self.report, text)
+        host.share_memory()
+
+    def _tiled_scale(
+        self, tiled_scale: Function, samples: Tensor, function: Function, *args: Any, **kwargs: Any
+    ) -> Tensor:
         def run(stand_in: Function, **changes: str | None) -> Tensor:
             model = SimpleNamespace(decode=partial(stand_in, "decode"), encode=partial(stand_in, "encode"))
-            with mock.patch.multiple(self._vae, first_stage_model=model, device=samples.device):
-                return _TILED_SCALE(samples, function, *args, **kwargs | changes)
+            with swapped(self._vae, "first_stage_model", model), swapped(self._vae, "device", samples.device):
+                return tiled_scale(samples, function, *args, **kwargs | changes)
 
         def note(method: str, tile: Tensor) -> Tensor:
             methods.add(method)
@@ -148,24 +161,27 @@ class _Tiling(ExitStack):
         results = self._results(methods.pop(), tiles)
         return run(lambda method, tile: next(results))
 
-    def _own_tiling(self, name: str, tiling: Function, x: Tensor) -> Tensor:
-        (method, power), model, tiles = _OWN_TILING[name], self._vae.first_stage_model, list[Tensor]()
+    def _own_tiling(self, name: str, tiling: Function, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        (method, power), model, tiles = OWN_TILING[name], self._vae.first_stage_model, list[Tensor]()
 
         def note(tile: Tensor) -> Tensor:
             tiles.append(tile)
             sides = [round(side * model.vae_ratio**power) for side in tile.shape[3:]]
-            return torch.empty(1, 1, 1, *sides, device="meta")
+            return torch.empty(len(tile), 1, _MANY_FRAMES, *sides, device="meta")
 
-        with mock.patch.object(model, method, note):
-            tiling(x)
+        def run(for_a_tile: Function) -> Tensor:
+            """With no free memory, the tiles come one by one, and alike in both runs."""
+            with swapped(model, method, for_a_tile), Seam.TILES_FREE_MEMORY.replaced(lambda *_, **__: 0):
+                return tiling(x, *args, **kwargs)
+
+        run(note)
         results = self._results(method, tiles)
-        with mock.patch.object(model, method, lambda tile: next(results).to(x.device)):
-            return tiling(x)
+        return run(lambda tile: next(results).to(x.device))
 
     def _results(self, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
         if self._started is None:
             if len(tiles) == 1:
-                raise _OneTile
+                raise _NoTiles
             self._started = self._start()
         run, mirror = self._started
         parcel = mirror.letter({}, [], None).parcel
@@ -179,7 +195,7 @@ class _Tiling(ExitStack):
         self.enter_context(ENGINE.job(self.report))
         if any(patcher.callbacks.values()):
             raise Trouble("a node changes it as ComfyUI loads it")
-        pool = ENGINE.pool_for(self._parallel, watcher, self.report)
+        pool = ENGINE.pool_unless_failing(self._parallel, watcher, self.report)
         self.callback(ENGINE.tidy)
         need = self._working + patcher.model_size()
         watcher.make_room({device: need for device in pool.supervisor.devices if device.startswith("cuda")})

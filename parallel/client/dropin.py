@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from ..common.errors import InputError, Trouble
+from ..common.errors import InputError, TooLarge, Trouble, WorkerError
 from ..common.layout import Layout, degrees
 from ..common.messages import (
     BeginRun,
@@ -64,7 +64,7 @@ class Workers:
     def call(self, call: Call[Reply], ranks: Iterable[int] | None = None) -> list[Reply]:
         try:
             return self._run.call(call, ranks)
-        except InputError as error:  # a message that is too large
+        except TooLarge as error:
             raise Trouble(str(error)) from None
 
     def tell(self, call: Call[str]) -> None:
@@ -148,6 +148,8 @@ class RemoteModel:
     def fetch(self, key: str) -> Tensor:
         """With a fresh watcher, for a patch's state must come back after a cancel too."""
         assert self.last_layout, "a forward has stored it"
+        if not self.run.pool.supervisor.alive():
+            raise WorkerError("They have ended.")
         speaker = self.last_layout.ranks[0]
         tensor = self.run.pool.supervisor.call(FetchStored(key, speaker), Watcher())[speaker]
         assert tensor is not None

@@ -23,6 +23,7 @@ from .timings import Timings
 log = logging.getLogger(__name__)
 
 _TELL_SECONDS = 0.2
+_RETRY_SECONDS = 600
 
 
 def resolve_devices(parallel: Parallel) -> tuple[str, ...]:
@@ -55,6 +56,12 @@ class Progress(NamedTuple):
     total: int = 0  # 0 if it is not known
 
 
+class _FailedStart(NamedTuple):
+    wanted: tuple[tuple[str, ...], str]  # the devices and the transport
+    error: str
+    until: float
+
+
 class _OrStopped(Watcher):
     """Also cancels when the engine is told to stop."""
 
@@ -79,6 +86,7 @@ class Engine:
         self._activity = ""
         self._lock, self._stopping = threading.RLock(), threading.Event()
         self._job_thread: int | None = None
+        self._failed_start: _FailedStart | None = None
         self._told = 0.0  # when the listeners last heard of progress
         atexit.register(self.stop)
 
@@ -91,6 +99,11 @@ class Engine:
     @property
     def state(self) -> str:
         return self._activity or ("idle" if self.pool and not self.pool.supervisor.closed else "stopped")
+
+    @property
+    def stopping(self) -> bool:
+        """Whether Stop has been pressed during the present job."""
+        return self._stopping.is_set() and self.busy_here
 
     @property
     def busy_here(self) -> bool:
@@ -130,9 +143,9 @@ class Engine:
                 raise
             finally:
                 logger.removeHandler(notes)
-                self.timings.save()
                 report.total = time.time() - report.began
                 self._activity, self._job_thread, self.progress = "", None, Progress()
+                self.timings.save()
                 self.changed()
 
     def _gave_up(self, report: Report, error: BaseException) -> None:
@@ -154,18 +167,31 @@ class Engine:
         deadlines = self.deadlines or read_deadlines(os.environ)
         try:
             pool = start_pool(devices, parallel.transport, self.command, deadlines, _OrStopped(watcher, self._stopping))
-            self.pool = pool
+            self.pool, self._failed_start = pool, None
         except Cancelled:
             if not self._stopping.is_set():
                 raise
+        finally:
+            self._activity = "working"
         if pool is None or self._stopping.is_set():
             self._close()
             raise WorkerError("The workers were stopped while they were starting. Queue the job again to start them.")
         report.add("start", time.perf_counter() - start)
         log.info("Lockstep started %d rank(s) on %s.", len(devices), pool.transport.name)
-        self._activity = "working"
         self.advance("load")
         return pool
+
+    def pool_unless_failing(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        """For a job that can do without. It does not wait for a start that has just failed in the same way."""
+        wanted, failed = (resolve_devices(parallel), parallel.transport), self._failed_start
+        if failed and failed.wanted == wanted and time.monotonic() < failed.until:
+            raise WorkerError(f"They did not start a short while ago. To try again now, press Start. {failed.error}")
+        try:
+            return self.pool_for(parallel, watcher, report)
+        except WorkerError as error:
+            if not self.stopping:
+                self._failed_start = _FailedStart(wanted, str(error), time.monotonic() + _RETRY_SECONDS)
+            raise
 
     def show(self, report: Report) -> None:
         """Makes this the report that listeners see, and tells them that it has changed."""

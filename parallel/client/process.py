@@ -63,6 +63,7 @@ class Peer:
     def __init__(self, rank: int, host: str, channel: Channel, process: Process | None, inbox: Inbox) -> None:
         self.rank, self.host, self.channel, self.process = rank, host, channel, process
         self.heard, self.ticks, self.waiting, self.gone = time.monotonic(), 0, False, False
+        self.stuck = 0.0
         self._outbox: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
@@ -79,7 +80,8 @@ class Peer:
             while True:
                 envelope, self.heard = decode(self.channel.receive()), time.monotonic()
                 if isinstance(envelope.body, Beat):
-                    self.ticks, self.waiting = envelope.body.ticks, envelope.body.waiting
+                    beat = envelope.body
+                    self.ticks, self.waiting, self.stuck = beat.ticks, beat.waiting, beat.stuck
                 else:
                     inbox.put((self.rank, envelope))
         self.gone = True

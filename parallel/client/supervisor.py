@@ -158,15 +158,20 @@ class Supervisor:
         silent, stalled = now - quietest.heard, now - progressed > limit
         if (silent > self.deadlines.silence and phase is not Phase.START) or (stalled and silent > limit / 2):
             raise self._error(quietest.rank, phase, f"it has not answered for {silent:.0f} s")
+        if phase is not Phase.LINK and self._is_deadlocked(pending):
+            raise self._error(min(pending), phase, "the ranks were all waiting for each other")
         if stalled:
             rank = min(pending, key=lambda rank: (self.peers[rank].waiting, self.peers[rank].ticks))
             raise self._error(rank, phase, f"it has made no progress for {limit:.0f} s")
 
+    def _is_deadlocked(self, pending: set[int]) -> bool:
+        return bool(pending) and all(self.peers[rank].stuck > self.deadlines.deadlock for rank in pending)
+
     def _settle(self, pending: set[int]) -> None:
         deadline = time.monotonic() + self.deadlines.grace
         while pending:
-            rank, notice = self._next(deadline - time.monotonic())
+            rank, notice = self._next(0.05)
             if isinstance(notice, Done | Refused | Stopped):
                 pending.discard(rank)
-            elif isinstance(notice, Failed | Gone) or time.monotonic() >= deadline:
+            elif isinstance(notice, Failed | Gone) or time.monotonic() >= deadline or self._is_deadlocked(pending):
                 return self.close()

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-from ..common.errors import InputError, Trouble
+from ..common.errors import TooLarge, Trouble
 from ..common.messages import RunTiles
 from .run import Run
 
@@ -34,7 +34,7 @@ def run_tiles(run: Run, call: RunTiles) -> Iterator["Tensor"]:
         try:
             with run.timed(phase):
                 replies = run.call(replace(call, tiles=some, owners=deal([tile.numel() for tile in some], speeds)))
-        except InputError as error:  # a message that is too large
+        except TooLarge as error:
             raise Trouble(str(error)) from None
         outputs: dict[int, Tensor] = {}
         for reply in replies:

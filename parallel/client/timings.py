@@ -8,15 +8,28 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from ..common import saved
+
 log = logging.getLogger(__name__)
 
 _MAX_CASES = 500
+_MAX_BYTES = 2**22
+_TINY = 1e-9
 _SHORTEST = 0.05  # seconds. Shorter steps say more of the noise than of the layout
 
 
 class Timing(NamedTuple):
     seconds: float  # of a step
     slowness: float  # of the ranks' own work, against the estimate
+
+
+def _read(path: Path) -> dict[str, dict[str, Timing]]:
+    cases = {}
+    for case, layouts in saved.read(path, _MAX_BYTES).items():
+        cases[case] = {name: Timing(*map(float, timing)) for name, timing in layouts.items()}
+        if not all(_TINY < figure < 1 / _TINY for timing in cases[case].values() for figure in timing):
+            raise ValueError("it holds a time that no step can have taken")
+    return cases
 
 
 class Timings:
@@ -29,10 +42,12 @@ class Timings:
         self._measured: set[str] = set()  # the cases of this measurement
         self._cases: dict[str, dict[str, Timing]] = {}  # the most recently changed last
         try:
-            for case, layouts in json.loads(path.read_bytes()).items() if path and path.exists() else ():
-                self._cases[case] = {name: Timing(*map(float, timing)) for name, timing in layouts.items()}
+            self._cases = _read(path) if path and path.exists() else {}
         except (OSError, ValueError, TypeError, AttributeError) as error:
-            log.warning("%s cannot be read (%s), so Lockstep times its steps afresh.", path, error)
+            assert path
+            log.warning(
+                "%s cannot be read (%s), so Lockstep times its steps afresh. %s", path, error, saved.set_aside(path)
+            )
 
     @classmethod
     def of_user(cls) -> "Timings":

@@ -11,6 +11,10 @@ class InputError(LockstepError, ValueError):
     """The job was refused as given. Nothing is lost, and the pool stays warm."""
 
 
+class TooLarge(InputError):
+    """A message cannot be sent for its size."""
+
+
 class WorkerError(LockstepError):
     """A worker died, raised or stalled. The next job starts a new pool."""
 

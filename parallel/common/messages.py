@@ -110,6 +110,7 @@ class Beat(Notice):
 
     ticks: int  # rises with any progress
     waiting: bool  # for another rank
+    stuck: float  # seconds by which that wait has outlasted what its own card and the link explain
 
 
 @dataclass(frozen=True)

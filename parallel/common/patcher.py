@@ -1,43 +1,9 @@
-"""What ComfyUI's process and the workers both need of a ModelPatcher: its types, and a limit on its memory."""
+"""The types of ComfyUI's ModelPatcher, which has none of its own."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, TypeAlias
-from unittest import mock
-
-import torch
 
 from .loose import Positionals
 
-Patcher: TypeAlias = Any  # ComfyUI's ModelPatcher, which has no types
+Patcher: TypeAlias = Any
 WeightPatch = Positionals  # a strength, a LoRA or the like, and how to apply it
 WeightPatches = dict[str, list[WeightPatch]]  # by the weight's key
-NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
-
-
-@contextmanager
-def limited(patcher: Patcher, room: float) -> Iterator[None]:
-    """Loading puts at most `room` bytes of weights on the device. The others are copied there as they are needed."""
-    load, whole, room = patcher.partially_load, patcher.model_size(), max(room, NOTHING)
-
-    def load_within(device: torch.device, extra_memory: float = 0, force_patch_weights: bool = False) -> None:
-        if patcher.is_dynamic() and patcher.loaded_size() > room:
-            patcher.partially_unload(patcher.offload_device, patcher.loaded_size())
-        with mock.patch.object(patcher, "size", whole):
-            load(device, min(extra_memory, room - patcher.loaded_size()), force_patch_weights)
-        if not patcher.is_dynamic():
-            _load_plain_layers(patcher, device)
-
-    size = min(room, whole)  # the manager clears the device for this much
-    with mock.patch.object(patcher, "partially_load", load_within), mock.patch.object(patcher, "size", size):
-        yield
-
-
-def _load_plain_layers(patcher: Patcher, device: torch.device) -> None:
-    """Layers that are not ComfyUI's own cannot fetch and patch their weights as they run."""
-    for name, layer in patcher.model.diffusion_model.named_modules(prefix="diffusion_model"):
-        handled = hasattr(layer, "comfy_cast_weights") or getattr(layer, "comfy_patched_weights", False)
-        if layer._parameters and not layer._modules and not handled:
-            for parameter, _ in list(layer.named_parameters()):
-                patcher.patch_weight_to_device(f"{name}.{parameter}", device)
-            layer.to(device).comfy_patched_weights = True

@@ -20,7 +20,7 @@ from multiprocessing.connection import answer_challenge, deliver_challenge
 from typing import TYPE_CHECKING, Any, get_args
 
 from . import messages
-from .errors import InputError
+from .errors import InputError, TooLarge
 from .messages import Call, Envelope, Notice
 
 if TYPE_CHECKING:
@@ -64,7 +64,7 @@ def encode(envelope: Envelope) -> Frames:
     text = json.dumps(_to_json(envelope, tensors)).encode()
     size = len(text) + sum(tensor.nbytes for tensor in tensors.values())
     if size > MAX_MESSAGE - 2**26:
-        raise InputError(f"A message to or from the workers has {size / 2**30:.1f} GB, and the limit is 16 GB.")
+        raise TooLarge(f"A message to or from the workers has {size / 2**30:.1f} GB, and the limit is 16 GB.")
     return text, _save(tensors) if tensors else b""
 
 

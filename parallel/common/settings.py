@@ -44,6 +44,7 @@ class Deadlines:
     compile: float = 1800
     decode: float = 900
     silence: float = 120  # without a sign of life from a rank
+    deadlock: float = 5  # in which every rank waits for another, beyond the time that their exchange needs
     grace: float = 30  # for the ranks to stop after a cancel
 
 

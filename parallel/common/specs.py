@@ -8,6 +8,7 @@ import math
 import numbers
 import os
 import re
+import reprlib
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 MAX_RANKS = 64
+MAX_DEVICES = 1000  # characters
 MAX_BRANCHES = 4
 MAX_SIDE = 8192
 MAX_FRAMES = 2049
@@ -38,8 +40,16 @@ QUANTIZE = ("none", "fp8", "nf4", "int8")
 APPLY_TO = {"all": ("transformer", "transformer_2"), "high_noise": ("transformer",), "low_noise": ("transformer_2",)}
 
 
+def shown(value: object) -> str:
+    """For a message, and so never long."""
+    is_huge = isinstance(value, int) and value.bit_length() > 128
+    return "a huge number" if is_huge else reprlib.repr(value)
+
+
 def parse_devices(text: str) -> tuple[str, ...]:
     """One entry a rank, each `cpu`, `cuda:N` or `remote`. Empty for `auto`."""
+    if len(text) > MAX_DEVICES:
+        raise InputError(f"devices has {len(text)} characters, and the limit is {MAX_DEVICES}.")
     entries = re.findall(r"[^\s,;]+", re.sub(r"\s*:\s*", ":", text.lower()))
     if entries in ([], ["auto"]):
         return ()
@@ -66,19 +76,19 @@ class _Spec:
         given = getattr(self, name)
         self._set(name, str(given).strip().lower())
         if getattr(self, name) not in choices:
-            raise InputError(f"{name} is {given!r}. Choose one of {', '.join(choices)}.")
+            raise InputError(f"{name} is {shown(given)}. Choose one of {', '.join(choices)}.")
 
     def _number(self, name: str, low: float, high: float, kind: type = float) -> None:
         value = getattr(self, name)
-        if not isinstance(value, numbers.Real) or value != value or not low <= float(value) <= high:
-            raise InputError(f"{name} is {value!r}. It must be a number from {low} to {high}.")
+        if not isinstance(value, numbers.Real) or value != value or value < low or not value <= high:
+            raise InputError(f"{name} is {shown(value)}. It must be a number from {low} to {high}.")
         if kind is int and value != math.floor(value):
             raise InputError(f"{name} is {value!r}. It must be a whole number, such as {round(value)}.")
         self._set(name, kind(value))
 
     def _flag(self, name: str) -> None:
         if getattr(self, name) not in (True, False):
-            raise InputError(f"{name} is {getattr(self, name)!r}. It must be true or false.")
+            raise InputError(f"{name} is {shown(getattr(self, name))}. It must be true or false.")
 
 
 @dataclass(frozen=True)

@@ -27,9 +27,12 @@ class Traffic:
     bytes: int = 0
     waited: float = 0.0  # seconds
     waiting: bool = False  # tells the supervisor that this rank is not the one that stalls
+    since: float = 0.0  # when the present wait began
+    largest: int = 0  # bytes of any one exchange, sent and received
 
     def wait_for(self, others: Callable[[], Result]) -> Result:
-        self.waiting, start = True, time.perf_counter()
+        start = self.since = time.perf_counter()
+        self.waiting = True
         try:
             return others()
         except RuntimeError as error:
@@ -56,6 +59,7 @@ class Group:
             return partial(source.reshape, -1)
         self.traffic.exchanges += 1
         self.traffic.bytes += (sum(send) - send[self.index]) * source.element_size()
+        self.traffic.largest = max(self.traffic.largest, (sum(send) + sum(receive)) * source.element_size())
         return partial(self.traffic.wait_for, self.carrier.start(source, send, receive))
 
     def share(self, flat: Tensor, sizes: Sequence[int]) -> Arrival:

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ..common.survey import SCALARS
+from ..common.swapping import is_our_wrapper
 from .parcels import Global, Unsent, is_ours
 
 Contents = dict[str, Any]  # the attributes by their names, and the entries below
@@ -45,10 +46,6 @@ _MANAGED = re.compile(
 _MANAGED_ON_ROOT = ("device", "current_patcher")
 _CONTAINERS = (dict, list, set, deque, CellType, Global)
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.BitGenerator)
-
-
-class AtHome(partial):
-    """A function that we have put on a layer or in a module for a moment, and that is not for the workers."""
 
 
 class Items(list):
@@ -219,7 +216,7 @@ def _sent_among(names: tuple[str, ...]) -> list[str]:
 def _is_leftover(layer: nn.Module, name: str, value: Any) -> bool:
     """Ours, or the layer's own method, which ComfyUI leaves on it when it takes an object patch off."""
     is_bound_here = type(value) is MethodType and value.__self__ is layer
-    return type(value) is AtHome or (is_bound_here and value.__func__ is getattr(type(layer), name, None))
+    return is_our_wrapper(value) or (is_bound_here and value.__func__ is getattr(type(layer), name, None))
 
 
 def is_lowvram_patch(function: Any) -> bool:
@@ -350,15 +347,36 @@ class Snapshot:
                 self._marks[number] = marks
 
 
-def reachable(roots: Iterable[Any], known: Collection[int]) -> Iterator[Holder]:
-    """What code that is given the roots could change, apart from tensors and from the objects with those ids."""
+class Undo:
+    """Remembers what each attribute was before its first change."""
+
+    def __init__(self) -> None:
+        self._changes: dict[int, tuple[Holder, Change]] = {}
+
+    def note(self, holder: Holder, change: Change) -> None:
+        """Comes before the change is made."""
+        _, back = self._changes.setdefault(id(holder.value), (holder, Change({}, [])))
+        if names := [name for name in (*change.new, *change.gone) if name not in back.new and name not in back.gone]:
+            before = holder.read()
+            back.new.update({name: before[name] for name in names if name in before})
+            back.gone.extend(name for name in names if name not in before)
+
+    def run(self) -> None:
+        for holder, back in self._changes.values():
+            now = holder.read()
+            holder.write(Change(back.new, [name for name in back.gone if name in now]))
+        self._changes.clear()
+
+
+def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = ()) -> Iterator[Holder]:
+    """What code that is given the roots could change, but for tensors and objects of those ids or classes."""
     waiting, seen = list(roots), {}
     while waiting:
         value = waiting.pop()
         kind = type(value)
         if kind in SCALARS or id(value) in known or id(value) in seen:
             continue
-        if issubclass(kind, Tensor | type) or is_ours(kind):
+        if issubclass(kind, (Tensor, type, *skipping)) or is_ours(kind):
             continue
         seen[id(value)] = value
         if issubclass(kind, tuple):

@@ -14,6 +14,7 @@ Beside them, a pickle may hold these references:
 """
 
 import builtins
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -151,6 +152,11 @@ def fill_class(kind: type, state: tuple[Keywords, Keywords]) -> None:
 
 def fill_attributes(value: Any, attributes: Keywords) -> None:
     vars(value).update(attributes)
+
+
+def weak(value: Any) -> weakref.ref:
+    """A dead reference for None."""
+    return weakref.ref(set() if value is None else value)
 
 
 def cached(function: Callable, parameters: Keywords) -> Callable:

@@ -5,6 +5,7 @@ opens with its kind. An object that both ends know goes by its number, and no ne
 """
 
 import sys
+import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -19,6 +20,7 @@ from ..common.loose import Positionals
 from ..common.survey import SCALARS
 from ..context.split.tensor import Split, settled
 from .contents import CLASS, STATE, Change, Holder, Items, holder_of
+from .parcels import weak
 
 _SMALL = 2**12  # values. A larger tensor stays on the workers
 _LARGE = 2**24  # values. To send a larger one back after every forward would take longer than one GPU does
@@ -79,6 +81,8 @@ class Describer:
             return ["device", value == self._device]
         if kind is BuiltinFunctionType and value in _OPERATIONS.values():
             return ["operation", value.__name__]
+        if kind is weakref.ref:  # what it refers to ends with the forward, unless ComfyUI's process has that too
+            return ["weak", self._value(value()) if self._number_of(value()) is not None else None]
         if kind is slice:
             return ["slice", self._value((value.start, value.stop, value.step))]
         if kind is MethodType:
@@ -158,6 +162,8 @@ class Reader:
                 return self._on(is_the_device)
             case ["operation", name]:
                 return _OPERATIONS[name]
+            case ["weak", value]:
+                return weak(self._value(value))
             case ["slice", parts]:
                 return slice(*self._value(parts))
             case ["method", function, owner]:

@@ -29,6 +29,7 @@ class Connection(logging.Handler):
         self.ticks = 0
         self.scratch = scratch_folder(scratch)
         self.waiting: Callable[[], bool] = lambda: False  # whether this rank is waiting for another
+        self.stuck: Callable[[], float] = lambda: 0.0
         self._call, self._cancelled = 0, -1  # numbers of calls
         self._calls: queue.SimpleQueue[tuple[int, Call]] = queue.SimpleQueue()
 
@@ -84,5 +85,5 @@ class Connection(logging.Handler):
 
     def _beat(self) -> None:
         while True:
-            self.send(Beat(self.ticks, self.waiting()))
+            self.send(Beat(self.ticks, self.waiting(), self.stuck()))
             time.sleep(_BEAT_SECONDS)

@@ -1,6 +1,8 @@
 """What all of a worker's calls share: its number, device, groups and routes."""
 
+import contextlib
 import gc
+import math
 import os
 import time
 from collections.abc import Iterator
@@ -18,6 +20,7 @@ from .connection import Connection
 from .route import Route
 
 Tree = TypeVar("Tree")
+_SLOWER = 16  # times the link's measured time, for several exchanges may be under way on a busy link
 
 
 class Rank:
@@ -31,11 +34,25 @@ class Rank:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         connection.waiting = lambda: self.groups.traffic.waiting
+        connection.stuck = self._stuck
+        self.bandwidth = math.inf  # of the link, in bytes a second, once that has been measured
+        self._card_was_busy = 0.0  # when
 
     @property
     def nbytes(self) -> int:
         """Held on the device by all routes."""
         return sum(route.nbytes for route in self.routes)
+
+    def _stuck(self) -> float:
+        """For the heartbeat's thread. A rank also waits while its own card works through what has been queued."""
+        traffic, now = self.groups.traffic, time.perf_counter()
+        if not traffic.waiting:
+            return 0.0
+        with contextlib.suppress(RuntimeError):  # the rank's own thread meets the card's error too, and reports it
+            if self.device.type == "cuda" and not torch.cuda.default_stream(self.device).query():
+                self._card_was_busy = now
+        needed = _SLOWER * traffic.largest / self.bandwidth
+        return max(0.0, now - max(traffic.since, self._card_was_busy) - needed)
 
     def check(self) -> None:
         """Marks progress, and stops on a cancel. Only for calls without collectives."""
@@ -56,7 +73,7 @@ class Rank:
 
     def start_counting(self) -> None:
         traffic = self.groups.traffic
-        traffic.exchanges, traffic.bytes, traffic.waited = 0, 0, 0.0
+        traffic.exchanges, traffic.bytes, traffic.waited, traffic.largest = 0, 0, 0.0, 0
         self._started = time.perf_counter()
 
     def counts(self, forwards: int, tokens: int) -> Counts:

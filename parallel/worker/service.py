@@ -100,6 +100,7 @@ class Service:
         near = far = link.check_link(rank.groups.everyone(), rank.device)
         if len(machines) > 1:
             near = link.check_link(rank.groups.mine(list(machines.values())), rank.device)
+        rank.bandwidth = far.bandwidth
         return Speeds(link.measure_flops(rank.device), near, far, link.measure_upload(rank.device))
 
     def status(self, call: Status) -> Memory:

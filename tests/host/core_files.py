@@ -16,6 +16,7 @@ import comfyui  # noqa: F401
 # isort: split
 import comfy.utils
 import torch
+import vaes
 from safetensors.torch import save_file
 from zoo import pictures, videos
 from zoo.case import build
@@ -126,3 +127,4 @@ if __name__ == "__main__":
     for name in CONFIGS:
         write(name, sys.argv[1])
     write_int8("wan22_i2v", sys.argv[1])
+    vaes.wan(sys.argv[1])

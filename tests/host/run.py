@@ -23,7 +23,9 @@ from scenarios import (
     faults,
     files,
     generated,
+    losses,
     machines,
+    newer,
     packs,
     patches,
     proofs,
@@ -36,7 +38,7 @@ SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3)
 SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
 SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
 SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS
-SCENARIOS |= files.SCENARIOS | faults.SCENARIOS | machines.SCENARIOS
+SCENARIOS |= files.SCENARIOS | faults.SCENARIOS | losses.SCENARIOS | newer.SCENARIOS | machines.SCENARIOS
 
 if __name__ == "__main__":
     results, (output, *pattern) = {}, sys.argv[1:]

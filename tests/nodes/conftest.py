@@ -21,7 +21,7 @@ OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory, models, make_lora):
     base = tmp_path_factory.mktemp("comfyui")
-    for folder in ("input", "models/diffusers", "models/diffusion_models", "models/loras"):
+    for folder in ("input", "models/diffusers", "models/diffusion_models", "models/loras", "models/vae"):
         (base / folder).mkdir(parents=True)
     picture(200, 88).save(base / "input" / "example.png")
     shutil.copytree(ROOT / "demo/model", base / "models/diffusers" / MARKUP)
@@ -37,6 +37,7 @@ def server(tmp_path_factory, models, make_lora):
         for name in set(graphs.TINY_FOLDERS.values()) - {"demo"}:
             (base / "models/diffusers" / name).symlink_to(models[name])
         assert writer.wait() == 0
+        (files / "wan vae 8.safetensors").rename(base / "models/vae/wan vae 8.safetensors")
         yield server
 
 

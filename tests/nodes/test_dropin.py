@@ -1,14 +1,13 @@
 """The drop-in route against stock ComfyUI on the same models. host/run.py does the running, in ComfyUI's Python."""
 
-import json
 import os
 import subprocess
-from pathlib import Path
 from unittest import mock
 
 import pytest
 from cases import DROP_IN
-from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON, needs_comfy
+from comfy_home import COMFYUI_PYTHON, needs_comfy
+from host_results import on_workers, run
 
 pytestmark = [pytest.mark.host, needs_comfy]
 PRODUCTS = {
@@ -24,39 +23,16 @@ MAIN = "family (flux|qwen|wan|ltx2) 2|pack 2 (GGUF|TeaCache|FluxKV)|stock (ring|
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
-class Results(dict):
-    def __call__(self, name):
-        assert "error" not in self[name], self[name]["error"]
-        return self[name]["value"]
-
-    def all(self, kind, count):
-        found = {name.removeprefix(f"{kind} "): self(name) for name in self if name.startswith(f"{kind} ")}
-        assert len(found) == count
-        return found
-
-
-def run(folder, *names, device="cpu", arguments=""):
-    output, script = folder / "results.json", Path(__file__).parents[1] / "host" / "run.py"
-    environment = {"COMFYUI_DIR": str(COMFYUI_DIR), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
-    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=3600)
-    return Results(json.loads(output.read_text()))
-
-
 @pytest.fixture(scope="module")
 def results(tmp_path_factory):
     """All but the long ones, with gloo unable to start, as on some builds of torch for Windows."""
     with mock.patch.dict(os.environ, GLOO_DEVICE_TRANSPORT="none"):
-        return run(tmp_path_factory.mktemp("results"), f"^(?!{LONG})", arguments="--supports-fp8-compute")
+        return run(tmp_path_factory.mktemp("results"), f"^(?!{LONG}|loss)", arguments="--supports-fp8-compute")
 
 
 @pytest.fixture(scope="module")
 def long_results(tmp_path_factory):
     return run(tmp_path_factory.mktemp("long results"), f"^({LONG})")
-
-
-def on_workers(found):
-    """Whether they ran every forward. A job that was left to ComfyUI matches stock too."""
-    return found["notes"] == [] and found["at home"] == 0 < found["forwards"]
 
 
 def check_family(found, job, ranks, tolerance=1e-4):
@@ -120,7 +96,7 @@ def test_patches_run_split_on_three_ranks(results):
 
 
 def test_what_cannot_be_sent_runs_as_stock_with_one_warning(results):
-    for name, found in results.all("left", 3).items():
+    for name, found in results.all("left", 4).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
         (note,) = found["notes"]
         assert "on one GPU, because" in note, name
@@ -164,14 +140,15 @@ def test_the_usual_packs_keep_every_forward_on_the_workers(results, ranks):
 
 
 def check_generated(found):
-    assert {seed: case for seed, case in found.items() if not case["difference"] < 1e-4} == {}
+    assert {seed: case for seed, case in found.items() if not case["difference"] < case["allowed"]} == {}
+    assert sum(case["allowed"] > 1e-4 for case in found.values()) <= 0.01 * len(found)
     stayed = sum(case["stayed"] for case in found.values())
     print(f"{stayed} of {len(found)} stayed on the workers")
     assert stayed >= 0.9 * len(found)
 
 
 def test_generated_edits_give_stocks_result(results):
-    check_generated(results.all("generated", 20))
+    check_generated(results.all("generated", 20) | results.all("hard", 3))
 
 
 @pytest.mark.long
@@ -355,8 +332,9 @@ def test_comfyui_never_imports_diffusers_for_safetensors(results):
 
 
 def test_a_changed_internal_breaks_this_route_alone(results):
-    message, pipelines = results("broken_internal")
-    assert "tested with ComfyUI 0.33" in message
+    is_plain, (notice,), pipelines = results("broken_internal")
+    assert is_plain
+    assert "needs an update" in notice
     assert pipelines == 1
 
 

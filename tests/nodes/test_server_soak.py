@@ -78,6 +78,10 @@ class Soak:
         self.server, self.chance, self.seen = server, random.Random(2026), Counter()
         self.process = psutil.Process(server.pid)
         self.drop_in = [(prompt, latent(server, server.queue(prompt))) for prompt in drop_in_prompts()]
+        cached = with_node_before_the_sampler(plain(steps=30), "StandInCache")
+        self.long_jobs = [
+            (job, latent(server, server.queue(job))) for job in (plain(steps=30), plain(steps=40, cfg=1.0), cached)
+        ]
         self.pipeline = demo(steps=4)
         alone = copy.deepcopy(self.pipeline)
         inputs_of(alone, "ParallelConfig")[0]["devices"] = "cpu"
@@ -109,8 +113,11 @@ class Soak:
             assert np.abs(self.pixels(self.queue(self.pipeline, link)) - self.picture).max() <= 1
         elif kind == "bad":
             assert server.outcome(self.queue(chance.choice(bad_prompts()), link))[0] == "execution_error"
+        elif kind in ("kill", "stall"):
+            self.lose_a_worker(kind, link)
         else:
-            job = self.queue(chance.choice([plain(sampler_name="euler"), self.pipeline]), link, steps=1000)
+            prompts = [self.pipeline] if kind == "kill a pipeline" else [plain(sampler_name="euler"), self.pipeline]
+            job = self.queue(chance.choice(prompts), link, steps=1000)
             until(lambda: server.runs(job) and (server.status()["progress"] or {}).get("phase") == "sample")
             time.sleep(chance.random() / 5)
             if kind == "cancel":
@@ -119,6 +126,18 @@ class Soak:
                 chance.choice(self.process.children()).kill()
             assert server.outcome(job)[0] == ("execution_interrupted" if kind == "cancel" else "execution_error")
         self.seen[kind] += 1
+
+    def lose_a_worker(self, kind, link):
+        """At any moment of a job of the switch's, from before its start to its end."""
+        server, chance = self.server, self.chance
+        self.run("drop-in", link)
+        prompt, expected = chance.choice(self.long_jobs)
+        worker, job = chance.choice(self.process.children()), self.queue(prompt, link)
+        time.sleep(chance.uniform(0, 1.5))
+        worker.kill() if kind == "kill" else worker.suspend()
+        assert difference(latent(server, job), expected) < 1e-4
+        self.seen["fell back"] += any(run["notes"] for run in server.runs(job))
+        server.call("/lockstep/stop", {})
 
     def use(self):
         """The server's own, with no pool."""
@@ -130,13 +149,14 @@ class Soak:
 
 def test_soak_in_comfyui(tmp_path):
     write_files(tmp_path)
-    with serve(tmp_path) as server:
+    with serve(tmp_path, LOCKSTEP_DEADLINE_SCALE="0.2") as server:
         soak, workers = Soak(server), []
         soak.run("drop-in", LINKS[0])
         before = soak.use()
         for link in LINKS:
             count = JOBS // len(LINKS)
-            kinds = ["kill"] * (1 + count // 80) + ["cancel", "bad"] * (1 + count // 10)
+            kinds = ["kill"] * (1 + count // 25) + ["stall", "kill a pipeline"] * (1 + count // 80)
+            kinds += ["cancel", "bad"] * (1 + count // 10)
             kinds += soak.chance.choices(["drop-in", "pipeline"], [5, 1], k=count - len(kinds))
             soak.chance.shuffle(kinds)
             for kind in kinds:
@@ -146,6 +166,7 @@ def test_soak_in_comfyui(tmp_path):
         after = soak.use()
     fds, sizes = zip(*workers, strict=True)
     print(soak.seen, before, after, "in a worker:", max(fds), min(sizes), max(sizes))
+    assert soak.seen["fell back"] > 0
     assert after[0] <= before[0] + 2, "the last request's socket may still be open"
     assert after[1] <= before[1] + 4, "asyncio keeps a few threads"
     assert after[2] == 0

@@ -66,7 +66,14 @@ def test_a_lockstep_node_takes_precedence(server):
         (b'{"colour": 1}', "colour is not a setting"),
         (b"[]", "JSON object"),
         (b"{", "not valid JSON"),
+        (b'{"devices": "' + b" " * 9000 + b'"}', "the limit is 1000"),
+        (b'{"devices": "' + b" " * 40_000 + b'"}', "limit of 16 KB"),
+        (b'{"weights": "' + b"x" * 9000 + b'"}', "Choose one of"),
+        (b'{"ring": 1' + b"0" * 5000 + b"}", "must be a number"),
+        (b"[" * 10_000, "nested too deeply"),
+        (b'{"weights": "' + b"x" * 20 * 2**20 + b'"}', "limit of 16 KB"),
     ],
+    ids=lambda value: f"{value[:30]} {len(value)}",
 )
 def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, body, cause):
     before = server.call("/lockstep/settings")
@@ -74,7 +81,9 @@ def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, b
     with pytest.raises(HTTPError) as refusal:
         urlopen(f"{server.url}/lockstep/settings", body)
     assert refusal.value.code == 400
-    assert cause in json.load(refusal.value)["error"]
+    error = json.load(refusal.value)["error"]
+    assert cause in error
+    assert len(error) < 400
     assert server.call("/lockstep/settings") == before
 
 

@@ -9,7 +9,7 @@ import torch
 from comfy.model_patcher import ModelPatcher
 from torch.nn.functional import interpolate
 
-from . import loader
+from . import caches, loader
 from .products import CountInt8
 from .record import Record
 
@@ -109,4 +109,16 @@ class StandIn:
         return (PARTS[part](model),)
 
 
-NODE_CLASS_MAPPINGS = {"StandIn": StandIn, "Record": Record, "CountInt8": CountInt8}
+class StandInCache:
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "patch"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"model": ("MODEL",)}}
+
+    def patch(self, model):
+        return (caches.first_block_cache(model, None),)
+
+
+NODE_CLASS_MAPPINGS = {"StandInCache": StandInCache, "StandIn": StandIn, "Record": Record, "CountInt8": CountInt8}

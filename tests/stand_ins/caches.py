@@ -98,6 +98,7 @@ def first_block_cache(model, undo):
             memory.rest = extra["original_block"](arguments)["img"] - before
         return {"img": before + memory.rest}
 
+    model.add_callback(CallbacksMP.ON_CLEANUP, lambda _: vars(memory).clear())
     model.set_model_patch_replace(first, "dit", "double_block", 0)
     model.set_model_patch_replace(second, "dit", "double_block", 1)
     model.set_model_sampler_post_cfg_function(lambda arguments: arguments["denoised"] * (1 + 0.1 * memory.rest.std()))

@@ -58,3 +58,40 @@ def with_fault(model, fault):
     model = model.clone()
     model.add_object_patch("diffusion_model.forward_orig", types.MethodType(forward_orig, model.model.diffusion_model))
     return model
+
+
+def _on_rank_1():
+    return os.environ["RANK"] == "1"
+
+
+def out_of_memory(undo):
+    """After the first exchange, so that the other rank is left waiting."""
+    group = _module("exchange").Group
+    exchange = group.exchange
+
+    def failing(self, *args):
+        if _on_rank_1() and self.traffic.exchanges:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return exchange(self, *args)
+
+    undo.enter_context(mock.patch.object(group, "exchange", failing))
+
+
+def failing_link(undo):
+    def wait_for(self, others):
+        raise _module("exchange").LinkError("the connection was reset")
+
+    undo.enter_context(mock.patch.object(_module("exchange").Traffic, "wait_for", wait_for))
+
+
+def deadlock(undo):
+    """Rank 1 goes to a meeting when the other starts an exchange."""
+    group = _module("exchange").Group
+    exchange = group.exchange
+
+    def meeting_first(self, *args):
+        if _on_rank_1():
+            self.largest([0])
+        return exchange(self, *args)
+
+    undo.enter_context(mock.patch.object(group, "exchange", meeting_first))

@@ -151,7 +151,7 @@ def kind(network, draw, undo):
 
 def class_method(network, draw, undo):
     layer = draw.layer(network, lambda layer: layer is not network)
-    owner = draw.choice([kind for kind in type(layer).__mro__[:-2] if "forward" in vars(kind)])
+    owner = draw.choice([kind for kind in type(layer).__mro__[:-2] if "forward" in vars(kind)] or [nn.Linear])
     undo.enter_context(mock.patch.object(owner, "forward", _wrapped(owner.forward, draw.change())))
 
 

@@ -132,6 +132,14 @@ def holding_a_lock(model):
 
 
 @_cloned
+def scaling_late(model):
+    """Once ComfyUI has loaded the model."""
+    layer = model.get_model_object("diffusion_model.head.head")
+    model.add_callback("on_pre_run", lambda _: setattr(layer, "weight_function", [lambda weight: 0.5 * weight]))
+    model.add_callback("on_cleanup", lambda _: setattr(layer, "weight_function", []))
+
+
+@_cloned
 def trying_a_lock(model):
     lock = threading.Lock()
 

@@ -31,6 +31,7 @@ class Kernels:
     merging: Kernel | None = None  # gives the log-sum-exp too, which a ring needs
     scale: float | None = None
     ordered: bool = False  # whether `plain` may depend on where a token is in its sequence
+    dense: bool = True  # whether it surely treats each query alone when the keys are a prompt's
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
@@ -38,6 +39,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
     mask = None if mask is None else gathered(mask)
     if mask is None and _by_batch(q) and _by_batch(k) and _by_batch(v) and q.form.rows == k.form.rows == v.form.rows:
         return _alone(q, k.local, v.local, None, kernels)
+    if kernels.ordered and not _suits_ordered(q, k, v, mask, kernels):
+        return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
     if _by_tokens(q):
         return _own_queries(q, k, v, mask, kernels)
     if mask is None and kernels.merging and _by_tokens(k) and _by_tokens(v) and _are_few(q, k, v):
@@ -45,6 +48,15 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
     if _by_tokens(k) and q.shape[_TOKENS] >= len(scope.seat.shares):
         return _own_queries(cut(gathered(q), _TOKENS, _TOKENS + 1, scope), k, v, mask, kernels)
     return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
+
+
+def _suits_ordered(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> bool:
+    """Whether an exchange gives the kernel whole sequences, in order, or the kernel does not need them."""
+    if not _by_tokens(q):
+        return False
+    if _by_tokens(k) and _by_tokens(v) and q.shape[:2] == k.shape[:2] and k.shape == v.shape:
+        return mask is None and q.form.rows == k.form.rows == v.form.rows
+    return kernels.dense and not isinstance(k, Split)
 
 
 def _own_queries(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:

@@ -78,11 +78,6 @@ def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     return type(layer).forward(layer, *args, **kwargs)
 
 
-def _on_own_rows(layer: nn.Module, x: Tensor) -> Tensor:
-    forward = type(layer).forward
-    return on_rows(partial(forward, layer), x) if type(x) is Split and _is_stock(forward) else forward(layer, x)
-
-
 def _split_or_rows(forward: Layer, x: Split) -> Tensor:
     """A pack's linear layer gets the split tensor, unless it turns out to be a kernel."""
     try:
@@ -113,6 +108,7 @@ class Splitter:
         """
         self.scope: Scope | None = None
         self.tally, self._model, self._prepare, self._is_setting = Tally(), model, prepare, is_setting
+        self.layers_edited = False  # whether a node has replaced code that stock layers may run
         self._stream_ndim = 0  # inside a block
         self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
         self._proved: set[Hashable] = set()
@@ -135,7 +131,7 @@ class Splitter:
             if is_linear(layer):
                 self._forwards[layer] = self.forward_of(layer)
             elif _treats_tokens_alone(layer):
-                self._forwards[layer] = partial(_on_own_rows, layer)
+                self._forwards[layer] = partial(self._on_own_rows, layer)
 
     def forward_of(self, layer: nn.Module) -> Layer:
         """Of a linear layer. A patch that has replaced it gets this for the one that was there."""
@@ -243,6 +239,16 @@ class Splitter:
             own = x.local.numel() * count // x.numel() if isinstance(x, Split) else count
             self.tally.picture, self.tally.tokens = count, own
 
+    def _is_trusted(self, layer: nn.Module) -> bool:
+        """To treat each token alone."""
+        return not self.layers_edited and _is_stock(type(layer).forward)
+
+    def _on_own_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
+        forward = type(layer).forward
+        return (
+            on_rows(partial(forward, layer), x) if type(x) is Split and self._is_trusted(layer) else forward(layer, x)
+        )
+
     def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
             return forward(*args, **kwargs)
@@ -256,7 +262,7 @@ class Splitter:
             self.tally.done += work
             return forward(x)
         self.tally.done += x.local.numel() * outputs if x.form.rows.stop < len(x.form.shape) else work
-        if not _is_stock(type(layer).forward):
+        if not self._is_trusted(layer):
             return _split_or_rows(forward, x)
         return on_rows(self._prepare(layer, forward, x), x)
 

@@ -40,7 +40,7 @@ class Proof:
 
         def run_whole(nudge: float) -> list[Tensor] | None:
             """None if the card has no room for it."""
-            if not _has_room(tensors):
+            if scope.team.agree([not _has_room(tensors)])[0]:
                 return None
             copies = replace_tensors(arguments, (_nudged(x, nudge) for x in tensors))
             try:
@@ -54,7 +54,7 @@ class Proof:
         found = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
         error = _largest_error(found, expected)
         allowed = max([self.tolerance, *(rounding_of(x.dtype) for x in found)])
-        if error > allowed:
+        if scope.team.agree([error > allowed])[0]:
             # Quantised products turn a last bit's difference into a whole step, so see what one does to this block.
             allowed = max(allowed, 2 * _largest_error(run_whole(allowed / 2), run_whole(0)))
         (failure,) = scope.team.agree([int(min(error, 100) * _PARTS) if error > allowed else 0])

@@ -169,6 +169,30 @@ def last_dimensions(call: Call) -> Answer:
     return _first_alone(call, x.rows)
 
 
+def product_and_sum(call: Call) -> Answer:
+    """comfy-kitchen's linear layers and LoRAs, which may add their result to an operand with a row for each token."""
+    x, added = call.operands[0], call.argument("residual") or call.argument("base")
+    if added is None:
+        return last_dimensions(call)
+    if x.rows is None or x.rows.stop == len(x.shape) or added.shape[:-1] != x.shape[:-1]:
+        return None
+    for other in call.operands[1:]:
+        if other.rows and (other is not added or other.rows != x.rows):
+            return Join(other)
+    take = _local if added.rows else x.rows.taker(added.shape, len(x.shape))
+    assert take is not None  # the shapes are equal
+    return Way(call.running({x: _local, added: take}), [x.rows])
+
+
+def along_channels(call: Call) -> Answer:
+    """comfy-kitchen's IA3 and OFT, whose other operands are weights."""
+    x = call.argument("x")
+    if x.rows is None or x.rows.start <= call.argument("channel_axis") % len(x.shape) < x.rows.stop:
+        return None
+    others = [Join(other) for other in call.operands if other.rows and other is not x]
+    return others[0] if others else Way(call.running({x: _local}), [x.rows])
+
+
 def matrix_product(call: Call) -> Answer:
     left, right = call.operands
     if min(len(left.shape), len(right.shape)) < 2:
@@ -298,7 +322,10 @@ def concatenate(call: Call) -> Answer:
 
 _NAMES: dict[Rule, str] = {
     pointwise: "_to_copy alias clone copy_ detach empty_like fill_ full_like ones_like zero_ zeros_like",
-    last_dimensions: "constant_pad_nd layer_norm linear native_layer_norm pad rms_norm _fused_rms_norm int8_linear",
+    last_dimensions: """constant_pad_nd layer_norm linear native_layer_norm pad rms_norm _fused_rms_norm gemv_awq_w4a16
+        quantize_int8_rowwise""",
+    product_and_sum: "int8_linear loha_bypass lokr_bypass lora_bypass",
+    along_channels: "channel_scale oft_apply",
     matrix_product: "bmm matmul mm",
     along_dimensions: """_softmax all amax amin any argmax cumsum flip glu index_select linalg_vector_norm log_softmax
         mean norm prod roll select softmax sort std sum topk unbind var var_mean""",

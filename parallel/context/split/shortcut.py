@@ -11,7 +11,6 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -19,6 +18,7 @@ from torch import Tensor
 from ...common.closeness import error_of, rounding_of
 from ...common.loose import Positionals
 from ...common.survey import outline
+from ...common.swapping import swapped
 from ..exchange import Team
 from .attention import Kernels, attend
 from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
@@ -201,7 +201,7 @@ def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witnes
         assert taker is not None  # the table has an entry for each token
         recipe.takers[place] = taker
     try:
-        with mock.patch.object(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
+        with swapped(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
             _try(recipe, ways, arguments, seen)
     except Exception:
         return None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...common.errors import WorkerError
 from ...common.loose import Function, Keywords, Positionals
 
 _KEPT_BYTES = 256 * 2**20
@@ -49,6 +50,10 @@ class Kept:
                     dropped.append(key)
         new, self._new, self._used = self._new, {}, set()
         return new, dropped
+
+
+class Lost(WorkerError):
+    """The workers have failed, and the tensors that a patch had stored there are gone."""
 
 
 class StandIn(Tensor):
@@ -96,7 +101,10 @@ class Stored:
 
     def _make_real(self, key: str) -> None:
         if (stand_in := self._alive.get(key)) is not None:
-            real = self._fetch(key)
+            try:
+                real = self._fetch(key)
+            except WorkerError as error:
+                raise Lost(str(error)) from error
             del self._alive[key]
             vars(stand_in).clear()
             stand_in.__class__ = Tensor  # type: ignore[assignment]

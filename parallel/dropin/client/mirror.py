@@ -25,7 +25,7 @@ from ...common.loose import Options
 from ...common.messages import Call, Dress, OpenModel, Parcel
 from ...common.patcher import Patcher
 from ..code import Address, Edit
-from ..contents import CLASS, Change, Snapshot, generators, holder_of
+from ..contents import CLASS, Change, Snapshot, Undo, generators, holder_of
 from ..parcels import Reference
 from ..writes import Description, Reader, Untold
 from .foreign import is_foreign, is_patched
@@ -202,7 +202,7 @@ class Mirror:
                 return True
         return False
 
-    def apply(self, writes: list[Description], letter: Letter, stand_in: Callable[..., Tensor]) -> None:
+    def apply(self, writes: list[Description], letter: Letter, stand_in: Callable[..., Tensor], undo: Undo) -> None:
         """Makes a forward's changes in ComfyUI's own objects: all of them, or none if it raises Untold."""
 
         def known(number: int) -> Any:
@@ -217,6 +217,7 @@ class Mirror:
         for number, change in changes.items():
             holder = self._snapshot.holders.get(number) or holder_of(known(number))
             assert holder
+            undo.note(holder, change)
             holder.write(change)
 
     def _is_shared(self, tensor: Tensor, letter: Letter) -> bool:

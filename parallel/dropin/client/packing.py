@@ -10,6 +10,7 @@ import importlib
 import io
 import pickle
 import sys
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
@@ -37,7 +38,8 @@ _WORTH_KEEPING = 256  # values
 _BUILT_IN = frozenset(vars(builtins))
 _MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
 _PLAIN = frozenset([*SCALARS, bytes])
-_SERVER = ("server", "nodes", "execution", "latent_preview", "comfy_execution", "app")  # not for workers
+# ComfyUI's server is not for the workers, and dynamic VRAM's objects hold addresses in this process.
+_SERVER = ("comfy_aimdo", "server", "nodes", "execution", "latent_preview", "comfy_execution", "app")
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 _OF_A_TENSOR_AT_HOME = {"_model_dtype", "_is_param"}
 
@@ -176,6 +178,8 @@ class Packer(cloudpickle.Pickler):
             return MethodType, (value.__func__, value.__self__)
         if kind is CellType and value != CellType():  # filled later, for it may hold the function that it belongs to
             return parcels.make_cell, (), (value.cell_contents,), None, None, parcels.fill_cell
+        if kind is weakref.ref:
+            return parcels.weak, (value(),)
         if kind is Global:
             variables, name = value.where()
             return (

@@ -14,8 +14,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from ...common.swapping import is_our_wrapper
 from ..code import Address, Edit, Owner, describe
-from ..contents import AtHome
 from ..parcels import is_ours
 from .foreign import goes_by_name, home_of, is_foreign, is_foreign_module
 
@@ -115,7 +115,7 @@ class Reach:
         by_compiler = str(home_of(value)).startswith("torch._dynamo") and not is_foreign(
             getattr(value, "__wrapped__", 0)
         )
-        is_the_users = value is not _MISSING and type(value) is not AtHome and not by_compiler
+        is_the_users = value is not _MISSING and not is_our_wrapper(value) and not by_compiler
         if is_the_users and (is_foreign(value) or describe(value) != known):
             self._edits[slot] = value
 
@@ -182,6 +182,10 @@ class Reach:
                 self._note(kind, name)
 
     def _note(self, owner: Owner, name: str) -> None:
-        if (owner, name) not in self._values and _is_compared(_address(owner, name)[0], name):
+        if (
+            (owner, name) not in self._values
+            and not name.startswith("_global_")
+            and _is_compared(_address(owner, name)[0], name)
+        ):
             self._values[owner, name] = _MISSING
             self._new.append((owner, name))

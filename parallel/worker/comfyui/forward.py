@@ -19,15 +19,16 @@ from ...context.split.model import Layer, Occasion, Outputs, Splitter, Tally
 from ...context.split.proof import Proof
 from ...context.split.shortcut import tensors_in
 from ...context.split.tensor import Scope, Split, gathered
-from ...dropin.code import describe
+from ...dropin.code import Edit, describe
 from ...dropin.contents import SEAM, is_sent
 from ...dropin.worker.reflection import Reflection, Visit
 from ...dropin.writes import Description
 from ..rank import Rank
-from . import kernels
+from . import free_memory, kernels
 from .block_cache import BlockCache, Place, cached_places
 from .held import Held
 from .meeting import Meeting
+from .overrides import Nature, Override
 
 _OVERRIDE = "optimized_attention_override"
 _ROUGH = 0.05  # the error that 8-bit keys and values explain
@@ -116,20 +117,24 @@ class Runner:
         call, scope = Invocation(options=visit.options, **visit.rest), company.scope
         scope.gathers, splitting = 0, company.team.context.size > 1
         call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic()
+        self.splitter.layers_edited = any(map(_is_below_the_models, visit.edits))
+        override = None
         if splitting and _OVERRIDE in call.options:
-            (is_kernel,) = company.team.agree([kernels.CHOICES.override_is_kernel])
-            kernels.CHOICES.override_is_kernel = bool(is_kernel)
-            call.options[_OVERRIDE] = kernels.guard_override(call.options[_OVERRIDE], scope)
+            override = call.options[_OVERRIDE] = Override(
+                call.options[_OVERRIDE], scope, Nature(kernels.CHOICES.override)
+            )
         occasion = self._occasion(call, visit, reflection, company.team) if splitting and not abridged else None
         with ExitStack() as stack:
             stack.enter_context(
                 self._running(_Now(company, cache, _Abridging() if abridged else None), call.compile_options)
             )
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, occasion))
+            stack.enter_context(free_memory.agreeing(self.splitter))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.held.patcher.model.diffusion_model
             output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
+        kernels.CHOICES.override = override.nature if override else kernels.CHOICES.override
         if not isinstance(output, Tensor):
             output = list(output)
             if not all(isinstance(item, Tensor) for item in output):
@@ -203,3 +208,11 @@ class Runner:
             torch._dynamo.config.recompile_limit = 64  # layers share their code, and each size makes a new graph
             self._compiled[key] = torch.compile(call, **options)
         return self._compiled[key]
+
+
+def _is_below_the_models(edit: Edit) -> bool:
+    """Whether it is to code that a single layer may run, as torch's is."""
+    owner, _, value = edit
+    return callable(value) and not (owner.__module__ if isinstance(owner, type) else owner.__name__).startswith(
+        "comfy.ldm"
+    )

@@ -8,13 +8,15 @@ import comfy.hooks
 import comfy.model_management as management
 import comfy.model_patcher
 import torch
+from comfy.cli_args import args
 from torch import Tensor, nn
 
 from ...common.loose import Keywords
 from ...common.messages import OpenModel, PlaceModel
-from ...common.patcher import Patcher, WeightPatches, limited
+from ...common.patcher import Patcher, WeightPatches
 from ...common.survey import find_blocks
 from ...context.shards import Shards
+from ...dropin.limits import limited
 from ...dropin.parcels import Skeleton
 from ...dropin.weights import WeightWatch
 from ..rank import Rank
@@ -37,6 +39,8 @@ class Held:
                 vars(layer)["comfy_cast_weights"] = bones.casts
         usual = comfy.model_patcher.CoreModelPatcher if call.dynamic else comfy.model_patcher.ModelPatcher
         self.patcher: Patcher = (skeleton.patcher or usual)(self.layers[0], device, management.unet_offload_device())
+        if hasattr(self.patcher, "fast_disk"):  # which newer versions keep for each model
+            self.patcher.fast_disk = args.fast_disk
         self.patcher.__dict__.update(skeleton.patcher_settings)
         self._merged = set(skeleton.merged)
         self._needs_casting = skeleton.streams and not self.patcher.is_dynamic()

@@ -6,7 +6,7 @@ Trouble with a model or a patch is a reply and no error: the client then runs th
 import gc
 import logging
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -22,6 +22,7 @@ from ...dropin.parcels import UnsentError
 from ...dropin.worker.reflection import PatcherView, Reflection, Visit
 from ...dropin.worker.unpacking import Surroundings, Unpacker, map_storages
 from ..rank import Rank
+from . import free_memory
 from .forward import Runner
 from .held import Held
 
@@ -45,8 +46,8 @@ def _clean_up_streaming() -> None:
     if comfy.memory_management.aimdo_enabled:
         import comfy_aimdo.model_vbar
 
-        management.reset_cast_buffers()
         comfy.model_prefetch.cleanup_prefetch_queues()
+        management.reset_cast_buffers()
         comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
 
 
@@ -66,7 +67,6 @@ class Holdings:
         self.opened: list[Held] = []  # in this run: the model or the VAE, and then its helpers
         self.reflection = Reflection(rank.device)
         self.placed: list[Held] = []  # those of `opened` that are on the device
-        self.least: Callable[[int], int] = lambda own: own  # among the ranks that share the present forward
 
     @property
     def held(self) -> list[Held]:
@@ -111,8 +111,10 @@ class Holdings:
         if call.role == "model":
             if held not in self.runners:
                 self.runners[held] = Runner(held, self._rank)
-            self.reflection.around.forward_of = self.runners[held].splitter.forward_of
-            patcher = vars(patcher.model)["current_patcher"] = PatcherView(patcher, lambda own: self.least(own))
+            splitter = self.runners[held].splitter
+            self.reflection.around.forward_of = splitter.forward_of
+            patcher = PatcherView(patcher, lambda own: free_memory.least(splitter.scope, own))
+            vars(held.patcher.model)["current_patcher"] = patcher
         self.reflection.add_layers(held.layers, patcher)
         return ""
 

@@ -1,32 +1,36 @@
-"""ComfyUI's kernels that need plain tensors: its attention functions, its int8 product and its nvfp4 layers.
+"""ComfyUI's kernels that need plain tensors: its attention functions, its fused products and its nvfp4 layers.
 
 `install` replaces the first two throughout this process, which is ours, for some models call them without passing
 their options on. Given plain tensors, they do what they did.
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import comfy.ldm.modules.attention as comfy_attention
-import comfy_kitchen
+import comfy.quant_ops  # noqa: F401  it imports comfy-kitchen
 import torch
 from torch import Tensor, nn
 
-from ...common.errors import LockstepError
 from ...common.loose import Keywords
+from ...common.swapping import swapped
 from ...context.kernels import KERNELS, Kernel, sdpa
 from ...context.split.attention import Kernels, attend
+from ...context.split.fused import by_rows
 from ...context.split.model import Layer
 from ...context.split.shortcut import DETOUR
-from ...context.split.tensor import Scope, Split, gathered, on_rows
+from ...context.split.tensor import Split, gathered
 from ...dropin.code import STANDS_FOR
+from ...dropin.seams import PER_TOKEN, PRODUCTS
 
 Attention = Callable[..., Tensor]  # with the arguments of ComfyUI's `optimized_attention`
 # For a ring, which needs a log-sum-exp that ComfyUI's functions do not give. Others use Ulysses in its place.
 _MERGING = {"attention_sage": KERNELS["sage"], "attention_flash": KERNELS["flash"]}
 _EXACT = ("attention_basic", "attention_pytorch", "attention_split", "attention_sub_quad", "attention_xformers")
+_OTHER_DENSE = ("attention3_sage", "attention_comfy_kitchen_int8", "attention_chunked")
 _NVFP4_LARGEST = 448.0 * 6.0  # a block's scale times a value
 
 
@@ -35,7 +39,8 @@ class Choices:
     """For the present run."""
 
     kernel: Kernel | None = None  # the config's, in place of ComfyUI's
-    override_is_kernel: bool = False
+    override: int = 0  # what overrides.py has found the override to be
+    in_kernel: bool = False  # while one runs on this rank's own part
 
 
 CHOICES = Choices()
@@ -47,17 +52,15 @@ def install() -> None:
         for name, function in list(table.items()):
             if hasattr(function, "container_function") and hasattr(function, "__wrapped__"):
                 if function not in replaced:
-                    replaced[function] = comfy_attention.wrap_attn(_spread(function.__wrapped__))
+                    replaced[function] = comfy_attention.wrap_attn(spread(function.__wrapped__))
                     setattr(replaced[function], STANDS_FOR, function)
                 table[name] = replaced[function]
-    int8_linear = comfy_kitchen.int8_linear
-
-    @functools.wraps(int8_linear)
-    def int8_on_rows(x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-        return on_rows(lambda rows: int8_linear(rows, *args, **kwargs), x)
-
-    setattr(int8_on_rows, STANDS_FOR, int8_linear)
-    comfy_kitchen.int8_linear = int8_on_rows
+    for module_name, module in list(sys.modules.items()):
+        if module_name == "comfy_kitchen" or module_name.startswith("comfy_kitchen.tensor."):
+            for name in vars(module).keys() & PRODUCTS:
+                product = by_rows(vars(module)[name], PER_TOKEN)
+                setattr(product, STANDS_FOR, vars(module)[name])
+                setattr(module, name, product)
 
 
 def is_rough() -> bool:
@@ -65,7 +68,7 @@ def is_rough() -> bool:
     return CHOICES.kernel is KERNELS["sage"] or "sage" in comfy_attention.optimized_attention.__name__
 
 
-def _spread(function: Attention, is_override: bool = False) -> Attention:
+def spread(function: Attention, is_override: bool = False, is_dense: bool = False) -> Attention:
     @functools.wraps(function)
     def attention(
         q: Tensor,
@@ -89,7 +92,7 @@ def _spread(function: Attention, is_override: bool = False) -> Attention:
             if len(k) != len(q):  # ComfyUI then deals the keys out among the queries' batch, which HyperTile relies on
                 k, v = (x.reshape(len(q), -1, x.shape[-1]) for x in (k, v))
             q, k, v = (x.unflatten(-1, (-1, width)).transpose(1, 2) for x in (q, k, v))
-        kernels = _kernels(function, is_override, options)
+        kernels = _kernels(function, is_override, is_dense, options)
         if detour:
             out = detour(q, k, v, mask, kernels)
         else:
@@ -99,7 +102,7 @@ def _spread(function: Attention, is_override: bool = False) -> Attention:
     return attention
 
 
-def _kernels(function: Attention, is_override: bool, options: Keywords) -> Kernels:
+def _kernels(function: Attention, is_override: bool, is_dense: bool, options: Keywords) -> Kernels:
     chosen, scale = None if is_override else CHOICES.kernel, options.get("scale")
     if options.get("low_precision_attention") is False and chosen is KERNELS["sage"]:
         chosen = sdpa
@@ -107,35 +110,15 @@ def _kernels(function: Attention, is_override: bool, options: Keywords) -> Kerne
     def plain(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
         if chosen and mask is None and q.shape[1] == k.shape[1]:
             return chosen(q, k, v, None, scale or q.shape[-1] ** -0.5, False)[0]
-        return function(q, k, v, q.shape[1], mask=mask, skip_reshape=True, skip_output_reshape=True, **options)
+        with swapped(CHOICES, "in_kernel", True):
+            return function(q, k, v, q.shape[1], mask=mask, skip_reshape=True, skip_output_reshape=True, **options)
 
-    if is_override:
-        return Kernels(plain, None, scale, ordered=True)
-    exact = function.__name__ in _EXACT or options.get("low_precision_attention") is False
-    return Kernels(plain, chosen or (sdpa if exact else _MERGING.get(function.__name__)), scale)
-
-
-def guard_override(override: Attention, scope: Scope) -> Attention:
-    """A node's attention override, made to work on split tensors.
-
-    It gets the split tensors themselves, so whatever it does with tokens or heads is right. One that cannot take
-    them is a kernel, such as Sage. That gets whole sequences, in order, for some of the heads.
-    """
-
-    def guarded(function: Attention, *args: Any, **kwargs: Any) -> Tensor:
-        if not CHOICES.override_is_kernel:
-            scope.refuses_kernels = True
-            try:
-                return override(function, *args, **kwargs)
-            except (LockstepError, torch.OutOfMemoryError):
-                raise
-            except Exception:
-                CHOICES.override_is_kernel = True
-            finally:
-                scope.refuses_kernels = False
-        return _spread(functools.partial(override, function), is_override=True)(*args, **kwargs)
-
-    return guarded
+    name = "" if is_override else function.__name__
+    if name not in (*_EXACT, *_MERGING, *_OTHER_DENSE):  # it may be sparse, and so mind where a token is
+        chosen = None
+        return Kernels(plain, None, scale, ordered=True, dense=is_dense)
+    exact = name in _EXACT or options.get("low_precision_attention") is False
+    return Kernels(plain, chosen or (sdpa if exact else _MERGING.get(name)), scale)
 
 
 def with_agreed_scale(layer: nn.Module, forward: Layer, x: Split) -> Layer:

@@ -22,8 +22,12 @@ class Stopped(Exception):
 
 
 class Meeting:
-    def __init__(self, group: Group, device: torch.device, cancelled: Callable[[], bool]) -> None:
-        """The group is on the host, so meeting costs no sync with the device."""
+    def __init__(self, group: Group, device: torch.device, cancelled: Callable[[], bool], in_step: bool) -> None:
+        """The group is on the host, so meeting costs no sync with the device.
+
+        Ranks that are `in_step` make the same exchanges. With NCCL, one that has not would leave a card spinning.
+        """
+        self._in_step = in_step
         self._group, self._device, self._cancelled = group, device, cancelled
         self._exchanges = group.traffic.exchanges
         self._queued: deque[torch.cuda.Event] = deque()
@@ -54,6 +58,6 @@ class Meeting:
         made = self._group.traffic.exchanges - self._exchanges
         largest = self._group.largest([cancelled, failed, block, -block, made, -made], patience)
         any_failed, most, minus_least = largest[1], largest[4], largest[5]
-        if any_failed and most != -minus_least:
+        if (any_failed or self._in_step) and most != -minus_least:
             raise LinkError("the ranks stopped at different places")
         return largest[:4]

@@ -10,7 +10,6 @@ from ...common.errors import Cancelled, LinkError
 from ...common.layout import Layout
 from ...common.messages import Branch, FetchStored, Forward, Forwarded, PlaceModel
 from ...common.switches import switched
-from ...context.exchange import Team
 from ...context.kernels import find_kernel
 from ...context.split.attention import scaled_dot_product_attention
 from ...context.split.proof import Disproved
@@ -60,7 +59,7 @@ class Models:
         held, choice = self._held, call.parallel.attention
         dtype = held.patcher.model.get_dtype_inference()
         kernels.CHOICES.kernel = None if choice == "auto" else find_kernel(choice, self.rank.device, dtype)
-        kernels.CHOICES.override_is_kernel = False
+        kernels.CHOICES.override = 0
         self._run.placing = call
         try:
             self._place()
@@ -131,8 +130,9 @@ class Models:
         if team is None:
             return None
         scope = self._run.scopes.setdefault(layout, Scope(team, scaled_dot_product_attention))
-        self._holdings.least = lambda own: _least(team, own)
-        return Company(team, scope, Meeting(meeting, self.rank.device, self.rank.connection.cancelled))
+        return Company(
+            team, scope, Meeting(meeting, self.rank.device, self.rank.connection.cancelled, in_step=not sharded)
+        )
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
         """Ranks that share a branch have seen the same calls in that layout, so all keep or drop the same caches."""
@@ -175,7 +175,3 @@ class Models:
         outputs = {number: outcome.output for number, outcome in outcomes.items()}
         writes = [write for outcome in done for write in outcome.writes]
         return Forwarded(counts, outputs, writes=writes, untold=untold, skipped=skipped)
-
-
-def _least(team: Team, own: int) -> int:
-    return -team.agree([-own])[0]

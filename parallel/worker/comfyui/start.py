@@ -9,6 +9,7 @@ import sys
 from typing import TYPE_CHECKING
 
 from ...common.messages import ComfyStart
+from ...dropin.seams import NO_RECORDING
 
 if TYPE_CHECKING:
     import torch
@@ -26,11 +27,11 @@ def before_torch(start: ComfyStart, remote: bool) -> None:
         vars(args).update(start.arguments)
         args.fast = set(map(PerformanceFeature, start.fast))
         args.cuda_malloc = False  # the workers use torch's own allocator
+        vars(args).update(dict.fromkeys(NO_RECORDING, True))
         args.enable_dynamic_vram = start.dynamic
         if start.dynamic:
-            args.fast_disk = (
-                args.fast_disk or not args.high_ram
-            )  # or each worker pins a copy of weights that fit its card
+            # Otherwise each worker pins a copy of weights that fit its card.
+            args.fast_disk = args.fast_disk or not args.high_ram
             import comfy_aimdo.control
 
             headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GB)

@@ -139,12 +139,12 @@ def no_cycle():
 
 
 def broken_internal():
-    with mock.patch.dict(sys.modules), mock.patch.dict(vars(comfy.patcher_extension)):
+    with mock.patch.dict(vars(comfy.patcher_extension)):
         del comfy.patcher_extension.WrappersMP
-        try:
-            spread(core("flux"), 2)
-        except pack.LockstepError as error:
-            return [str(error), len(pack.NODE_CLASS_MAPPINGS["LockstepLoadPipeline"]().load("demo", "auto"))]
+        model = core("flux")
+        is_plain = spread(model, 2) is model
+    notices = sys.modules["a pack.nodes.notices"].texts()
+    return [is_plain, notices, len(pack.NODE_CLASS_MAPPINGS["LockstepLoadPipeline"]().load("demo", "auto"))]
 
 
 SCENARIOS = {run.__name__: run for run in (traffic, cancel, alike_error, in_turn, room_for_the_vae, unloaded)}

@@ -139,6 +139,9 @@ _SPLIT = {
     "random numbers": partial(patched, "wan", third_party.noisy),
 }
 _LEFT_TO_COMFYUI = {
+    "a lock after an edit at the start": lambda model, undo: third_party.holding_a_lock(
+        third_party.scaling_late(model)
+    ),
     "a lock": lambda model, undo: third_party.holding_a_lock(model),
     "a lock whose failure is caught": lambda model, undo: third_party.trying_a_lock(model),
     "state that cannot be described": lambda model, undo: third_party.keeping_a_generator(model),

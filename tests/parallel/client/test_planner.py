@@ -77,11 +77,16 @@ def test_a_layout_that_was_once_configured_does_not_keep_out_a_better_one(tmp_pa
     assert plan(100e9, timings=timings, job=job).layouts[0].ulysses == 1
 
 
-@pytest.mark.parametrize("content", ["", "[1]", '{"a": {"b": [1]}}'])
-def test_a_damaged_file_of_timings_is_named_and_passed_over(tmp_path, caplog, content):
+@pytest.mark.parametrize(
+    "content",
+    ["", "[1]", '{"a": {"b": [1]}}', "[" * 100_000, "\0" * 99, '{"a": {"b": [0, 0]}}', '{"a": {"b": [1, NaN]}}'],
+    ids=len,
+)
+def test_a_damaged_file_of_timings_is_named_and_set_aside(tmp_path, caplog, content):
     (tmp_path / "timings.json").write_text(content)
     assert plan(timings=Timings(tmp_path / "timings.json")).layouts == plan().layouts
     assert "timings.json cannot be read" in caplog.text
+    assert [file.name for file in tmp_path.iterdir()] == ["timings.json.damaged"]
 
 
 def test_tiles_go_by_their_size_and_the_ranks_speed():

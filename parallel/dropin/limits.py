@@ -1,0 +1,42 @@
+"""A limit on how much of a model ComfyUI's manager puts on the card."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from ..common.loose import Function
+from ..common.patcher import Patcher
+from ..common.swapping import swapped
+from .seams import Seam
+
+NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
+
+
+@contextmanager
+def limited(patcher: Patcher, room: float) -> Iterator[None]:
+    """Loading puts at most `room` bytes of weights on the device. The others are copied there as they are needed."""
+    whole, room = patcher.model_size(), max(room, NOTHING)
+
+    def load_within(load: Function, device: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> None:
+        if patcher.is_dynamic() and patcher.loaded_size() > room:
+            patcher.partially_unload(patcher.offload_device, patcher.loaded_size())
+        with swapped(patcher, "size", whole):
+            load(device, min(extra_memory, room - patcher.loaded_size()), *args, **kwargs)
+        if not patcher.is_dynamic():
+            _load_plain_layers(patcher, device)
+
+    size = min(room, whole)  # the manager clears the device for this much
+    with Seam.LOAD.wrapped(load_within, on=patcher), swapped(patcher, "size", size):
+        yield
+
+
+def _load_plain_layers(patcher: Patcher, device: torch.device) -> None:
+    """Layers that are not ComfyUI's own cannot fetch and patch their weights as they run."""
+    for name, layer in patcher.model.diffusion_model.named_modules(prefix="diffusion_model"):
+        handled = hasattr(layer, "comfy_cast_weights") or getattr(layer, "comfy_patched_weights", False)
+        if layer._parameters and not layer._modules and not handled:
+            for parameter, _ in list(layer.named_parameters()):
+                patcher.patch_weight_to_device(f"{name}.{parameter}", device)
+            layer.to(device).comfy_patched_weights = True
