@@ -29,7 +29,8 @@ def test_no_source_file_imports_mock():
 def whole_job(**unread):
     """It samples in context windows, and decodes by tiles with a real VAE."""
     windows = {"context_length": 2, "context_overlap": 1, "context_schedule": "standard_static", "context_stride": 1}
-    windows |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False}
+    windows |= {"closed_loop": False, "fuse_method": "pyramid", "dim": 2, "freenoise": False, "causal_window_fix": True}
+    windows |= {"cond_retain_index_list": "", "latent_retain_index_list": "", "split_conds_to_windows": False}
     prompt = with_node_before_the_sampler(plain(seed=5, steps=1, **unread), "ContextWindowsManual", **windows)
     inputs_of(prompt, "Empty")[0].update(width=96, height=16, length=9)
     tiles = {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}

@@ -69,13 +69,13 @@ def test_a_running_job_shows_its_model_and_step_and_a_cancel_its_true_time(serve
         expect(sidebar.locator(".job h3")).to_contain_text("This job")
         server.call("/interrupt", {})
         assert server.outcome(job)[0] == "execution_interrupted"
-    elapsed, (run,) = time.monotonic() - queued, server.runs(job)
-    expect(sidebar.locator(".job h3")).to_have_text(f"Last job, cancelled: {run['total']:.1f} s")
-    assert elapsed / 2 < run["total"] < elapsed
-    assert sum(seconds for _, seconds in run["seconds"]) == pytest.approx(run["total"], abs=0.1)
-    expect(sidebar.locator(".state")).to_have_text("idle")
-    expect(sidebar.locator(".models")).to_contain_text([name] * 2)
-    assert min(held(server)) > 0
+        elapsed, (run,) = time.monotonic() - queued, server.runs(job)
+        expect(sidebar.locator(".job h3")).to_have_text(f"Last job, cancelled: {run['total']:.1f} s")
+        assert elapsed / 2 < run["total"] < elapsed
+        assert sum(seconds for _, seconds in run["seconds"]) == pytest.approx(run["total"], abs=0.1)
+        expect(sidebar.locator(".state")).to_have_text("idle")
+        expect(sidebar.locator(".models")).to_contain_text([name] * 2)
+        assert min(held(server)) > 0
 
 
 def test_wans_pair_shows_both_samplers_and_the_whole_time(server, sidebar):
@@ -204,3 +204,13 @@ def test_stop_ends_a_start_and_the_job_fails_with_a_plain_message(server, sideba
     expect(sidebar.locator(".state")).to_have_text("stopped")
     expect(sidebar.locator(".job h3")).to_contain_text("Last job, failed")
     expect(sidebar.locator(".rank")).to_have_count(0)
+
+
+def test_it_says_when_lockstep_needs_an_update(server, sidebar):
+    server.call("/hiding", {"seam": "RUN_PROMPT", "how": "missing"})
+    try:
+        with server.switched_on():
+            expect(sidebar.locator(".notices")).to_contain_text("Lockstep needs an update")
+    finally:
+        server.call("/hiding", {})
+    expect(sidebar.locator(".notices")).to_have_count(0)
