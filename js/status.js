@@ -81,7 +81,7 @@ export function drawStatus({ transport, ranks, progress, prompt, error, notices 
   const sections = [];
   if (notices.length > 0) {
     const paragraphs = notices.map((notice) => text("p", notice));
-    sections.push(section("error.notices", "Needs your attention", paragraphs));
+    sections.push(section("notices", "Needs your attention", paragraphs));
   }
   if (error) {
     sections.push(section("error", "Last error", text("p", error)));

@@ -61,9 +61,10 @@ class Spread:
             return sample(callback)
         guider, report = executor.class_obj, Report("a model", self.parallel)
         with host.job(DROP_IN) as watcher, ENGINE.job(report):
-            sampling, rewind = Sampling(self.parallel, guider, watcher, report), _rewinder(guider)
+            sampling, rewinding = Sampling(self.parallel, guider, watcher, report), ExitStack()
             try:
                 with ExitStack() as ending:
+                    rewinding.callback(_rewinder(guider))
                     ending.callback(ENGINE.tidy)
                     ending.callback(sampling.end)
                     work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
@@ -79,7 +80,7 @@ class Spread:
                     log.info("Lockstep: %s", report)
                 return result
             sampling.undo_forwards()
-            rewind()
+            rewinding.close()
             return sample(after_step)
 
 
@@ -100,7 +101,7 @@ def _rewinder(guider: CFGGuider) -> Callable[[], None]:
     """What puts the patches, the conditioning and the generators of random numbers back as they are now."""
     conds = {name: [dict(condition) for condition in conditions] for name, conditions in guider.conds.items()}
     roots = [guider.model_options, *generators(guider.model_patcher.load_device)]
-    snapshot = Snapshot(enumerate(reachable(roots, (), skipping=(nn.Module, ModelPatcher, CFGGuider))))
+    snapshot = Snapshot(enumerate(reachable(roots, (), skipping=(nn.Module, ModelPatcher, CFGGuider, logging.Logger))))
 
     def rewind() -> None:
         snapshot.restore()

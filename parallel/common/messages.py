@@ -477,6 +477,7 @@ class Source:
     name: str
     size: int
     is_file: bool
+    is_writable: bool  # in ComfyUI's process, where a write goes to a private copy of the page
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_map_only
 
 from ..common.survey import SCALARS
 from ..common.swapping import is_our_wrapper
-from .parcels import Global, Unsent, is_ours
+from .parcels import Global, Unsent, belongs_to_a_process, is_ours
 
 Contents = dict[str, Any]  # the attributes by their names, and the entries below
 ITEMS = "[]"  # those of a container or a variable. A dict's keys come first, and then its values
@@ -80,7 +80,9 @@ def _same(name: str, one: Any, other: Any) -> bool:
     if name != STATE:
         return type(one) in SCALARS and one == other
     if isinstance(one, Tensor):
-        return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(_bytes(one), _bytes(other))
+        return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(
+            _bytes(one), _bytes(other).to(one.device)
+        )
     if isinstance(one, np.ndarray):
         return one.shape == other.shape and one.tobytes() == other.tobytes()
     return one == other
@@ -206,6 +208,12 @@ class _StateHolder(_SlotHolder):
 def is_sent(name: str) -> bool:
     """Whether a layer's attribute of that name is the model's own, and so travels as it is."""
     return name not in _TORCH_OWN and name not in _FUNCTIONS and not _MANAGED.fullmatch(name)
+
+
+def without_the_managers(attributes: Contents) -> Contents:
+    """Of a layer that a patch holds, and that belongs to another model."""
+    kept = ("comfy_cast_weights", "lockstep_lora")
+    return {name: value for name, value in attributes.items() if name in kept or not _MANAGED.fullmatch(name)}
 
 
 @cache
@@ -376,7 +384,7 @@ def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type
         kind = type(value)
         if kind in SCALARS or id(value) in known or id(value) in seen:
             continue
-        if issubclass(kind, (Tensor, type, *skipping)) or is_ours(kind):
+        if issubclass(kind, (Tensor, type, *skipping)) or is_ours(kind) or belongs_to_a_process(kind):
             continue
         seen[id(value)] = value
         if issubclass(kind, tuple):

@@ -150,9 +150,11 @@ class SharedMemory:
             self.bytes.madvise(mmap.MADV_DONTNEED)
 
 
-def map_file(path: str) -> mmap.mmap:
+def map_file(path: str, is_writable: bool = True) -> mmap.mmap:
+    """Windows counts all of a copy-on-write view against RAM and the page file. Elsewhere it costs nothing."""
+    access = mmap.ACCESS_COPY if is_writable or sys.platform != "win32" else mmap.ACCESS_READ
     with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        return mmap.mmap(file.fileno(), 0, access=access)
 
 
 def written(spans: Sequence[Span]) -> list[bool]:

@@ -29,11 +29,21 @@ from torch import Tensor, nn
 from ..common.loose import Keywords
 
 PACKAGE = __package__.rpartition(".")[0]  # `parallel`, under the name that it has in this process
+_OF_A_PROCESS = {"server", "nodes", "execution", "latent_preview", "comfy_execution", "app", "asyncio", "comfy_aimdo"}
 Reference = tuple[str | int | bool, ...]
 
 
 def is_ours(value: type | FunctionType) -> bool:
     return str(value.__module__).startswith(f"{PACKAGE}.")
+
+
+def belongs_to_a_process(value: type | FunctionType | ModuleType) -> bool:
+    """Whether it is of ComfyUI's server, or of dynamic VRAM, whose objects hold addresses."""
+    if isinstance(value, type):
+        homes = [str(base.__module__) for base in value.__mro__]
+    else:
+        homes = [value.__name__ if isinstance(value, ModuleType) else value.__globals__.get("__name__", "")]
+    return any(home.partition(".")[0] in _OF_A_PROCESS for home in homes)
 
 
 class UnsentError(RuntimeError):

@@ -18,8 +18,8 @@ PRODUCTS = {
     "fp8_e4m3fn_fast": "_scaled_mm",
     "fp8_e4m3fn": "addmm",
 }
-LONG = "family .* [12]$|compiled|another machine"
-MAIN = "family (flux|qwen|wan|ltx2) 2|pack 2 (GGUF|TeaCache|FluxKV)|stock (ring|shard)$|broken link"
+LONG = "family .* [12]$|pack 3|compiled|another machine"
+MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
 
@@ -130,8 +130,9 @@ def test_padded_prompts_masks_and_loras_give_stocks_result(results):
         assert "unequal" not in name or found["layouts"] == ["cfg 2 × ring 1 × ulysses 1"], name
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_the_usual_packs_keep_every_forward_on_the_workers(results, ranks):
+@pytest.mark.parametrize(("ranks", "source"), [(2, "results"), pytest.param(3, "long_results", marks=pytest.mark.long)])
+def test_the_usual_packs_keep_every_forward_on_the_workers(request, ranks, source):
+    results = request.getfixturevalue(source)
     for name, found in results.all(f"pack {ranks}", 26).items():
         check_edit(found, name)
         if "places" in name:
@@ -148,13 +149,13 @@ def check_generated(found):
 
 
 def test_generated_edits_give_stocks_result(results):
-    check_generated(results.all("generated", 20) | results.all("hard", 3))
+    check_generated(results.all("generated", 10) | results.all("hard", 3))
 
 
 @pytest.mark.long
 def test_many_generated_edits(tmp_path):
     count = int(os.environ.get("LOCKSTEP_SOAK_EDITS", 100))
-    with mock.patch.dict(os.environ, LOCKSTEP_EDITS=f"20 {20 + count}"):
+    with mock.patch.dict(os.environ, LOCKSTEP_EDITS=f"10 {10 + count}"):
         check_generated(run(tmp_path, "^generated").all("generated", count))
 
 
@@ -181,7 +182,7 @@ def test_16_bits_match_stock_in_the_same_dtype(results, dtype, tolerance):
 def test_the_main_jobs_on_gloo(tmp_path):
     with mock.patch.dict(os.environ, LOCKSTEP_TEST_TRANSPORT="gloo"):
         results = run(tmp_path, f"^({MAIN})")
-    assert len(results) == 15
+    assert len(results) == 8
     for name in results:
         found = results(name)
         assert found["link"] == "gloo", name

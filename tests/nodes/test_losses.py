@@ -12,11 +12,11 @@ QUICK = {
     "death with a cache": "it was killed",
     "deadlock": "waiting for each other",
     "our own error": "Lockstep met an error",
-    "no start": "did not start",
-    "in a VAE": "it was killed",
 }
 LONG = {
+    "in a VAE": "it was killed",
     "death of a branch": "it was killed",
+    "no start": "did not start",
     "stall": "has not answered",
     "out of memory": "ran out of memory",
     "link": "the connection was reset",
@@ -63,8 +63,9 @@ def test_the_steps_that_the_workers_have_made_are_kept(quick):
     assert (quick("loss death")["forwards"], quick("loss death")["at home"]) == (2, 1)
 
 
-def test_later_jobs_do_not_wait_for_a_start_that_has_failed(quick):
-    found = quick("loss no start")
+@pytest.mark.long
+def test_later_jobs_do_not_wait_for_a_start_that_has_failed(long):
+    found = long("loss no start")
     assert found["starts"][0] == found["starts"][1] > 0
     for later in (found["again"], found["VAE"]):
         check(later, "a short while ago")

@@ -47,6 +47,7 @@ def test_a_template_runs_on_two_ranks_and_matches_the_switch_off(server, page, s
             assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]
 
 
+@pytest.mark.long
 def test_a_template_runs_int8_files_with_comfyuis_products_and_the_shortcut(server, page, switch, tmp_path):
     prompt = templates.on_tiny_files(page, "video_wan2_2_14B_i2v")
     (decode,) = (key for key, node in prompt.items() if node["class_type"] == "VAEDecode")

@@ -78,6 +78,11 @@ def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
     return type(layer).forward(layer, *args, **kwargs)
 
 
+def _for_each(function: Function, value: Any) -> Any:
+    """In nested lists and tuples. A local function that called itself would keep its tensors until a collection."""
+    return type(value)(_for_each(function, item) for item in value) if type(value) in (tuple, list) else function(value)
+
+
 def _split_or_rows(forward: Layer, x: Split) -> Tensor:
     """A pack's linear layer gets the split tensor, unless it turns out to be a kernel."""
     try:
@@ -155,6 +160,11 @@ class Splitter:
                 if attributes.get("forward") is forward:
                     del attributes["forward"]
 
+    @property
+    def repeats_blocks(self) -> bool:
+        """Whether the present forward runs some blocks twice, for the proof or for a trial."""
+        return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_fresh))
+
     def _recall(self, occasion: Occasion, team: Team) -> None:
         key = occasion.key, team.layout
         if occasion.proof and team.agree([key not in self._proved])[0]:
@@ -190,8 +200,6 @@ class Splitter:
         outer_ndim, self._stream_ndim = self._stream_ndim, 0
 
         def enter(x: Any) -> Any:
-            if type(x) in (tuple, list):
-                return type(x)(map(enter, x))
             if not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-1] not in widths:
                 return x
             self._stream_ndim = self._stream_ndim or x.ndim
@@ -207,9 +215,9 @@ class Splitter:
 
         for place, name in enumerate(names):
             if place < len(positional):
-                positional[place] = enter(positional[place])
+                positional[place] = _for_each(enter, positional[place])
             elif name in keywords:
-                keywords[name] = enter(keywords[name])
+                keywords[name] = _for_each(enter, keywords[name])
         self._stream_ndim = self._stream_ndim or 3
         result = self._call(_Ways(self, block, on_plain, tuple(keywords)), (*positional, *keywords.values()))
         self._stream_ndim = outer_ndim

@@ -124,6 +124,10 @@ class Shortcuts:
     def __init__(self) -> None:
         self._recipes: dict[Hashable, _Recipe | None] = {}
 
+    @property
+    def is_fresh(self) -> bool:
+        return not self._recipes
+
     def agree(self, team: Team) -> None:
         """Comes before a forward. If the ranks have not learnt the same, all start afresh."""
         most, minus_least = team.agree([len(self._recipes), -len(self._recipes)])

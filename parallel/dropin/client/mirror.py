@@ -35,6 +35,7 @@ from .replica import Replica
 from .storages import Storages
 
 log = logging.getLogger(__name__)
+_RAM = "Close other programs, or on Windows let the system manage the size of the page file"
 _WEIGHT_PATCHES = ("patches", "force_cast_weights")  # attributes of the patcher
 
 
@@ -70,7 +71,7 @@ def packing(what: str) -> Iterator[None]:
     except LockstepError:
         raise
     except OSError as error:
-        raise Trouble(f"its weights cannot be shared with the workers ({error})") from error
+        raise Trouble(f"its weights cannot be shared with the workers ({error}). {_RAM}") from error
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RuntimeError, LookupError) as error:
         log.info("Packing %s failed", what, exc_info=True)
         raise Trouble(f"{what} holds something that cannot be sent to another process", "patch") from error
@@ -100,6 +101,8 @@ class Mirror:
 
     def _open(self, model: nn.Module, patcher: Patcher | None, role: str, name: str, dynamic: bool = False) -> str:
         """Gives a digest of the model's weights and attributes."""
+        if patcher and not patcher.is_dynamic():
+            patcher.unpin_all_weights()  # they are about to move, and ComfyUI's own card does not need them
         replica = Replica(model, patcher, role, self._device)
         self._replicas.append(replica)
         key = f"{replica.history.identity} {replica.key} {dynamic}"

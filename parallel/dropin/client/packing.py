@@ -27,7 +27,7 @@ from ...common.loose import Keywords, Positionals
 from ...common.messages import Parcel
 from ...common.survey import SCALARS, is_linear
 from .. import parcels
-from ..contents import Holder, holder_of
+from ..contents import Holder, holder_of, without_the_managers
 from ..parcels import Global, Reference, Unsent
 from .foreign import goes_by_name, home_of, is_foreign, is_foreign_module
 from .kept import Kept, StandIn
@@ -38,8 +38,6 @@ _WORTH_KEEPING = 256  # values
 _BUILT_IN = frozenset(vars(builtins))
 _MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
 _PLAIN = frozenset([*SCALARS, bytes])
-# ComfyUI's server is not for the workers, and dynamic VRAM's objects hold addresses in this process.
-_SERVER = ("comfy_aimdo", "server", "nodes", "execution", "latent_preview", "comfy_execution", "app")
 _OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
 _OF_A_TENSOR_AT_HOME = {"_model_dtype", "_is_param"}
 
@@ -80,11 +78,6 @@ def is_ordinary(tensor: Tensor) -> bool:
 def _is_model(value: Any) -> bool:
     kind = type(value)
     return issubclass(kind, ModelPatcher) or (issubclass(kind, nn.Module) and "model_lowvram" in vars(value))
-
-
-def _is_the_servers(value: type | FunctionType | ModuleType) -> bool:
-    parts = value.__mro__ if isinstance(value, type) else [value]
-    return any(str(home_of(part)).partition(".")[0] in _SERVER for part in parts)
 
 
 def _pack_module(variables: Keywords) -> Positionals:
@@ -201,7 +194,7 @@ class Packer(cloudpickle.Pickler):
 
     def _object(self, value: Any) -> Any:
         kind = type(value)
-        if _is_model(value) or issubclass(kind, Iterator) or _is_the_servers(kind):
+        if _is_model(value) or issubclass(kind, Iterator) or parcels.belongs_to_a_process(kind):
             return self._unsent(value, kind.__name__)
         try:
             reduced = value.__reduce_ex__(self.proto)
@@ -214,6 +207,8 @@ class Packer(cloudpickle.Pickler):
                 if is_foreign_module(str(getattr(value, "__module__", "builtins")))
                 else reduced
             )
+        if issubclass(kind, nn.Module) and len(reduced) > 2 and type(reduced[2]) is dict:
+            reduced = *reduced[:2], without_the_managers(reduced[2]), *reduced[3:]
         if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__") and 2 < len(reduced) < 6:
             # ComfyUI's model configs answer any name with None, and pickle would call that.
             return *reduced, *[None] * (5 - len(reduced)), parcels.fill_attributes
@@ -224,7 +219,7 @@ class Packer(cloudpickle.Pickler):
         return Unsent, (what,)
 
     def _code(self, value: Any) -> Any:
-        if _is_the_servers(value):
+        if parcels.belongs_to_a_process(value):
             return self._unsent(value, value.__name__)
         if isinstance(value, torch._ops._OpNamespace):
             return getattr, (torch.ops, value.name)

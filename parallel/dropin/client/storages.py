@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Sequence
 
+import comfy.model_management as management
 import torch
 from torch import Tensor, UntypedStorage
 
@@ -21,12 +22,13 @@ _PLACE = "lockstep_place"  # on a storage in shared memory: its `Stretch`
 
 
 def _source_of(memory: pages.SharedMemory) -> Source:
-    return Source(memory.key, memory.name, memory.size, is_file=False)
+    return Source(memory.key, memory.name, memory.size, is_file=False, is_writable=True)
 
 
-def _file(path: str) -> Source:
+def _file(mapping: pages.Mapping) -> Source:
+    path = mapping.path
     status = os.stat(path)
-    return Source(f"{path} {status.st_ino} {status.st_mtime_ns}", path, status.st_size, is_file=True)
+    return Source(f"{path} {status.st_ino} {status.st_mtime_ns}", path, status.st_size, True, mapping.writable)
 
 
 def _aligned(size: int) -> int:
@@ -110,11 +112,11 @@ class Storages:
                 unknown.append(number)
         addresses = [self._storages[number].data_ptr() for number in unknown]
         mappings = pages.mappings_at(addresses) if unknown else []
-        files = {mapping.path: _file(mapping.path) for mapping in set(mappings) if mapping}
+        files = {mapping: _file(mapping) for mapping in set(mappings) if mapping}
         for number, address, mapping in zip(unknown, addresses, mappings, strict=True):
             if mapping:
                 size = self._storages[number].nbytes()
-                self._stretches[number] = Stretch(files[mapping.path], address - mapping.origin, size)
+                self._stretches[number] = Stretch(files[mapping], address - mapping.origin, size)
                 if mapping.writable:
                     writable.append(number)
         return writable
@@ -132,6 +134,8 @@ class Storages:
             self._numbers[storage._cdata] = number
             with torch.inference_mode(), torch._C.DisableTorchFunctionSubclass():
                 for tensor in self._users[number]:
+                    if tensor.data_ptr() in management.PINNED_MEMORY:  # CUDA must hear before it is freed
+                        management.unpin_memory(tensor)
                     tensor.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
             offset += _aligned(stretch.size)
         memory.filled()

@@ -4,6 +4,7 @@ import importlib
 import io
 import mmap
 import pickle
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -77,11 +78,15 @@ def map_storages(stretches: Sequence[Stretch], uploaded: Mapping[int, Tensor]) -
             return streamed[source][stretch.offset, stretch.size]
         if source not in mapped:
             mapped[source] = (
-                pages.map_file(source.name) if source.is_file else pages.map_shared(source.name, source.size)
+                pages.map_file(source.name, source.is_writable)
+                if source.is_file
+                else pages.map_shared(source.name, source.size)
             )
             if len(mapped[source]) != source.size:
                 raise OSError(f"{source.name} has been replaced")
-        flat = torch.frombuffer(mapped[source], dtype=torch.uint8, offset=stretch.offset, count=stretch.size)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The given buffer is not writable")
+            flat = torch.frombuffer(mapped[source], dtype=torch.uint8, offset=stretch.offset, count=stretch.size)
         return flat.untyped_storage()
 
     return [storage(number, stretch) for number, stretch in enumerate(stretches)]

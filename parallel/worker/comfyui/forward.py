@@ -116,7 +116,6 @@ class Runner:
     ) -> Outcome:
         call, scope = Invocation(options=visit.options, **visit.rest), company.scope
         scope.gathers, splitting = 0, company.team.context.size > 1
-        call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic()
         self.splitter.layers_edited = any(map(_is_below_the_models, visit.edits))
         override = None
         if splitting and _OVERRIDE in call.options:
@@ -129,6 +128,8 @@ class Runner:
                 self._running(_Now(company, cache, _Abridging() if abridged else None), call.compile_options)
             )
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, occasion))
+            # A prefetched weight gets its LoRA in place, and so once more each time that its block runs.
+            call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.splitter.repeats_blocks
             stack.enter_context(free_memory.agreeing(self.splitter))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))

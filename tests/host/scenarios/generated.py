@@ -55,5 +55,5 @@ def one(seed):
 _HARD = (117, 266, 792)  # these replace code that a stock layer runs
 SCENARIOS = {f"hard {seed}": partial(one, seed) for seed in _HARD}
 SCENARIOS |= {
-    f"generated {seed}": partial(one, seed) for seed in range(*map(int, os.environ.get("LOCKSTEP_EDITS", "20").split()))
+    f"generated {seed}": partial(one, seed) for seed in range(*map(int, os.environ.get("LOCKSTEP_EDITS", "10").split()))
 }

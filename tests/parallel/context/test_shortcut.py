@@ -1,10 +1,12 @@
 """A block takes the shortcut only if that gives the one-rank result, in later forwards too."""
 
 import copy
+import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
+from comfyui_lockstep.parallel.common.heap import paused_collector
 from comfyui_lockstep.parallel.context.split.attention import Kernels, attend
 from comfyui_lockstep.parallel.context.split.model import Occasion, Splitter
 from comfyui_lockstep.parallel.context.split.shortcut import DETOUR
@@ -111,3 +113,22 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
     for found, shortcuts in on_ranks((1, 1), run):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
         assert shortcuts == 0
+
+
+def test_only_a_forward_that_repeats_a_block_says_so_and_none_keeps_a_blocks_input():
+    block, x = Block(EXTRAS["nothing"][0]), torch.randn(1, TOKENS, WIDTH)
+
+    def run(scope):
+        own, repeats = nn.ModuleList([copy.deepcopy(block)]), []
+        splitter = Splitter(own, lambda layer, forward, x: forward)
+        for _ in range(2):
+            tokens = x.clone()
+            with splitter.running(scope, Occasion("a size", "the same")):
+                repeats.append(splitter.repeats_blocks)
+                splitter.block(own[0], own[0], (tokens, 0.5, None, None), {})
+        watched = weakref.ref(tokens)
+        del tokens
+        return repeats, watched() is None
+
+    with paused_collector():
+        assert on_ranks((1, 1), run) == [([True, False], True)] * 2
