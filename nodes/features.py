@@ -1,6 +1,8 @@
 """Loads each part of the drop-in route if this ComfyUI still has what it needs, and else tells the sidebar."""
 
 import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from ..parallel.dropin.seams import Feature, Outdated, leaning_on
@@ -25,3 +27,12 @@ def load(feature: Feature) -> ModuleType | None:
         return None
     notices.withdraw(feature)
     return module
+
+
+@contextmanager
+def guarded(feature: Feature) -> Iterator[None]:
+    """For a step of a loaded feature. If ComfyUI has changed under it, the rest of the step is left out."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        notices.post(feature, str(Outdated(feature, f"something that it needs ({error})")))

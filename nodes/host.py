@@ -119,11 +119,13 @@ def job(requirements: tuple[str, ...] = PIPELINE) -> Iterator[Watcher]:
 
 def share_memory() -> None:
     """Lets ComfyUI ask the workers for room. If it cannot, they keep nothing once a job has ended."""
-    if ENGINE.pool:
+    if ENGINE.pool is None:
+        return
+    with features.guarded(Feature.MEMORY):
         if memory := features.load(Feature.MEMORY):
             memory.register_pool()
-        else:
-            ENGINE.unload()
+            return
+    ENGINE.unload()
 
 
 def leave_memory() -> None:

@@ -30,7 +30,10 @@ def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
     """A clone of the MODEL that samplers run on the pool. On a ComfyUI that has changed too much, the MODEL itself."""
     check_dependencies(DROP_IN)
     parallel, spreading = checked(parallel), features.load(Feature.SAMPLER)
-    return spreading.add_to_model(spreading.Spread(parallel), model) if spreading else model
+    with features.guarded(Feature.SAMPLER):
+        if spreading:
+            return spreading.add_to_model(spreading.Spread(parallel), model)
+    return model
 
 
 def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":

@@ -7,6 +7,7 @@ The MODEL carries only the wrapper of spreading.py. All else is put on for that 
     the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
 """
 
+import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -46,6 +47,7 @@ from .sizing import name_of, planner_job
 from .steps import COMPILE_KEY, KEY, Steps
 from .together import Conditions
 
+log = logging.getLogger(__name__)
 _MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
 Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 
@@ -66,6 +68,7 @@ class Sampling(ExitStack):
 
     def begin(self, work: Work, latent_shapes: Sequence[Sequence[int]]) -> None:
         self._work, self._latent_shapes = work, latent_shapes
+        self._report.model = f"{type(self._patcher.model).__name__} ({name_of(self._patcher)})"
         add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
 
     def end(self) -> None:
@@ -78,6 +81,8 @@ class Sampling(ExitStack):
             self.close()
         except Lost:
             self.undo_forwards()
+        if self._report.stages:
+            log.info("Lockstep: %s", self._report)
 
     def undo_forwards(self) -> None:
         """Takes back what the workers' forwards have changed in patches and layers."""
@@ -149,7 +154,9 @@ class Sampling(ExitStack):
         if not self._report.stages:
             self._report.placement = ""  # the plan never ran
         text = f"Lockstep leaves {name_of(self._patcher)} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
-        ENGINE.warn(self._report, f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip())
+        with features.guarded(Feature.SAMPLER):
+            text = f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip()
+        ENGINE.warn(self._report, text)
 
     def _go_home(self, steps: Steps, trouble: Trouble) -> None:
         """From here on, ComfyUI runs the model as it would without us."""

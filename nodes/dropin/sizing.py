@@ -19,7 +19,7 @@ _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention
 
 def name_of(patcher: Patcher) -> str:
     """Its file's, if the loader has noted that."""
-    _, arguments, *_ = patcher.cached_patcher_init or (None, ())
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
     paths = [Path(argument) for argument in arguments if isinstance(argument, str | Path)]
     return next((path.name for path in paths if path.suffix), type(patcher.model).__name__)
 

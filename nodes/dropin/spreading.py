@@ -22,13 +22,11 @@ from ...parallel.common.report import Report
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from ...parallel.common.work import Work
 from ...parallel.dropin.contents import Snapshot, generators, reachable
-from .. import host
+from ...parallel.dropin.seams import Feature
+from .. import features, host
 from .falling_back import as_trouble
 from .sampling import Sampling
-from .sizing import name_of
 from .steps import KEY
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -52,33 +50,35 @@ class Spread:
         def sample(callback: Function | None) -> Tensor:
             return executor(noise, latent_image, sampler, sigmas, denoise_mask, callback, *args, **kwargs)
 
-        def after_step(step: int, *args: Any, **kwargs: Any) -> None:
-            ENGINE.advance("sample", step + 1, len(sigmas) - 1)
-            if callback:
-                callback(step, *args, **kwargs)
+        with ExitStack() as job:
+            sampling = None
+            with features.guarded(Feature.SAMPLER):
+                if not ENGINE.busy_here:  # else one sampler runs another, and has the pool
+                    report = Report("a model", self.parallel)
+                    watcher = job.enter_context(host.job(DROP_IN))
+                    job.enter_context(ENGINE.job(report))
+                    sampling = Sampling(self.parallel, executor.class_obj, watcher, report)
+            if sampling is None:
+                return sample(callback)
 
-        if ENGINE.busy_here:  # one sampler runs another, and has the pool
-            return sample(callback)
-        guider, report = executor.class_obj, Report("a model", self.parallel)
-        with host.job(DROP_IN) as watcher, ENGINE.job(report):
-            sampling, rewinding = Sampling(self.parallel, guider, watcher, report), ExitStack()
+            def after_step(step: int, *args: Any, **kwargs: Any) -> None:
+                ENGINE.advance("sample", step + 1, len(sigmas) - 1)
+                if callback:
+                    callback(step, *args, **kwargs)
+
+            guider, rewinding = executor.class_obj, ExitStack()
             try:
                 with ExitStack() as ending:
                     rewinding.callback(_rewinder(guider))
                     ending.callback(ENGINE.tidy)
                     ending.callback(sampling.end)
                     work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
-                    report.model = f"{type(guider.model_patcher.model).__name__} ({name_of(guider.model_patcher)})"
                     sampling.begin(work, kwargs.get("latent_shapes") or [noise.shape])
-                    result = sample(after_step)
+                    return sample(after_step)
             except Exception as error:
                 if sampling.is_comfyuis:
                     raise
                 sampling.warn(as_trouble(error))
-            else:
-                if report.stages:
-                    log.info("Lockstep: %s", report)
-                return result
             sampling.undo_forwards()
             rewinding.close()
             return sample(after_step)

@@ -58,7 +58,8 @@ def _prepare(
     from .spreading import Spread, add_to_options
 
     prepared = stock(model, conds, model_options, *args, **kwargs)
-    add_to_options(Spread(parallel), model_options)
+    with features.guarded(Feature.SAMPLER):
+        add_to_options(Spread(parallel), model_options)
     return prepared
 
 

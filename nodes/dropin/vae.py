@@ -32,8 +32,8 @@ from ...parallel.common.specs import Parallel
 from ...parallel.common.swapping import swapped, wrapped
 from ...parallel.common.switches import read_switches
 from ...parallel.dropin.client.mirror import Mirror
-from ...parallel.dropin.seams import OWN_TILING, Seam
-from .. import host
+from ...parallel.dropin.seams import OWN_TILING, Feature, Seam
+from .. import features, host
 from .falling_back import as_trouble
 from .sizing import name_of
 
@@ -76,16 +76,20 @@ def call_on_ranks(
 
 
 def _call(vae: VAE, parallel: Parallel, by_node: bool, call: partial[Tensor], name: str) -> Tensor:
-    tiles_itself = all(hasattr(vae.first_stage_model, tile) for tile, _ in OWN_TILING.values())
-    can_tile = vae.latent_dim > 1 and vae.extra_1d_channel is None and not vae.handles_tiling
-    if name == "decode" and can_tile and parallel.decode == "tiled" and len(call.args) == 1 and not call.keywords:
-        call, name = partial(_decode_by_usual_tiles, vae, *call.args), "decode_tiled"
-    if not (tiles_itself or (can_tile and name.endswith("_tiled"))):
-        if by_node:
+    tiling = None
+    with features.guarded(Feature.VAE):
+        tiles_itself = all(hasattr(vae.first_stage_model, tile) for tile, _ in OWN_TILING.values())
+        can_tile = vae.latent_dim > 1 and vae.extra_1d_channel is None and not vae.handles_tiling
+        if name == "decode" and can_tile and parallel.decode == "tiled" and len(call.args) == 1 and not call.keywords:
+            call, name = partial(_decode_by_usual_tiles, vae, *call.args), "decode_tiled"
+        if tiles_itself or (can_tile and name.endswith("_tiled")):
+            tiling = _Tiling(vae, parallel)
+        elif by_node:
             fix = f"Use VAE {name.capitalize()} (Tiled) to share it" if can_tile else "Its tiles cannot be shared"
             log.warning("Lockstep Parallel VAE leaves this VAE whole, on one GPU. %s.", fix)
+    if tiling is None:
         return call()
-    with _Tiling(vae, parallel) as tiling:
+    with tiling:
         try:
             with tiling.taking_over(tiles_itself):
                 return call()
@@ -123,14 +127,15 @@ class _Tiling(ExitStack):
             if layer in layers:
                 raise _NoTiles
 
-        stack, model = ExitStack(), self._vae.first_stage_model
+        model = self._vae.first_stage_model
         layers = {layer for layer in model.modules() if layer._parameters}
-        stack.enter_context(register_module_forward_pre_hook(refuse))
-        stack.enter_context(Seam.LOAD_VAE.replaced(load_nothing))
-        stack.enter_context(Seam.TILING.wrapped(self._tiled_scale))
-        for name in OWN_TILING if tiles_itself else ():
-            stack.enter_context(wrapped(model, name, partial(self._own_tiling, name)))
-        return stack
+        with ExitStack() as stack:
+            stack.enter_context(register_module_forward_pre_hook(refuse))
+            stack.enter_context(Seam.LOAD_VAE.replaced(load_nothing))
+            stack.enter_context(Seam.TILING.wrapped(self._tiled_scale))
+            for name in OWN_TILING if tiles_itself else ():
+                stack.enter_context(wrapped(model, name, partial(self._own_tiling, name)))
+            return stack.pop_all()
 
     def warn(self, trouble: Trouble) -> None:
         """That ComfyUI is to run the VAE, for which it may need the workers' room."""

@@ -116,7 +116,10 @@ class Engine:
 
     def changed(self) -> None:
         for listener in self.listeners:
-            listener()
+            try:
+                listener()
+            except Exception:  # telling of a job must not lose it
+                log.info("A listener has failed.", exc_info=True)
 
     def advance(self, phase: str, done: int = 0, total: int = 0) -> None:
         """Listeners hear of each new phase, and of its steps a few times a second."""

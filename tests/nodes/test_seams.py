@@ -115,6 +115,7 @@ def _param(*names, on_workers=(False, False)):
         _param("IsChangedCache"),
         _param("encode_tiled", on_workers=(True, False)),
         _param("estimate_memory", on_workers=(False, True)),
+        _param("handles_tiling", "get_executing_context", "ProgressBar"),
         _param("WrappersMP", "LoadedModel", "tiled_scale_multidim"),
     ],
 )
@@ -126,5 +127,5 @@ def test_comfyui_starts_with_a_name_changed_throughout(server, expected, tmp_pat
     (base / "user").mkdir()
     (base / "user/lockstep.json").write_text(json.dumps({"enabled": True}))
     with serve(base, comfy_copy.renamed(tmp_path, names)) as other:
-        assert "Lockstep needs an update" in other.status()["notices"][0]
         assert check(other, expected, "renamed") == on_workers
+        assert "Lockstep needs an update" in other.status()["notices"][0]
