@@ -35,8 +35,9 @@ from ...parallel.common.watcher import Watcher
 from ...parallel.common.work import Work
 from ...parallel.dropin.client.foreign import is_foreign
 from ...parallel.dropin.client.kept import Lost
-from ...parallel.dropin.contents import SEAM, LayerHolder, Snapshot, Undo
+from ...parallel.dropin.contents import SEAM, LayerHolder
 from ...parallel.dropin.seams import Feature, Seam
+from ...parallel.dropin.snapshots import Snapshot, Undo
 from ...parallel.dropin.writes import Untold
 from .. import features, host
 from .advice import advice_on

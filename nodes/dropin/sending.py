@@ -18,7 +18,7 @@ from ...parallel.common.patcher import Patcher
 from ...parallel.common.switches import read_switches
 from ...parallel.dropin.client.kept import Kept, Stored
 from ...parallel.dropin.client.mirror import Letter, Mirror
-from ...parallel.dropin.contents import Undo
+from ...parallel.dropin.snapshots import Undo
 from ...parallel.dropin.writes import Untold
 from .sizing import name_of
 

@@ -21,8 +21,8 @@ from ...parallel.common.loose import Function, Options
 from ...parallel.common.report import Report
 from ...parallel.common.specs import MAX_BRANCHES, Parallel
 from ...parallel.common.work import Work
-from ...parallel.dropin.contents import Snapshot, generators, reachable
 from ...parallel.dropin.seams import Feature
+from ...parallel.dropin.snapshots import Snapshot, generators, reachable
 from .. import features, host
 from .falling_back import as_trouble
 from .sampling import Sampling

@@ -18,8 +18,9 @@ from ...common.loose import Function, Keywords, Positionals
 from ...common.survey import find_blocks, is_linear, outline
 from ..exchange import Team
 from .proof import Proof
+from .rowwise import on_rows
 from .shortcut import Shortcuts, Work
-from .tensor import NeedsMemory, Scope, Split, call_with, cut, on_rows, settled
+from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
 _MAX_SETTINGS = 64

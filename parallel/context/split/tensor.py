@@ -186,43 +186,6 @@ def join(x: Split) -> Tensor:
     return settled(x)
 
 
-def on_rows(function: Callable[..., Tensor], *operands: Tensor) -> Tensor:
-    """The result of a function that treats each vector along the last dimension alone, and needs plain tensors.
-
-    The operands broadcast to the shape of the first that is split, but for their widths.
-    """
-    tensors = [settled(x) for x in operands]
-    x = next((x for x in tensors if isinstance(x, Split)), None)
-    own = None if x is None or x.form.rows.stop == len(x.form.shape) else [_rows_of(other, x) for other in tensors]
-    if x is None or own is None or any(part is None for part in own):
-        return function(*map(gathered, tensors))
-    rows = x.form.rows
-    if rows.mine:
-        local = function(*own).contiguous()
-    else:  # few kernels take an empty tensor
-        blanks = [part.new_zeros([size or 1 for size in part.shape]) for part in own if part is not None]
-        local = function(*blanks).narrow(rows.start, 0, 0).contiguous()
-    return wrap(local, _with_width(x.form, local.shape[-1], local.dtype), x.scope)
-
-
-def _rows_of(other: Tensor, x: Split) -> Tensor | None:
-    """This rank's part of an operand that goes with `x`, or None if it does not broadcast to that."""
-    if isinstance(other, Split) and other.form.rows == x.form.rows and other.form.shape[:-1] == x.form.shape[:-1]:
-        return other.local
-    if other.ndim < 2:
-        return gathered(other)
-    fits = other.ndim == x.ndim and all(
-        size in (1, full) for size, full in zip(other.shape, x.shape[:-1], strict=False)
-    )
-    take = x.form.rows.taker(tuple(other.shape), x.ndim) if fits else None
-    return take and take(gathered(other))
-
-
-@lru_cache(maxsize=4096)
-def _with_width(form: Form, width: int, dtype: torch.dtype) -> Form:
-    return contiguous_form((*form.shape[:-1], width), dtype, form.device, form.rows)
-
-
 class _Joined(Exception):
     """An operand has been made whole since it was made."""
 

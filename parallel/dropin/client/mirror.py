@@ -25,8 +25,9 @@ from ...common.loose import Options
 from ...common.messages import Call, Dress, OpenModel, Parcel
 from ...common.patcher import Patcher
 from ..code import Address, Edit
-from ..contents import CLASS, Change, Snapshot, Undo, generators, holder_of
+from ..contents import CLASS, Change, holder_of
 from ..parcels import Reference
+from ..snapshots import Snapshot, Undo, generators
 from ..writes import Description, Reader, Untold
 from .foreign import is_foreign, is_patched
 from .kept import Kept

@@ -15,8 +15,9 @@ from ...common.loose import Options
 from ...common.messages import Parcel
 from ...common.patcher import Patcher
 from ..code import Edit, edited
-from ..contents import ITEMS, Change, Holder, LayerHolder, Snapshot, generators, holder_of, reachable
+from ..contents import ITEMS, Change, Holder, LayerHolder, holder_of
 from ..parcels import Unsent, UnsentError, refuse
+from ..snapshots import Snapshot, generators, reachable
 from ..writes import Describer, Description
 from .unpacking import Surroundings, Unpacker
 

@@ -19,8 +19,8 @@ from ...common.loose import Keywords
 from ...common.swapping import swapped
 from ...context.kernels import KERNELS, Kernel, sdpa
 from ...context.split.attention import Kernels, attend
-from ...context.split.fused import by_rows
 from ...context.split.model import Layer
+from ...context.split.rowwise import by_rows
 from ...context.split.shortcut import DETOUR
 from ...context.split.tensor import Split, gathered
 from ...dropin.code import STANDS_FOR

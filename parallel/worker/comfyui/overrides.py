@@ -16,7 +16,7 @@ from torch.utils._pytree import tree_map_only
 from ...common.errors import LockstepError
 from ...context.split.tensor import Scope, Split, gathered
 from ...dropin.code import describe
-from ...dropin.contents import Snapshot, reachable
+from ...dropin.snapshots import Snapshot, reachable
 from .kernels import Attention, spread
 
 

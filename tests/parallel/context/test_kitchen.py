@@ -3,7 +3,7 @@
 import comfy_kitchen as kitchen
 import pytest
 import torch
-from comfyui_lockstep.parallel.context.split.fused import by_rows
+from comfyui_lockstep.parallel.context.split.rowwise import by_rows
 from comfyui_lockstep.parallel.context.split.tensor import Split, cut, gathered
 from comfyui_lockstep.parallel.dropin.seams import PER_TOKEN
 from thread_ranks import on_ranks

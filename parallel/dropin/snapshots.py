@@ -1,0 +1,106 @@
+"""Notices what has changed in a number of objects, and puts them back as they were."""
+
+import random
+from collections.abc import Collection, Iterable, Iterator
+from functools import partial
+from operator import is_
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..common.survey import SCALARS
+from .contents import ITEMS, STATE, Change, Contents, Holder, holder_of
+from .parcels import belongs_to_a_process, is_ours
+
+
+def generators(device: torch.device) -> list[Any]:
+    """Those that code draws from when it names none."""
+    on_card = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.Generator()
+    return [torch.default_generator, on_card, random._inst, np.random.mtrand._rand]
+
+
+class Snapshot:
+    """What some objects held at one moment. Each has a number."""
+
+    def __init__(self, holders: Iterable[tuple[int, Holder]] = ()) -> None:
+        self.holders: dict[int, Holder] = {}
+        self._contents: dict[int, Contents] = {}
+        self._marks: dict[int, list[Any] | None] = {}
+        self.add(holders)
+
+    def add(self, holders: Iterable[tuple[int, Holder]]) -> None:
+        for number, holder in holders:
+            self.holders[number], self._marks[number] = holder, holder.marks()
+            self._contents[number] = holder.read()
+
+    def contents(self, number: int) -> Contents:
+        return self._contents[number]
+
+    def changes(self) -> dict[int, Change]:
+        return {number: change for number, _, change in self._changed()}
+
+    def restore(self, numbers: Iterable[int] | None = None) -> None:
+        """Those objects, or all."""
+        for number, now, _ in list(self._changed(numbers)):
+            self.holders[number].write(Change.between(now, self._contents[number]))
+
+    def _changed(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[int, Contents, Change]]:
+        for number in self.holders if numbers is None else numbers:
+            holder = self.holders[number]
+            marks, known = holder.marks(), self._marks[number]
+            if marks and known and len(marks) == len(known) and all(map(is_, marks, known)):
+                continue
+            now = holder.read()
+            if change := Change.between(self._contents[number], now):
+                yield number, now, change
+            else:
+                self._marks[number] = marks
+
+
+class Undo:
+    """Remembers what each attribute was before its first change."""
+
+    def __init__(self) -> None:
+        self._changes: dict[int, tuple[Holder, Change]] = {}
+
+    def note(self, holder: Holder, change: Change) -> None:
+        """Comes before the change is made."""
+        _, back = self._changes.setdefault(id(holder.value), (holder, Change({}, [])))
+        if names := [name for name in (*change.new, *change.gone) if name not in back.new and name not in back.gone]:
+            before = holder.read()
+            back.new.update({name: before[name] for name in names if name in before})
+            back.gone.extend(name for name in names if name not in before)
+
+    def run(self) -> None:
+        for holder, back in self._changes.values():
+            now = holder.read()
+            holder.write(Change(back.new, [name for name in back.gone if name in now]))
+        self._changes.clear()
+
+
+def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = ()) -> Iterator[Holder]:
+    """What code that is given the roots could change, but for tensors and objects of those ids or classes."""
+    waiting, seen = list(roots), {}
+    while waiting:
+        value = waiting.pop()
+        kind = type(value)
+        if kind in SCALARS or id(value) in known or id(value) in seen:
+            continue
+        if issubclass(kind, (Tensor, type, *skipping)) or is_ours(kind) or belongs_to_a_process(kind):
+            continue
+        seen[id(value)] = value
+        if issubclass(kind, tuple):
+            waiting += value
+        elif kind is FunctionType:
+            waiting += value.__closure__ or ()
+        elif kind is MethodType:
+            waiting += value.__self__, value.__func__
+        elif kind is partial:
+            waiting += value.func, value.args, value.keywords
+        if holder := holder_of(value):
+            contents = holder.read()
+            waiting += *contents.pop(ITEMS, ()), *(item for name, item in contents.items() if name != STATE)
+            yield holder
