@@ -27,9 +27,9 @@ class Transport:
     cost: str = ""
 
 
-# NCCL's kernels need whole multiprocessors, so they must go first to overlap anything. Between cards that have no
-# peer-to-peer, its copy engines are several times as fast as its kernels.
-_NCCL_SETTINGS = {"TORCH_NCCL_HIGH_PRIORITY": "1", "NCCL_SHM_USE_CUDA_MEMCPY": "1"}
+# NCCL's kernels need whole multiprocessors, so they must go first to overlap anything. NCCL_SHM_USE_CUDA_MEMCPY would
+# be faster without peer-to-peer, but it can hang. Shared memory serves such cards.
+_NCCL_SETTINGS = {"TORCH_NCCL_HIGH_PRIORITY": "1"}
 NCCL = Transport("NCCL", "nccl", _NCCL_SETTINGS)
 NCCL_NO_P2P = Transport(
     "NCCL without peer-to-peer",
