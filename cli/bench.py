@@ -7,7 +7,8 @@ from pathlib import Path
 
 import torch
 
-from ..parallel.client.engine import ENGINE, resolve_devices
+from ..parallel.client.devices import resolve_devices
+from ..parallel.client.engine import ENGINE
 from ..parallel.client.measure import measure_pipeline
 from ..parallel.common.specs import Parallel, Pipeline
 from ..parallel.files.folder import DEMO, Folder

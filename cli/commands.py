@@ -10,7 +10,8 @@ from tqdm import tqdm
 
 from ..parallel.client import generate as route
 from ..parallel.client.check import TOLERANCE, compare_demo, run_check
-from ..parallel.client.engine import ENGINE, resolve_devices
+from ..parallel.client.devices import resolve_devices
+from ..parallel.client.engine import ENGINE
 from ..parallel.common.errors import InputError, LockstepError
 from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import Parallel, Pipeline

@@ -7,7 +7,7 @@ import psutil
 import torch
 
 from ..parallel.client.cost import Hardware, Link
-from ..parallel.client.engine import resolve_devices
+from ..parallel.client.devices import resolve_devices
 from ..parallel.client.generate import Outline
 from ..parallel.client.planner import GB, Job, Machine, Plan, capped, make_plan
 from ..parallel.common.errors import InputError

@@ -3,7 +3,7 @@ node runs, so a ComfyUI that has changed them breaks nothing else."""
 
 from typing import TYPE_CHECKING
 
-from ...parallel.client.engine import resolve_devices
+from ...parallel.client.devices import resolve_devices
 from ...parallel.common.dependencies import DROP_IN, GGUF, check_dependencies
 from ...parallel.common.layout import check_degrees
 from ...parallel.common.specs import MAX_BRANCHES, Parallel

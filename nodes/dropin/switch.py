@@ -10,7 +10,7 @@ from typing import Any
 
 import nodes
 
-from ...parallel.client.engine import resolve_devices
+from ...parallel.client.devices import resolve_devices
 from ...parallel.common.loose import Config, Function, Options
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel

@@ -7,7 +7,8 @@ from dataclasses import replace
 from ..common.errors import LockstepError
 from ..common.report import Result
 from ..common.specs import Parallel, Pipeline
-from .engine import Engine, resolve_devices
+from .devices import resolve_devices
+from .engine import Engine
 from .generate import generate
 
 TOLERANCE = 1e-3  # for the demo's pixels, in fp32; a wrong shard moves them by 0.1 or more

@@ -10,12 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
-from ..common.errors import Cancelled, InputError, LockstepError, WorkerError
+from ..common.errors import Cancelled, LockstepError, WorkerError
 from ..common.messages import Call, End, Free, Memory, Status, Unload
 from ..common.report import Report
 from ..common.settings import Deadlines, read_deadlines
-from ..common.specs import Parallel, parse_devices
+from ..common.specs import Parallel
 from ..common.watcher import Watcher
+from .devices import resolve_devices
 from .process import COMMAND
 from .startup import Pool, start_pool
 from .timings import Timings
@@ -24,20 +25,6 @@ log = logging.getLogger(__name__)
 
 _TELL_SECONDS = 0.2
 _RETRY_SECONDS = 600
-
-
-def resolve_devices(parallel: Parallel) -> tuple[str, ...]:
-    import torch
-
-    devices, count = parse_devices(parallel.devices), torch.cuda.device_count()
-    for device in devices:
-        if device.startswith("cuda:") and int(device[5:]) >= count:
-            fix = f"The nearest is cuda:{count - 1}" if count else "Use auto, or cpu,cpu"
-            raise InputError(f"devices names {device}, but this machine shows {count} GPU(s). {fix}.")
-    if not devices and not count:
-        log.info("No GPU is visible, so Lockstep runs on CPU ranks.")
-        return ("cpu",) * min(2, os.cpu_count() or 1)
-    return devices or tuple(f"cuda:{index}" for index in range(count))
 
 
 class _Notes(logging.Handler):

@@ -29,7 +29,8 @@ from ..files.folder import Folder, find_folder
 from ..files.lora import patches_for, read_lora
 from ..files.peft import lora_files
 from ..files.source import TORCH_DTYPES
-from .engine import ENGINE, Engine, resolve_devices
+from .devices import resolve_devices
+from .engine import ENGINE, Engine
 from .loading import compare_files, load_model, plan_job, pool_dtype
 from .planner import Job
 from .run import PlannedRun, Run
