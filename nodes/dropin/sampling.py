@@ -141,13 +141,13 @@ class Sampling(ExitStack):
         if patcher.get_additional_models_with_key("multigpu"):
             raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
-        shape = self._latent_shapes[0] if len(self._latent_shapes) > 1 else noise_shape
-        job = planner_job(patcher, shape, self._work, working)
+        shapes = self._latent_shapes if len(self._latent_shapes) > 1 else [noise_shape]
+        job = planner_job(patcher, shapes, self._work, parallel, working)
         pool = ENGINE.pool_unless_failing(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         with run.timed("load"):
             workers = Workers(run, patcher.load_device)
-            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shape[1:]), self._undo)
+            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shapes[0][1:]), self._undo)
 
     def warn(self, trouble: Trouble) -> None:
         """That the run is ComfyUI's from here on."""

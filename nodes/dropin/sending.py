@@ -18,8 +18,10 @@ from ...parallel.common.patcher import Patcher
 from ...parallel.common.switches import read_switches
 from ...parallel.dropin.client.kept import Kept, Stored
 from ...parallel.dropin.client.mirror import Letter, Mirror
+from ...parallel.dropin.seams import Feature
 from ...parallel.dropin.snapshots import Undo
 from ...parallel.dropin.writes import Untold
+from .. import features
 from .sizing import name_of
 
 _SAMPLERS_WRAPPERS = frozenset(value for name, value in vars(WrappersMP).items() if name.isupper())
@@ -85,7 +87,9 @@ class Sender:
             with run.timed("load"):
                 mirror = Mirror(self.remote.workers, patcher, "model", name_of(patcher), dynamic)
                 try:
-                    self.remote.place(mirror.deliver_patches(), mirror.edits_alone())
+                    memory = features.load(Feature.MEMORY) if dynamic else None
+                    pinnable = memory.lend_pinning(patcher.model_size()) if memory else 0
+                    self.remote.place(mirror.deliver_patches(), mirror.edits_alone(), pinnable)
                 except BaseException:
                     mirror.close()
                     raise

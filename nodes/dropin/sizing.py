@@ -5,14 +5,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management as management
+import torch
 from torch import nn
 
 from ...parallel.client.any_model import Weight, job_for
 from ...parallel.client.planner import Job
 from ...parallel.common import survey
 from ...parallel.common.patcher import Patcher
+from ...parallel.common.specs import Parallel
 from ...parallel.common.work import Work
+from ...parallel.context.kernels import merges
 
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
 
@@ -24,18 +28,51 @@ def name_of(patcher: Patcher) -> str:
     return next((path.name for path in paths if path.suffix), type(patcher.model).__name__)
 
 
-def planner_job(patcher: Patcher, latent_shape: Sequence[int], work: Work, working: float) -> Job:
-    """`work` lacks only its tokens. `working` is ComfyUI's own estimate of the memory for it."""
-    model = patcher.model.diffusion_model
+def planner_job(
+    patcher: Patcher, shapes: Sequence[Sequence[int]], work: Work, parallel: Parallel, working: float = 0
+) -> Job:
+    """`shapes` are the latents', and `work` lacks only its tokens. `working` is ComfyUI's estimate of their memory."""
+    model, dtype = patcher.model.diffusion_model, patcher.model.get_dtype_inference()
     weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
     for name, layer in model.named_modules():
         if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape
             weights[f"{name}.weight"] = replace(
                 weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
             )
-    tokens = max(1, math.prod(latent_shape[2:]) // _patch_size(model))
-    itemsize = management.dtype_size(patcher.model.get_dtype_inference())
-    return job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working)
+    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model))
+    itemsize = management.dtype_size(dtype)
+    job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
+    # Reference pictures and the like add tokens of their own, which ComfyUI's estimate counts.
+    references = max(0, working / patcher.model.memory_required(shapes[0]) - 1) if len(shapes) == 1 else 0
+    return replace(
+        job,
+        shape=replace(job.shape, merges=_merges(patcher, parallel)),
+        works=[replace(job.works[0], activations=references * job.shape.activations)],
+        needs_bf16=dtype == torch.bfloat16,
+        converted_bytes=_converted_bytes(model) if patcher.is_dynamic() else 0,
+    )
+
+
+def _merges(patcher: Patcher, parallel: Parallel) -> bool:
+    """Whether the attention kernel that the user has chosen gives the log-sum-exp."""
+    if "optimized_attention_override" in patcher.model_options.get("transformer_options", {}):
+        return False
+    on_cards = patcher.load_device.type == "cuda"
+    comfyuis = getattr(comfy_attention.optimized_attention, "__name__", "").removeprefix("attention_")
+    is_torchs = comfyuis == "pytorch" or (not on_cards and comfyuis in ("basic", "split", "sub_quad"))
+    own = "sdpa" if is_torchs else comfyuis
+    return merges(own if parallel.attention == "auto" else parallel.attention, on_cards)
+
+
+def _converted_bytes(model: nn.Module) -> int:
+    """Of the weights that dynamic VRAM keeps in the file's dtype, and that a worker without it would convert."""
+    total = 0
+    for layer in model.modules():
+        for name, weight in layer._parameters.items():
+            dtype = vars(layer).get(f"{name}_comfy_model_dtype")
+            if dtype and type(weight) is nn.Parameter and weight.dtype != dtype:
+                total += weight.numel() * dtype.itemsize
+    return total
 
 
 def _patch_size(model: nn.Module) -> int:

@@ -5,7 +5,7 @@ part of each attention's exchange, and of fetching the block's weights, is not h
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from ..common.layout import Layout
@@ -24,12 +24,20 @@ _UNTRIED_ALONE = 0.75
 
 @dataclass(frozen=True)
 class Hardware:
-    flops: tuple[float, ...]  # each rank's matrix operations a second
+    flops: tuple[float, ...]  # each rank's matrix operations a second, or 0 for one that is left out
     hosts: tuple[str, ...]
     near: Link  # inside one machine
     far: Link  # across all of them
     upload: float = math.inf  # bytes a second from RAM to the slowest card
     name: str = ""  # of the cards and the link, under which their timings are kept
+
+    @property
+    def able(self) -> list[int]:
+        """The ranks that may take part."""
+        return [rank for rank, flops in enumerate(self.flops) if flops]
+
+    def only(self, ranks: Collection[int]) -> "Hardware":
+        return replace(self, flops=tuple(flops if rank in ranks else 0 for rank, flops in enumerate(self.flops)))
 
     def link(self, groups: Sequence[Sequence[int]]) -> Link:
         return self.far if self.crosses(groups) else self.near

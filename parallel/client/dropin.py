@@ -25,6 +25,7 @@ from ..common.messages import (
     PlaceModel,
     Reply,
     Stretch,
+    TimeBlock,
     Upload,
 )
 from ..common.report import StageReport
@@ -35,6 +36,7 @@ from .layouts import choose_layouts
 from .loading import compare_files
 from .planner import Job
 from .run import PlannedRun, Run
+from .startup import even_out
 
 if TYPE_CHECKING:
     from ..dropin.client.storages import Storages
@@ -122,12 +124,29 @@ class RemoteModel:
     last_layout: Layout | None = None  # of the last forward that counted, in which any stored tensor is split
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
-    def place(self, patches: str, edits: Parcel) -> None:
-        run = self.run
-        self.workers.tell(
-            PlaceModel(patches, edits, run.parallel, run.plan.placement, run.budgets, tuple(run.plan.working))
-        )
+    def place(self, patches: str, edits: Parcel, pinnable: float) -> None:
+        """`pinnable` is the bytes of RAM that the workers may pin together."""
+        run, plan = self.run, self.run.plan
+        working = tuple(size * (1 + self.job.margin) for size in plan.working)
+        each = pinnable / len(plan.costs.hardware.able)
+        self.workers.tell(PlaceModel(patches, edits, run.parallel, plan.placement, run.budgets, working, each))
+        if run.pool.has_unlike_cards and self.job.key not in run.pool.speeds:
+            self._time_blocks()
         run.survey()
+
+    def _time_blocks(self) -> None:
+        """From then on, each card's share of this model's tokens goes by its time for one of the model's blocks."""
+        run, shape, hardware = self.run, self.job.shape, self.run.plan.costs.hardware
+        seconds = run.call(TimeBlock(self.job.works[0].tokens, shape.heads, shape.head_width), hardware.able)
+        speeds = list(run.pool.hardware.flops)
+        if all(seconds):
+            fastest = max(speeds[rank] for rank in hardware.able)
+            for rank, own in zip(hardware.able, seconds, strict=True):
+                speeds[rank] = fastest * min(seconds) / own
+        timed = run.pool.speeds[self.job.key] = even_out(run.pool.ranks, speeds)
+        hardware = replace(hardware, flops=timed).only(hardware.able)
+        self.run = replace(run, plan=replace(run.plan, costs=replace(run.plan.costs, hardware=hardware)))
+        self._layouts.clear()
 
     def layout(self, work: Work, whole_batch: bool = True) -> Layout:
         """It stays the same for a whole run, whatever is learnt meanwhile."""

@@ -10,9 +10,16 @@ from .cost import Costs
 from .timings import Timings
 
 _CHUNKS = (1, 2, 3, 4, 6, 8)
+# The exchange's buffers shrink with the groups of heads. In fewer groups, they would be a block's peak in memory.
+_LARGE_STREAM, _CHUNKS_OF_A_LARGE_STREAM = 64 * 2**20, 6
 _WORTH_SECONDS_A_STEP = 0.02  # ranks are left out only for a gain that someone could notice
 # Ulysses merges nothing, so its rounding is closest to one GPU's. It wins a near tie.
 _RING_SECONDS_A_STEP, _RING_SHARE = 0.003, 0.01
+
+
+def is_automatic(parallel: Parallel) -> bool:
+    """Whether the config leaves the layout, and so the number of ranks at work, to Lockstep."""
+    return parallel.ulysses == parallel.ring == 0 and parallel.cfg_parallel == "auto"
 
 
 def choose_layouts(
@@ -26,11 +33,10 @@ def choose_layouts(
 
 def weigh_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[list[Layout]]:
     """All choices, the fastest first."""
-    everyone = len(costs.hardware.flops)
+    everyone = len(costs.hardware.able)
     check_degrees(parallel, everyone, max(work.branches for work in works))
-    automatic = parallel.ulysses == parallel.ring == 0 and parallel.cfg_parallel == "auto"
     choices: list[list[Layout]] = []
-    for count in range(everyone, 0, -1) if fewer and automatic else [everyone]:
+    for count in range(everyone, 0, -1) if fewer and is_automatic(parallel) else [everyone]:
         choices += _layouts_on(count, parallel, works, costs)
     # The model's own choice always gets a turn, even where a config has had another layout timed first.
     untimed = replace(costs, timings=Timings())
@@ -44,12 +50,14 @@ def _handicapped_seconds(layouts: list[Layout], works: Sequence[Work], costs: Co
         return seconds
     steps = sum(work.steps for work in works)
     seconds += (first.ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
-    return seconds + (_WORTH_SECONDS_A_STEP * steps if len(first.ranks) < len(costs.hardware.flops) else 0)
+    return seconds + (_WORTH_SECONDS_A_STEP * steps if len(first.ranks) < len(costs.hardware.able) else 0)
 
 
 def _layouts_on(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> list[list[Layout]]:
     """The choices on the fastest `count` ranks, each with a layout for every stage."""
     bases = list(_bases(count, parallel, works, costs.hardware.flops))
+    if not costs.shape.merges and not parallel.ring:
+        bases = [base for base in bases if base.ring == 1 or (base.gather and base.ulysses == 1)] or bases
     within_machines = [base for base in bases if not costs.hardware.crosses(base.groups("ulysses"))]
     return [[_for_stage(base, parallel, work, costs) for work in works] for base in within_machines or bases]
 
@@ -77,7 +85,9 @@ def _for_stage(base: Layout, parallel: Parallel, work: Work, costs: Costs) -> La
     if costs.hardware.crosses(layout.groups("ulysses")):
         layout = base.fold(work.branches, into="ring")
     most = max(1, costs.shape.heads / (1 if layout.gather else layout.ulysses))
-    choices = [replace(layout, chunks=chunks) for chunks in _CHUNKS if chunks <= most]
+    stream = work.tokens * work.batch * costs.shape.width * costs.itemsize
+    fewest = _CHUNKS_OF_A_LARGE_STREAM if stream > _LARGE_STREAM and most >= _CHUNKS_OF_A_LARGE_STREAM else 1
+    choices = [replace(layout, chunks=chunks) for chunks in _CHUNKS if fewest <= chunks <= most]
     if costs.shape.context and not (parallel.ring or parallel.ulysses):
         choices += [replace(choice, share_context=True) for choice in choices]
     return min(choices, key=lambda choice: costs.step_seconds(choice, work))

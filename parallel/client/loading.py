@@ -9,17 +9,21 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
+
 from ..common.messages import Compare, Discard, Holds, Load, Memory, Quantize
 from ..common.specs import Lora, Model
 from ..common.watcher import Watcher
 from ..files.checkpoint import fingerprint
-from .layouts import weigh_layouts
+from .cost import Hardware
+from .layouts import is_automatic, weigh_layouts
 from .planner import GB, Job, Machine, capped, estimate, make_plan
 from .run import PlannedRun, Run
 from .startup import Pool
 
 log = logging.getLogger(__name__)
 _HEADROOM = 1.5 * GB  # asked of the host on top of the estimate
+_SYSTEM_RAM = 8 * GB  # for the system, a browser, and our processes' own code
 
 
 def pool_dtype(pool: Pool, wanted: str) -> str:
@@ -37,7 +41,9 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     """Plans once the host has freed what it can for the fastest placement, and shows the run's report."""
     pool, parallel = run.pool, run.parallel
     memory = run.survey()
-    machine = Machine([rank.card for rank in pool.ranks], pool.hardware, [], run.engine.timings)
+    machine = Machine(
+        [rank.card for rank in pool.ranks], _hardware_for(job, run), [], run.engine.timings, _usable_ram()
+    )
     if needs := _needs(run, job, machine, memory):
         run.watcher.make_room(needs)
         memory = run.survey()
@@ -52,6 +58,19 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
         run.report.choices = list(dict.fromkeys(str(choice[0]) for choice in choices))
     run.engine.show(run.report)
     return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))
+
+
+def _hardware_for(job: Job, run: Run) -> Hardware:
+    """With the speeds that this model's blocks have shown, and without cards that are too old for its dtype."""
+    pool = run.pool
+    hardware = replace(pool.hardware, flops=pool.speeds.get(job.key, pool.hardware.flops))
+    recent = [number for number, rank in enumerate(pool.ranks) if rank.dtype != "fp16"]
+    may_leave_out = is_automatic(run.parallel) and run.parallel.weights != "shard"
+    return hardware.only(recent) if job.needs_bf16 and recent and may_leave_out else hardware
+
+
+def _usable_ram() -> float:
+    return psutil.virtual_memory().total - _SYSTEM_RAM
 
 
 def _needs(run: Run, job: Job, machine: Machine, memory: list[Memory]) -> dict[str, float]:

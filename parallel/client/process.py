@@ -22,9 +22,18 @@ from ..common.messages import Beat, Envelope, Gone, Join
 from ..common.protocol import Channel, Frames, ProtocolError, decode
 from ..common.settings import Cluster, read_cluster
 from .comfy_start import find_comfy_start
+from .devices import environment_for
 
 log = logging.getLogger(__name__)
-COMMAND = (sys.executable, str(Path(__file__).parents[1] / "worker" / "entry.py"))
+
+
+def _interpreter_flags() -> list[str]:
+    """This Python's own, such as the portable build's -s. None may make a worker deaf to our variables."""
+    flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    return ["-s" if flag == "-I" else flag for flag in flags if flag != "-E"]
+
+
+COMMAND = (sys.executable, *_interpreter_flags(), str(Path(__file__).parents[1] / "worker" / "entry.py"))
 Inbox = queue.SimpleQueue[tuple[int, Envelope]]  # with the rank that sent each
 
 
@@ -101,10 +110,10 @@ class _Joined(NamedTuple):
 
 
 def stop(peers: Sequence[Peer], processes: Sequence[Process]) -> None:
-    for peer in peers:
-        peer.close()
     for process in processes:
         process.popen.kill()
+    for peer in peers:  # only now, for on Windows closing may block while another thread sends
+        peer.close()
     for process in processes:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.popen.wait(5)
@@ -121,15 +130,16 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
     defaults = {"OMP_NUM_THREADS": str(max(1, cores // local)), "TRANSFORMERS_VERBOSITY": "error"}
     if devices[rank] == "cpu":
         defaults |= KEEP_FREED_MEMORY
+    unheeded = ("PYTHON",) if sys.flags.ignore_environment else ()
     return (
         defaults
-        | dict(os.environ)
+        | {name: value for name, value in os.environ.items() if not name.startswith(unheeded)}
+        | environment_for(devices[rank])
         | {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank),
             "WORLD_SIZE": str(len(devices)),
             "LOCAL_WORLD_SIZE": str(local),
-            "LOCKSTEP_DEVICE": devices[rank],
             "LOCKSTEP_ADDRESS": f"{cluster.host}:{cluster.port}",
             "LOCKSTEP_SECRET": cluster.secret,
             # ComfyUI asks for cudaMallocAsync, whose memory NCCL cannot share between GPUs.

@@ -4,8 +4,8 @@ import logging
 import statistics
 import sys
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 
 from ..common.errors import InputError, WorkerError
 from ..common.messages import About, Connect, Introduce, OpenVenue
@@ -53,6 +53,11 @@ class Pool:
     hardware: Hardware
     asked_for: str  # the config's transport
     fresh_code: dict[tuple[str, str, str], str] = field(default_factory=dict)  # the replies to `DescribeCode` so far
+    speeds: dict[Hashable, tuple[float, ...]] = field(default_factory=dict)  # of unlike cards, by model and size
+
+    @property
+    def has_unlike_cards(self) -> bool:
+        return len({rank.name for rank in self.ranks}) > 1
 
 
 def transports(ranks: Sequence[About], one_machine: bool, wanted: str) -> list[Transport]:
@@ -78,7 +83,7 @@ def start_pool(
         choices: list[Transport] = []
         trying = None
         try:
-            ranks = supervisor.call(Introduce(), watcher)
+            ranks = _introduce(supervisor, watcher)
             check_agreement(ranks, supervisor, ("torch", "lockstep"))
             one_machine = not any(peer.host for peer in supervisor.peers)
             choices = [choice for choice in transports(ranks, one_machine, wanted) if choice not in failed]
@@ -101,6 +106,12 @@ def start_pool(
             log.warning("%s does not work here. %s Trying %s. %s", trying.name, error, following.name, following.cost)
 
 
+def _introduce(supervisor: Supervisor, watcher: Watcher) -> list[About]:
+    """A worker that sees only its own card calls it cuda:0, so those of this machine get the names that it uses."""
+    pairs = zip(supervisor.call(Introduce(), watcher), supervisor.devices, strict=True)
+    return [about if device == "remote" else replace(about, device=device) for about, device in pairs]
+
+
 def check_agreement(ranks: list[About], supervisor: Supervisor, packages: Sequence[str]) -> None:
     for rank, peer in zip(ranks, supervisor.peers, strict=True):
         for package in packages:
@@ -113,13 +124,13 @@ def _connect(supervisor: Supervisor, ranks: list[About], transport: Transport, w
     hosts = tuple(peer.host for peer in supervisor.peers)
     (venue,) = supervisor.call(OpenVenue(transport.backend, len(hosts)), watcher, [0])
     measured = supervisor.call(Connect(venue, hosts, transport.backend, transport.environment), watcher)
-    flops = _even_out(ranks, [speeds.flops for speeds in measured])
+    flops = even_out(ranks, [speeds.flops for speeds in measured])
     near, far = _slowest([speeds.near for speeds in measured]), _slowest([speeds.far for speeds in measured])
     name = f"{', '.join(rank.name for rank in ranks)} on {transport.name}"
     return Hardware(flops, hosts, near, far, min(speeds.upload for speeds in measured), name)
 
 
-def _even_out(ranks: list[About], flops: list[float]) -> tuple[float, ...]:
+def even_out(ranks: list[About], flops: list[float]) -> tuple[float, ...]:
     """Like cards get like shards, whatever the noise in one measurement, so that a seed's result does not vary."""
     cards = [rank.card for rank in ranks]
     kinds = [(rank.name, cards.count(rank.card)) for rank in ranks]

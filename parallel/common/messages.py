@@ -88,6 +88,7 @@ class ComfyStart:
     arguments: dict[str, bool | int | float | str | None]
     fast: tuple[str, ...]  # the features of --fast
     dynamic: bool  # whether dynamic VRAM is on
+    log_level: str  # of its console
 
 
 @dataclass(frozen=True)
@@ -242,6 +243,7 @@ class Memory:
     ours: int  # not free, but this rank could use them again
     held: int  # by models, between jobs
     models: tuple[str, ...]  # as the user calls them
+    pinned: int  # of RAM, for streaming weights
 
 
 @dataclass(frozen=True)
@@ -546,7 +548,18 @@ class PlaceModel(Call[str]):
     parallel: Parallel
     placement: str
     budgets: tuple[float, ...]  # bytes that each rank may use
-    working: tuple[float, ...]  # on top of the weights, at each rank's peak
+    working: tuple[float, ...]  # on top of the weights, at each rank's peak. With 0, a rank is left out
+    pinnable: float  # bytes of RAM that each rank may pin
+
+
+@dataclass(frozen=True)
+class TimeBlock(Call[float]):
+    """To the ranks of unlike cards, once for each model and size: how long does a block take for one token?"""
+
+    phase = Phase.LOAD
+    tokens: int
+    heads: int
+    head_width: int
 
 
 @dataclass(frozen=True)

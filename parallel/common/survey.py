@@ -1,5 +1,6 @@
 """What can be learnt of any ComfyUI model by looking at it."""
 
+import re
 from collections.abc import Hashable, Iterator
 from types import FunctionType
 from typing import Any
@@ -8,6 +9,7 @@ import torch
 from torch import nn
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+_ASIDE = re.compile(r"mod|adaln|norm|txt|text|context|add_|audio", re.IGNORECASE)  # modulation, and other streams
 SCALARS = (bool, int, float, str, type(None))
 
 
@@ -26,6 +28,11 @@ def outline(value: Any, depth: int = 3) -> Hashable:
 def is_linear(module: nn.Module) -> bool:
     """By its attributes, for ComfyUI's quantised linear layers do not derive from torch's."""
     return type(module).__name__.endswith("Linear") and "in_features" in vars(module) and not module._modules
+
+
+def is_on_the_stream(name: str) -> bool:
+    """Whether the picture's tokens pass through a block's layer of that name."""
+    return not _ASIDE.search(name)
 
 
 def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:

@@ -19,6 +19,7 @@ class Shape:
     whole: float = 0.0  # values that every rank holds for every token, in units of width
     beside: float = 0.0  # those of `matrices` that run during the exchange
     context: int = 0  # tokens of a prompt that stays whole, whose keys and values each block works out
+    merges: bool = True  # whether its attention kernel gives the log-sum-exp, without which a ring cannot merge results
 
     @property
     def width(self) -> int:

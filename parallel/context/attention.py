@@ -51,8 +51,12 @@ class Attention:
     bias: Tensor | None
     scale: float
 
-    def sharded(self, q: Tensor, k: Tensor, v: Tensor, meanwhile: Callable[[], None] = lambda: None) -> Tensor:
-        """This rank's queries against every rank's keys. `meanwhile` runs once the first exchanges have started."""
+    def sharded(self, q: Tensor, k: Tensor, v: Tensor, meanwhile: Callable[[], None] | None = None) -> Tensor:
+        """This rank's queries against every rank's keys.
+
+        With `meanwhile`, all groups of heads start their exchanges, and then that runs. Otherwise each starts just
+        before the group ahead of it attends, so that few hold their buffers at once.
+        """
         batch, heads, tokens, width = q.shape
         team = self.team
         members = 1 if team.layout.gather else team.ulysses.size  # among whom a group's heads are divided
@@ -67,11 +71,14 @@ class Attention:
             flows = [self._gathering(part) for part in heads_of]
         else:
             flows = [self._ulysses(heads_of[first : first + members]) for first in range(0, len(heads_of), members)]
-        for flow in flows:
-            next(flow, None)
-        meanwhile()
-        while flows:
-            flows = [flow for flow in flows if next(flow, True) is None]
+        started, waiting = (flows, []) if meanwhile else (flows[:1], flows[1:])
+        started = _advanced(started)
+        if meanwhile:
+            meanwhile()
+        while started or waiting:
+            newly_started = _advanced(waiting[:1])
+            started = _advanced(started) + newly_started
+            waiting = waiting[1:]
         return out
 
     def whole_queries(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -135,6 +142,7 @@ class Attention:
         del packed, message
         yield
         qkv = arrival().view(sum(members), 3, *token_shape).permute(1, 2, 3, 0, 4)
+        del arrival  # it holds what was sent
         result = yield from self._ring(*qkv.unbind())
         arrival = self._exchange(group, result.permute(2, 0, 1, 3).flatten(), by_tokens, by_member, width)
         del qkv, result
@@ -166,8 +174,10 @@ class Attention:
                 out.lerp_(part.float(), torch.sigmoid(part_sums - sums)[..., None])
                 sums = torch.logaddexp(sums, part_sums)
             if not last:
+                del part
                 yield
                 block = arrival().view(shape)
+                del arrival
         return out.to(q.dtype)
 
     def _partial(self, q: Tensor, k: Tensor, v: Tensor, shards: Sequence[int]) -> Tensor:
@@ -185,6 +195,11 @@ class Attention:
             bias = torch.cat([by_shard[shard] for shard in shards], -1)
         out, sums = self.kernel(q, k, v, bias, self.scale, lse)
         return out, _NO_SUMS if sums is None else sums
+
+
+def _advanced(flows: Sequence[Generator[None, None, None]]) -> list[Generator[None, None, None]]:
+    """Runs each flow to its next yield, and gives those that have not ended."""
+    return [flow for flow in flows if next(flow, True) is None]
 
 
 def _merged(partials: Tensor) -> Tensor:

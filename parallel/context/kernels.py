@@ -4,9 +4,10 @@ q is [batch, heads, queries, width]; k and v are [batch, heads, keys, width]; a 
 added to the scores. No dimension may be empty. Kernels that take no mask leave masked calls to SDPA.
 """
 
-import importlib
+import importlib.util
 import inspect
 from collections.abc import Callable
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -78,13 +79,28 @@ KERNELS: dict[str, Kernel] = {"auto": sdpa, "sdpa": sdpa, "cudnn": _cudnn, "flas
 _PACKAGES = {"flash": ("flash_attn", "flash-attn"), "sage": ("sageattention", "SageAttention 2")}
 
 
+@cache
+def sage_merges() -> bool:
+    """Version 1 takes any keyword, so it would accept `return_lse` and ignore it."""
+    return "return_lse" in inspect.signature(importlib.import_module("sageattention").sageattn).parameters
+
+
+def merges(name: str, on_cards: bool) -> bool:
+    """Whether the kernel itself gives the log-sum-exp. SDPA does only where torch has its flash kernel."""
+    if name == "sage":
+        return importlib.util.find_spec("sageattention") is not None and sage_merges()
+    if KERNELS.get(name) is sdpa:
+        return not on_cards or torch.backends.cuda.is_flash_attention_available()
+    return name in KERNELS
+
+
 def find_kernel(name: str, device: torch.device, dtype: torch.dtype) -> Kernel:
     """The kernel that the config names, or an InputError if it cannot run here."""
     if name in _PACKAGES:
         module, package = _PACKAGES[name]
         try:
-            found = importlib.import_module(module)
-            if name == "sage" and "return_lse" not in inspect.signature(found.sageattn).parameters:
+            importlib.import_module(module)
+            if name == "sage" and not sage_merges():
                 raise ImportError("version 1 gives no log-sum-exp")
         except ImportError as error:
             raise InputError(

@@ -84,6 +84,17 @@ class Shards:
     def nbytes(self) -> int:
         return sum(block.mine.nbytes for block in self._blocks)
 
+    @property
+    def count(self) -> int:
+        return len(self._blocks)
+
+    def free(self, size: float) -> int:
+        """Gives up the last blocks' shards until that many bytes are free. A forward needs them added again."""
+        freed = 0
+        while self._blocks and freed < size:
+            freed += self._blocks.pop().mine.nbytes
+        return freed
+
     @contextmanager
     def present(self, number: int) -> Iterator[None]:
         """The block has its weights within this, and the next block's are on their way."""

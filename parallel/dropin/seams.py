@@ -106,6 +106,11 @@ class Seam(Enum):
     POOL_FREE = Feature.MEMORY, _PATCHER, "partially_unload", "self"
     POOL_DETACH = Feature.MEMORY, _PATCHER, "detach", "self"
 
+    # ComfyUI and the workers share the cards' memory, and the limit on pinned RAM
+    OWN_FREE_MEMORY = Feature.MEMORY, _MANAGER, "get_free_memory", "dev"
+    PIN_LIMIT = Feature.MEMORY, _MANAGER, "MAX_PINNED_MEMORY"
+    PINNED = Feature.MEMORY, _MANAGER, "TOTAL_PINNED_MEMORY"
+
     SAMPLE = Feature.MEASURE, "comfy.samplers:CFGGuider", "sample", "self noise latent_image sampler sigmas"
 
     # The GGUF loader's subclasses

@@ -79,7 +79,7 @@ def _start_distributed(store: dist.TCPStore, rank: int, size: int, backend: str,
     dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
 
 
-def _best_seconds(run: Callable[[], torch.Tensor], device: torch.device, repeats: int) -> float:
+def best_seconds(run: Callable[[], torch.Tensor], device: torch.device, repeats: int) -> float:
     times = []
     for _ in range(repeats):
         start = time.perf_counter()
@@ -93,7 +93,7 @@ def _best_seconds(run: Callable[[], torch.Tensor], device: torch.device, repeats
 def measure_flops(device: torch.device) -> float:
     side, dtype = (4096, torch.float16) if device.type == "cuda" else (512, torch.float32)
     matrix = torch.randn(side, side, device=device, dtype=dtype)
-    return 2 * side**3 / _best_seconds(lambda: matrix @ matrix, device, 9)
+    return 2 * side**3 / best_seconds(lambda: matrix @ matrix, device, 9)
 
 
 def measure_upload(device: torch.device) -> float:
@@ -101,7 +101,7 @@ def measure_upload(device: torch.device) -> float:
     if device.type != "cuda":
         return 1e15
     weights = torch.ones(16 * _PROBE_BYTES, dtype=torch.uint8)
-    return weights.nbytes / _best_seconds(lambda: weights.to(device), device, 5)
+    return weights.nbytes / best_seconds(lambda: weights.to(device), device, 5)
 
 
 def check_link(group: Group, device: torch.device) -> Link:
@@ -117,6 +117,6 @@ def check_link(group: Group, device: torch.device) -> Link:
     probe = torch.cat([pattern(group.index, member) for member in members])
     if not torch.equal(group.exchange(probe, sizes, sizes)(), torch.cat([pattern(m, group.index) for m in members])):
         raise RuntimeError("values changed on their way between ranks")
-    latency = _best_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
-    seconds = _best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, _PROBES)
+    latency = best_seconds(lambda: group.exchange(probe[: group.size], ones, ones)(), device, 15)
+    seconds = best_seconds(lambda: group.exchange(probe, sizes, sizes)(), device, _PROBES)
     return Link(4 * count * (group.size - 1) / max(seconds - latency, seconds / 2), latency)

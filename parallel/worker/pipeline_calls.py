@@ -83,6 +83,10 @@ class PipelineCalls:
         return self.residents.nbytes
 
     @property
+    def pinned(self) -> int:
+        return 0
+
+    @property
     def models(self) -> list[str]:
         return [model_name(Path(model.path)) for model in self.residents.denoisers]
 

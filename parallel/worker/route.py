@@ -13,6 +13,10 @@ class Route(Protocol):
         """Held on the device between jobs."""
 
     @property
+    def pinned(self) -> int:
+        """Bytes of RAM that stay pinned between jobs."""
+
+    @property
     def models(self) -> list[str]:
         """The loaded models, as the user calls them."""
 

@@ -12,6 +12,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from ..common.cards import free_bytes
 from ..common.errors import Cancelled, InputError
 from ..common.messages import (
     About,
@@ -107,13 +108,14 @@ class Service:
         device, routes = self.rank.device, self.rank.routes
         held = self.rank.nbytes
         if device.type == "cuda":
-            free, total = torch.cuda.mem_get_info(device)
+            free, total = free_bytes(device), torch.cuda.mem_get_info(device)[1]
             paged = max(0, held - torch.cuda.memory_allocated(device))  # dynamic VRAM's, which torch does not see
             ours = torch.cuda.memory_reserved(device) + paged
         else:
             host = psutil.virtual_memory()
             free, total, ours = host.available, host.total, held
-        return Memory(free, total, ours, held, tuple(name for route in routes for name in route.models))
+        models = tuple(name for route in routes for name in route.models)
+        return Memory(free, total, ours, held, models, sum(route.pinned for route in routes))
 
     def compare(self, call: Compare) -> None:
         for path, expected in call.fingerprints.items():

@@ -4,6 +4,7 @@ Linear layers then run their own forward on plain rows, so whatever product they
 """
 
 import inspect
+import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +18,10 @@ from torch import Tensor, nn
 from ...common.loose import Function, Keywords, Positionals
 from ...common.survey import find_blocks, is_linear, outline
 from ..exchange import Team
+from .bare import bare
 from .proof import Proof
 from .rowwise import on_rows
-from .shortcut import Shortcuts, Work
+from .shortcut import Room, Shortcuts, Work, has_room, tensors_in
 from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
@@ -51,6 +53,15 @@ def _token_axes(x: Tensor) -> tuple[int, int]:
 def _token_count(x: Tensor) -> int:
     start, stop = _token_axes(x)
     return x.shape[start:stop].numel()
+
+
+def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
+    """Where it can, the split tensor uses the stream's own memory. Most models hold on to that until they end."""
+    split = cut(stream, *_token_axes(stream), scope)
+    take = split.form.rows.taker(tuple(stream.shape), stream.ndim)
+    if take and stream.is_contiguous() and (own := take(bare(stream))).is_contiguous():
+        split.local = own
+    return split
 
 
 def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
@@ -99,6 +110,7 @@ class Occasion:
     key: Hashable  # equal for forwards of the same model, size and kernels
     setting: Hashable  # equal for those whose blocks also behave alike. With None, no block takes the shortcut
     proof: Proof | None = None
+    room: Room = lambda: math.inf
 
 
 class Splitter:
@@ -120,6 +132,7 @@ class Splitter:
         self._proved: set[Hashable] = set()
         self._shortcuts: Shortcuts | None = None  # of the present forward
         self._proving: tuple[Proof, Hashable] | None = None  # if that still has to prove a block
+        self._room: Room = lambda: math.inf
         self._forwards: dict[nn.Module, Layer] = {}  # which the layers get during a forward
         self.survey()
 
@@ -167,12 +180,12 @@ class Splitter:
         return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_fresh))
 
     def _recall(self, occasion: Occasion, team: Team) -> None:
-        key = occasion.key, team.layout
+        key, self._room = (occasion.key, team.layout), occasion.room
         if occasion.proof and team.agree([key not in self._proved])[0]:
             self._proving = occasion.proof, key
         if occasion.setting is not None:
             learnt = key, occasion.setting
-            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts())
+            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts(occasion.room))
             self._shortcuts.agree(team)
             for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
                 del self._learnt[oldest]
@@ -182,6 +195,9 @@ class Splitter:
         if not (self._proving and self.scope and type(block) is self._commonest):
             return self._cutting(block, on_plain, args, kwargs)
         (proof, key), self._proving = self._proving, None
+        if not has_room(self._room, tensors_in((*args, *kwargs.values())), self.scope):
+            self._proved.add(key)
+            return self._cutting(block, on_plain, args, kwargs)
         ways = _Ways(self, block, on_plain, tuple(kwargs))
         whole = partial(ways.on_plain_tensors, block._call_impl, tally=Tally())
         split = partial(
@@ -209,7 +225,7 @@ class Splitter:
             x = settled(x)
             streams.append(x)
             if self.scope and not isinstance(x, Split) and _worth_sharing(x, streams[0], self.scope):
-                copies.append((x, cut(x, *_token_axes(x), self.scope)))
+                copies.append((x, _cut_in_place(x, self.scope)))
                 x = copies[-1][1]
             self._count_tokens(x, first=len(streams) == 1)
             return x

@@ -19,7 +19,6 @@ from .bare import bare
 from .shortcut import replace_tensors, tensors_in
 from .tensor import Scope, Split, gathered, settled
 
-_WORKING = 24  # times the size of its arguments, for a block that runs whole
 _PARTS = 10**6  # errors are agreed as whole numbers of these
 
 
@@ -39,9 +38,7 @@ class Proof:
         scope.gathers = gathers
 
         def run_whole(nudge: float) -> list[Tensor] | None:
-            """None if the card has no room for it."""
-            if scope.team.agree([not _has_room(tensors)])[0]:
-                return None
+            """None if the card has no room for it after all."""
             copies = replace_tensors(arguments, (_nudged(x, nudge) for x in tensors))
             try:
                 with self.undoing([block, copies]):
@@ -64,16 +61,6 @@ class Proof:
                 "result on one. If that happens with other models too, set transport to gloo"
             )
         return result
-
-
-def _has_room(tensors: list[Tensor]) -> bool:
-    """Windows does not fail when a card is full. It goes on in RAM, many times slower."""
-    on_card = [x for x in tensors if x.is_cuda]
-    if not on_card:
-        return True
-    device = on_card[0].device
-    free = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return free > _WORKING * max(x.nbytes for x in on_card)
 
 
 def _nudged(x: Tensor, size: float) -> Tensor:

@@ -5,6 +5,7 @@ runs on split tensors, under a witness. It then runs again on plain ones, with i
 it. If the witness had no objection and every rank got the same results, such blocks take the shortcut from then on.
 """
 
+import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -26,6 +27,8 @@ from .witness import Witness
 
 _MAX_KNOWN = 256
 _MOST_REPEATED = 1.1
+_EXTRA_RUN = 24  # times the size of its largest argument, for a block's trial or proof
+Room = Callable[[], float]  # gives the bytes that this rank could still use
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
 
 
@@ -118,10 +121,17 @@ def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
     return type(value)([replace_tensors(item, tensors) for item in value]) if type(value) in (list, tuple) else value
 
 
+def has_room(room: Room, tensors: Sequence[Tensor], scope: Scope) -> bool:
+    """On every rank, for running a block once more. Windows does not fail on a full card, but goes on in RAM."""
+    needed = _EXTRA_RUN * max((x.numel() * x.itemsize for x in tensors), default=0)
+    return not scope.team.agree([room() < needed])[0]
+
+
 class Shortcuts:
     """For one model, layout and setting."""
 
-    def __init__(self) -> None:
+    def __init__(self, room: Room = lambda: math.inf) -> None:
+        self._room = room
         self._recipes: dict[Hashable, _Recipe | None] = {}
 
     @property
@@ -141,8 +151,10 @@ class Shortcuts:
         if key not in self._recipes:
             if len(self._recipes) >= _MAX_KNOWN:
                 self._recipes.clear()
-            result, self._recipes[key] = _learn(ways, arguments, tensors, scope)
-            return result
+            if has_room(self._room, tensors, scope):
+                result, self._recipes[key] = _learn(ways, arguments, tensors, scope)
+                return result
+            self._recipes[key] = None  # a card takes so long over such a block that the host's time is no matter
         recipe = self._recipes[key]
         return ways.split(arguments) if recipe is None else _follow(recipe, ways, arguments, tensors, scope)
 

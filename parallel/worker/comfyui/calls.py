@@ -27,6 +27,10 @@ class DropinCalls:
         return sum(held.nbytes for held in self._holdings.held) if self._started else 0
 
     @property
+    def pinned(self) -> int:
+        return self._holdings.pinned if self._started else 0
+
+    @property
     def models(self) -> list[str]:
         return [held.name for held in self._holdings.held if held.role != "helper"] if self._started else []
 
@@ -49,6 +53,7 @@ class DropinCalls:
             messages.Dress.answered_by(lambda call: self._holdings.dress(call)),
             messages.DescribeCode.answered_by(lambda call: list(map(describe_at, call.addresses))),
             messages.PlaceModel.answered_by(lambda call: self._models.place(call)),
+            messages.TimeBlock.answered_by(lambda call: self._models.time_block(call)),
             messages.Forward.answered_by(lambda call: self._models.forward(call)),
             messages.FetchStored.answered_by(lambda call: self._models.fetch(call)),
             messages.RunTiles.answered_by(self.tiles),

@@ -157,6 +157,7 @@ class Runner:
             key=(self._digest, shapes, call.autocast, edits, kernel),
             setting=None if may_differ else outline(options),
             proof=None if reflection.around.stored else proof,  # a write to a stored tensor cannot be undone
+            room=self.held.room,
         )
 
     @contextmanager

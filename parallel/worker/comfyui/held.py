@@ -20,6 +20,7 @@ from ...dropin.limits import limited
 from ...dropin.parcels import Skeleton
 from ...dropin.weights import WeightWatch
 from ..rank import Rank
+from .shared_weights import SharedWeights
 
 _MAX_HOOK_GROUPS = 4  # each may have a patched copy of the weights
 
@@ -42,6 +43,9 @@ class Held:
         if hasattr(self.patcher, "fast_disk"):  # which newer versions keep for each model
             self.patcher.fast_disk = args.fast_disk
         self.patcher.__dict__.update(skeleton.patcher_settings)
+        if not self.patcher.is_dynamic():  # it pins in place, which would give this process its own copy of the pages
+            self.patcher.pin_weight_to_device = lambda *_, **__: None
+        self._shared: SharedWeights | None = None
         self._merged = set(skeleton.merged)
         self._needs_casting = skeleton.streams and not self.patcher.is_dynamic()
         self.digest = ""  # of the attributes
@@ -66,11 +70,18 @@ class Held:
         self._watch = self._watch or WeightWatch.of(self.layers)
         return self._watch
 
+    def room(self) -> float:
+        """Bytes that a forward could still use. Dynamic VRAM gives up weights for them."""
+        weights = self.patcher.loaded_size() if self.patcher.is_dynamic() else 0
+        return float(management.get_free_memory(self.patcher.load_device) + weights)
+
     def dressed(self, digest: str) -> None:
         if self._needs_casting:
             self._needs_casting = False
             for layer in self.layers:
                 _cast_as_the_model_asks(layer)
+        if self._shared is None and not self.patcher.is_dynamic():
+            self._shared = SharedWeights(self.layers)
         if digest != self.digest and self.role == "model":
             blocks = list(find_blocks(self.patcher.model.diffusion_model))
             if self.shards and blocks != self.blocks:
@@ -78,52 +89,55 @@ class Held:
             self.blocks = blocks
         self.digest = digest
 
-    def patch(self, key: str, patches: Keywords, placement: str = "replicate") -> bool:
-        """`patches` are attributes of ComfyUI's patcher. Says whether the model has had to be unloaded for them."""
+    def patch(self, key: str, patches: Keywords, placement: str = "replicate") -> None:
+        """`patches` are attributes of ComfyUI's patcher. If they are new, the model is unloaded for them."""
         self._limit.close()
         self._watch = None
         if self._state == (key, placement):
-            return False
+            return
         self.unload()
         self.patcher.__dict__.update(patches, patches_uuid=uuid.uuid4())
         self.patcher.patches = {name: found for name, found in patches["patches"].items() if name not in self._merged}
         self._state = key, placement
-        return True
 
     def place(self, call: PlaceModel, patches: Keywords, rank: Rank) -> None:
         """Brings the patcher and the shards to the call's state."""
-        if self.patch(call.patches, patches, call.placement) and call.placement == "shard":
-            self._state = None  # in case of a cancel
-            self.shards = self._shard(rank)
-            self._state = call.patches, call.placement
+        self.patch(call.patches, patches, call.placement)
+        if call.placement == "shard":
+            self._shard(rank)
         if call.placement == "shard" or call.parallel.weights == "offload":
             self._limit.enter_context(limited(self.patcher, 0))
         elif call.parallel.memory_gb:
             self._limit.enter_context(limited(self.patcher, call.budgets[rank.number] - call.working[rank.number]))
 
-    def _shard(self, rank: Rank) -> Shards:
-        """LoRAs are merged first, as ComfyUI merges them, so quantised layers keep their fast products.
+    def _shard(self, rank: Rank) -> None:
+        """Makes the shards that are missing. LoRAs are merged first, so quantised layers keep their fast products.
 
         The model keeps its blocks' own weights in RAM, for any layer that is called from outside its block.
         """
-        shards, in_blocks = Shards(rank.groups.everyone(), rank.device), set[nn.Module]()
-        for name, block in self.blocks:
+        if self.shards is None:
+            self._merge_outside_the_blocks()
+            self.shards = Shards(rank.groups.everyone(), rank.device)
+        for name, block in self.blocks[self.shards.count :]:
             weights = _weights_of(block, f"diffusion_model.{name}")
-            shards.add_block(
+            self.shards.add_block(
                 (layer, leaf, self._merge(key, layer, leaf)) for key, layer, leaf in weights if not layer._modules
             )
-            in_blocks.update(block.modules())
             rank.check()
+
+    def _merge_outside_the_blocks(self) -> None:
+        in_blocks = {layer for _, block in self.blocks for layer in block.modules()}
         for key, layer, leaf in _weights_of(self.patcher.model, ""):
             if layer not in in_blocks and key in self.patcher.patches:
                 self._premerged.callback(layer._parameters.__setitem__, leaf, layer._parameters[leaf])
                 layer._parameters[leaf] = self._merge(key, layer, leaf)  # type: ignore[assignment]
                 del self.patcher.patches[key]
-        return shards
 
     def _merge(self, key: str, layer: nn.Module, leaf: str) -> Tensor:
         """The weight with its LoRAs. The layer keeps the one without."""
         original = layer._parameters[leaf]
+        if key in self.patcher.backup:  # ComfyUI has merged it since the shards were first made
+            return getattr(layer, leaf)
         self.patcher.patch_weight_to_device(key, self.patcher.load_device)
         self.patcher.backup.pop(key, None)
         merged, layer._parameters[leaf] = getattr(layer, leaf), original
@@ -158,8 +172,12 @@ class Held:
     def free(self, size: float) -> None:
         """Takes at least that many bytes off the device, or all."""
         self._watch = None
-        if self.shards is None and size < self.nbytes:
+        if self.shards:
+            size -= self.shards.free(size)
+        elif size < self.nbytes:
             size -= self.patcher.partially_unload(self.patcher.offload_device, size)
+            if self._shared:
+                self._shared.give_back(only_unloaded=True)
         if size > 0:
             self.unload()
 
@@ -167,8 +185,10 @@ class Held:
         """Takes the weights off the device, and their patches off them."""
         self.end_run()
         self._limit.close()
-        management.unload_model_and_clones(self.patcher)
         self._premerged.close()
+        if self._shared:
+            self._shared.give_back()
+        management.unload_model_and_clones(self.patcher)
         self.shards = self._state = None
 
 

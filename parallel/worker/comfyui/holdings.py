@@ -72,6 +72,10 @@ class Holdings:
     def held(self) -> list[Held]:
         return list(self._held.values())
 
+    @property
+    def pinned(self) -> int:
+        return int(getattr(management, "TOTAL_PINNED_MEMORY", 0))
+
     def begin(self, call: BeginRun) -> list[str]:
         self.opened, self.placed = [], []
         self.reflection = Reflection(self._rank.device, self.reflection)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ...common.loose import Keywords
 from ...common.swapping import swapped
-from ...context.kernels import KERNELS, Kernel, sdpa
+from ...context.kernels import KERNELS, Kernel, sage_merges, sdpa
 from ...context.split.attention import Kernels, attend
 from ...context.split.model import Layer
 from ...context.split.rowwise import by_rows
@@ -27,10 +27,14 @@ from ...dropin.code import STANDS_FOR
 from ...dropin.seams import PER_TOKEN, PRODUCTS
 
 Attention = Callable[..., Tensor]  # with the arguments of ComfyUI's `optimized_attention`
-# For a ring, which needs a log-sum-exp that ComfyUI's functions do not give. Others use Ulysses in its place.
-_MERGING = {"attention_sage": KERNELS["sage"], "attention_flash": KERNELS["flash"]}
 _EXACT = ("attention_basic", "attention_pytorch", "attention_split", "attention_sub_quad", "attention_xformers")
-_OTHER_DENSE = ("attention3_sage", "attention_comfy_kitchen_int8", "attention_chunked")
+_OTHER_DENSE = (
+    "attention_sage",
+    "attention_flash",
+    "attention3_sage",
+    "attention_comfy_kitchen_int8",
+    "attention_chunked",
+)
 _NVFP4_LARGEST = 448.0 * 6.0  # a block's scale times a value
 
 
@@ -114,11 +118,17 @@ def _kernels(function: Attention, is_override: bool, is_dense: bool, options: Ke
             return function(q, k, v, q.shape[1], mask=mask, skip_reshape=True, skip_output_reshape=True, **options)
 
     name = "" if is_override else function.__name__
-    if name not in (*_EXACT, *_MERGING, *_OTHER_DENSE):  # it may be sparse, and so mind where a token is
+    if name not in (*_EXACT, *_OTHER_DENSE):  # it may be sparse, and so mind where a token is
         chosen = None
         return Kernels(plain, None, scale, ordered=True, dense=is_dense)
     exact = name in _EXACT or options.get("low_precision_attention") is False
-    return Kernels(plain, chosen or (sdpa if exact else _MERGING.get(name)), scale)
+    return Kernels(plain, chosen or (sdpa if exact else _merging(name)), scale)
+
+
+def _merging(name: str) -> Kernel | None:
+    """For a ring, which needs a log-sum-exp that ComfyUI's functions do not give. Others use Ulysses in its place."""
+    kernel = name.removeprefix("attention_")
+    return KERNELS[kernel] if kernel == "flash" or (kernel == "sage" and sage_merges()) else None
 
 
 def with_agreed_scale(layer: nn.Module, forward: Layer, x: Split) -> Layer:

@@ -8,13 +8,14 @@ from torch import Tensor
 
 from ...common.errors import Cancelled, LinkError
 from ...common.layout import Layout
-from ...common.messages import Branch, FetchStored, Forward, Forwarded, PlaceModel
+from ...common.messages import Branch, FetchStored, Forward, Forwarded, PlaceModel, TimeBlock
 from ...common.switches import switched
 from ...context.kernels import find_kernel
 from ...context.split.attention import scaled_dot_product_attention
 from ...context.split.proof import Disproved
 from ...context.split.tensor import Scope, gathered
 from ...dropin.code import edited
+from ...dropin.seams import PIN_BUDGET
 from ...dropin.worker.unpacking import Unpacker
 from ...dropin.writes import Untold
 from ..rank import Rank
@@ -25,6 +26,7 @@ from .forward import Company, Outcome
 from .held import Held
 from .holdings import Holdings, describe, trouble_from
 from .meeting import END, Meeting, Stopped
+from .timing import seconds_for_a_token
 
 _MAX_CACHES = 16
 
@@ -36,6 +38,13 @@ class _Run:
     placing: PlaceModel | None = None
     scopes: dict[Layout, Scope] = field(default_factory=dict)  # a stored tensor keeps its own
     caches: dict[Layout, dict[str, BlockCache]] = field(default_factory=dict)  # by the branch's name
+
+
+def _limit_pinning(size: float) -> None:
+    """Pins that an earlier run made beyond the limit are given up."""
+    management.MAX_PINNED_MEMORY = size
+    if hasattr(management, PIN_BUDGET):
+        getattr(management, PIN_BUDGET)(0, evict_active=True)
 
 
 class Models:
@@ -61,6 +70,9 @@ class Models:
         kernels.CHOICES.kernel = None if choice == "auto" else find_kernel(choice, self.rank.device, dtype)
         kernels.CHOICES.override = 0
         self._run.placing = call
+        _limit_pinning(call.pinnable)
+        if not call.working[self.rank.number]:
+            return ""
         try:
             self._place()
         except Cancelled:
@@ -83,6 +95,18 @@ class Models:
             management.load_models_gpu([each.patcher for each in holdings.opened], memory_required=call.working[number])
         holdings.reflection.restore()
         holdings.placed = list(holdings.opened)
+
+    def time_block(self, call: TimeBlock) -> float:
+        """0 if the block's layers do not run alone."""
+        try:
+            return seconds_for_a_token(call, self._held, self.rank.device)
+        except LinkError:
+            raise
+        except Exception as error:
+            describe(error)
+            return 0.0
+        finally:
+            self._holdings.reflection.restore()
 
     def forward(self, call: Forward) -> Forwarded:
         rank, around = self.rank, self._holdings.reflection.around

@@ -6,16 +6,20 @@ This module imports neither ComfyUI nor torch until it is asked to.
 import logging
 import os
 import sys
+from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING
 
+from ...common.cards import counting_other_processes
 from ...common.messages import ComfyStart
-from ...dropin.seams import NO_RECORDING
+from ...dropin.seams import NO_RECORDING, Seam
 
 if TYPE_CHECKING:
     import torch
 
 log = logging.getLogger(__name__)
 _GB = 2**30
+_FOR_GOOD = ExitStack()  # never closed
 
 
 def before_torch(start: ComfyStart, remote: bool) -> None:
@@ -36,6 +40,7 @@ def before_torch(start: ComfyStart, remote: bool) -> None:
 
             headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GB)
             comfy_aimdo.control.init(simple_vram_headroom=headroom, nvml_pressure=not args.disable_nvml_pressure)
+            args.aimdo_log_level = start.log_level.lower()
     except Exception as error:
         log.info("ComfyUI does not start in full here: %s", error)
 
@@ -55,11 +60,13 @@ def import_comfyui(device: "torch.device") -> None:
         import comfy.model_patcher
         import comfy.sd
 
-    if comfy.model_management.MAX_PINNED_MEMORY > 0:  # it is meant for the whole machine
-        comfy.model_management.MAX_PINNED_MEMORY /= int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+    comfy.model_management.MAX_PINNED_MEMORY = 0  # until ComfyUI's process lends some of its own allowance
+    if device.type == "cuda":
+        _FOR_GOOD.enter_context(Seam.WORKERS_FREE_MEMORY.wrapped(partial(counting_other_processes, device)))
     if args.enable_dynamic_vram and device.type == "cuda":
         import comfy_aimdo.control
 
         if comfy_aimdo.control.init_devices([(device.index, int(args.vram_headroom * _GB))]):
+            getattr(comfy_aimdo.control, f"set_log_{args.aimdo_log_level}", comfy_aimdo.control.set_log_info)()
             comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
             comfy.memory_management.aimdo_enabled = True
