@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from ..common.layout import ONE_RANK
 from ..common.loose import Keywords
 from ..common.report import Result
 from ..common.specs import Parallel, Pipeline
@@ -14,7 +15,6 @@ from .engine import Engine
 from .generate import generate
 
 STEPS = 4
-ONE_RANK = "cfg 1 × ring 1 × ulysses 1"
 _MOST_LAYOUTS = 6
 Progress = Callable[[str], None]  # hears what is about to be timed
 

@@ -9,10 +9,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import accumulate, product
+from typing import Any
 
 from .errors import InputError
-from .specs import MAX_BRANCHES, Parallel
+from .specs import CFG_PARALLEL, MAX_BRANCHES, Parallel
 
+ONE_RANK = "one rank"  # the name of the layout that divides nothing
 _AXES = ("batch", "ring", "cfg", "ulysses")
 
 
@@ -50,10 +52,12 @@ class Layout:
             raise ValueError(f"{self} does not cover {len(self.ranks)} ranks")
 
     def __str__(self) -> str:
-        batch = f"batch {self.batch} × " if self.batch > 1 else ""
+        """The layout's one name, in the sidebar, in Measure and in the timings."""
         keys, queries = ("keys", "queries") if self.gather else ("ring", "ulysses")
         wire = ", 8-bit wire" if self.narrow and self.ring * self.ulysses > 1 else ""
-        return f"{batch}cfg {self.cfg} × {keys} {self.ring} × {queries} {self.ulysses}{wire}"
+        factors = {"batch": self.batch, "cfg": self.cfg, keys: self.ring, queries: self.ulysses}
+        name = " × ".join(f"{axis} {size}" for axis, size in factors.items() if size > 1)
+        return (name or ONE_RANK) + wire
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""
@@ -119,15 +123,26 @@ def degrees(parallel: Parallel, count: int, branches: int) -> Iterator[tuple[int
 
 
 def check_degrees(parallel: Parallel, count: int, branches: int) -> None:
-    """Refuses degrees that do not multiply to the rank count, and names the nearest that do."""
-    if next(degrees(parallel, count, branches), None):
+    """Refuses degrees that do not fit the number of ranks, and names the values that would."""
+    if any(degrees(parallel, count, branches)):
         return
-    cfg, ring, ulysses = min(
-        degrees(Parallel(), count, branches),
-        key=lambda d: abs(d[1] - (parallel.ring or 1)) + abs(d[2] - (parallel.ulysses or count)),
-    )
+    choices: dict[str, Sequence[Any]] = {
+        "ulysses": range(count + 1),
+        "ring": range(count + 1),
+        "cfg_parallel": CFG_PARALLEL,
+    }
+    given = {name: getattr(parallel, name) for name in choices if getattr(parallel, name) not in (0, "auto")}
+    remedies = []
+    for name in given:
+        changed = {value: replace(parallel, **{name: value}) for value in choices[name]}
+        fitting = [str(value) for value in changed if any(degrees(changed[value], count, branches))]
+        if fitting:
+            listed = " or ".join(", ".join(fitting).rsplit(", ", 1))
+            remedies.append(f"{name} to {listed}")
+    asked = " with ".join(f"{name} {value}" for name, value in given.items())
+    remedy = ", or ".join(remedies) or "ulysses and ring to 0, and cfg_parallel to auto"
+    devices = "one device" if count == 1 else f"{count} devices"
     raise InputError(
-        f"ulysses {parallel.ulysses} × ring {parallel.ring} with cfg_parallel {parallel.cfg_parallel} does not "
-        f"multiply to the {count} ranks in devices, for steps of {branches} guidance branch(es). The nearest valid "
-        f"choice is ulysses {ulysses}, ring {ring} and cfg_parallel {'on' if cfg > 1 else 'off'}, or 0, 0 and auto."
+        f"The work cannot be divided among {devices} by {asked}. In Parallel Config, or in the sidebar's "
+        f"Settings, set {remedy}. With 0, Lockstep chooses."
     )

@@ -78,7 +78,7 @@ def test_demo_saves_its_sheet(lockstep):
 
 def test_check_reports_versions_devices_link_and_agreement(lockstep):
     lines = lockstep("check", "--devices", "cpu,cpu").splitlines()
-    assert [line.split()[0] for line in lines] == ["Python", "torch", "Rank", "Rank", "Link:", "cfg", "cfg", "OK"]
+    assert [line.split()[0] for line in lines] == ["Python", "torch", "Rank", "Rank", "Link:", "ulysses", "ring", "OK"]
 
 
 @pytest.mark.long
@@ -89,7 +89,7 @@ def test_bench_prints_a_table_of_layouts_against_one_rank(lockstep, monkeypatch,
     )
     assert heading[4:7] == ["Layout", "Seconds a step", "Speed-up"]
     assert (rows[0][4], rows[0][6]) == ("one rank", "1.00×")
-    assert "cfg 1 × ring 1 × ulysses 2" in [row[4] for row in rows]
+    assert "ulysses 2" in [row[4] for row in rows]
     assert all(float(row[8].strip(" |")) < 1e-4 for row in rows)
 
 
@@ -139,7 +139,7 @@ def test_plan_takes_imagined_cards(lockstep, cards):
         "plan", "demo", "--devices", cards, "--size", "512", "--cfg", "3", "--cfg-parallel", "on"
     ).splitlines()
     assert "weights: replicate" in lines[0]
-    assert lines[1] == "sample: 1,036 tokens, cfg 2 × ring 1 × ulysses 1"
+    assert lines[1] == "sample: 1,036 tokens, cfg 2"
     assert [line[:19] for line in lines[2:]] == ["Rank 0 (16 GB card ", "Rank 1 (16 GB card "]
 
 

@@ -127,7 +127,7 @@ def test_padded_prompts_masks_and_loras_give_stocks_result(results):
     for name, found in results.all("core", 9).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
-        assert "unequal" not in name or found["layouts"] == ["cfg 2 × ring 1 × ulysses 1"], name
+        assert "unequal" not in name or found["layouts"] == ["cfg 2"], name
 
 
 @pytest.mark.parametrize(("ranks", "source"), [(2, "results"), pytest.param(3, "long_results", marks=pytest.mark.long)])
@@ -197,7 +197,7 @@ def test_stock_nodes_and_config_inputs_work_unchanged(results):
 
 
 def test_the_layout_follows_the_number_of_conditions(results):
-    assert results("layouts") == [["cfg 2 × ring 1 × ulysses 1", [3, 3]], ["cfg 1 × ring 1 × ulysses 2", [3, 3]]]
+    assert results("layouts") == [["cfg 2", [3, 3]], ["ulysses 2", [3, 3]]]
 
 
 def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
@@ -211,15 +211,15 @@ def test_what_cannot_go_apart_has_its_tokens_split(results):
     for name, found in results.all("split", 6).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
-        assert found["layouts"][-1] == "cfg 1 × ring 1 × ulysses 2", name
-    assert results("split odd window")["layouts"][0] == "cfg 2 × ring 1 × ulysses 1"
+        assert found["layouts"][-1] == "ulysses 2", name
+    assert results("split odd window")["layouts"][0] == "cfg 2"
 
 
 def test_gathering_keys_is_exact_and_the_8_bit_wire_is_close(results):
     for name, found in results.all("keys", 3).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
-        assert found["layouts"] == ["cfg 1 × keys 2 × queries 1"], name
+        assert found["layouts"] == ["keys 2"], name
     assert 1e-4 < results("narrow")["difference"] < 0.1
     assert on_workers(results("narrow"))
 

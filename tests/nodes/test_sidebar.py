@@ -44,7 +44,7 @@ def test_the_switch_and_its_settings(server, sidebar):
     ulysses = sidebar.get_by_label("ulysses")
     ulysses.fill("3")
     ulysses.press("Enter")
-    expect(sidebar.locator(".refusal")).to_contain_text("does not multiply")
+    expect(sidebar.locator(".refusal")).to_contain_text("cannot be divided")
     expect(ulysses).to_have_value("0")
     sidebar.get_by_label("weights").select_option("offload")
     until(lambda: server.call("/lockstep/settings")["weights"] == "offload", 10)

@@ -51,14 +51,14 @@ def test_a_lockstep_node_takes_precedence(server):
     with server.switched_on(ulysses=2):
         job = server.queue(prompt | {"config": {"class_type": "LockstepParallelConfig", "inputs": config}})
         latent(server, job)
-    assert [run["stages"][0]["layout"] for run in server.runs(job)] == ["cfg 1 × ring 2 × ulysses 1"]
+    assert [run["stages"][0]["layout"] for run in server.runs(job)] == ["ring 2"]
 
 
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
         (b'{"enabled": "yes"}', "must be true or false"),
-        (b'{"enabled": true, "ulysses": 3}', "does not multiply"),
+        (b'{"enabled": true, "ulysses": 3}', "cannot be divided"),
         (b'{"enabled": true, "devices": "0,1"}', "this machine shows 0"),
         (b'{"weights": "all"}', "Choose one of"),
         (b'{"ring": true}', "cannot be true or false"),
@@ -110,10 +110,10 @@ def test_measure_times_stock_and_each_layout_and_auto_then_takes_the_fastest(ser
         assert server.call("/history").keys() == history
         latent(server, after := job())
     stock = rows.pop("stock ComfyUI, one card")
-    assert {"one rank", "cfg 2 × ring 1 × ulysses 1", "cfg 1 × ring 1 × ulysses 2"} <= rows.keys()
+    assert {"one rank", "cfg 2", "ulysses 2"} <= rows.keys()
     assert (stock["Speed-up"], stock["Link"].partition(",")[0]) == ("1.00×", "shared memory")
     assert all(float(row["Difference from one card"]) < 1e-4 and "wan" in row["Model"] for row in rows.values())
-    chosen = server.runs(after)[0]["stages"][0]["layout"].replace("cfg 1 × ring 1 × ulysses 1", "one rank")
+    chosen = server.runs(after)[0]["stages"][0]["layout"]
     seconds = {layout: float(row["Seconds a step"]) for layout, row in rows.items()}
     assert seconds[chosen] <= 1.2 * min(seconds.values()) + 0.002, "the table's times include the sampler's"
 

@@ -72,7 +72,7 @@ def windows(frames):
 
 def gathering_keys(name):
     with ENGINE.timings.measuring(), mock.patch.object(ENGINE.timings, "learn"):
-        ENGINE.timings.trial = "cfg 1 × keys 2 × queries 1"
+        ENGINE.timings.trial = "keys 2"
         return counted(JOBS[name].load(), JOBS[name].sample)
 
 

@@ -59,7 +59,7 @@ def test_bytes_are_the_formula_and_the_769_token_context_sends_nothing(jobs, lay
 def test_stage_two_folds_cfg_into_ulysses_and_keeps_the_rings(jobs):
     report = jobs.check("ltx2-two-stage", *LAYOUTS["4-cfg2-ring2"]).report
     first, second = report.stages
-    assert (str(first.layout), str(second.layout)) == ("cfg 2 × ring 2 × ulysses 1", "cfg 1 × ring 2 × ulysses 2")
+    assert (str(first.layout), str(second.layout)) == ("cfg 2 × ring 2", "ring 2 × ulysses 2")
     assert first.layout.groups("ring") == second.layout.groups("ring")
     assert (second.forwards, second.tokens) == ([3] * 4, [9] * 4)
     assert [name for name in report.seconds if name != "start"] == [
@@ -115,7 +115,7 @@ def test_a_batch_goes_apart_and_its_parts_exchange_nothing(jobs, case, ranks, mo
     assert stage.exchanges == [stage.forwards[0] if stage.layout.cfg > 1 else 0] * ranks
 
 
-@pytest.mark.parametrize(("ranks", "name"), [(2, "keys 2 × queries 1"), (4, "keys 2 × queries 2")])
+@pytest.mark.parametrize(("ranks", "name"), [(2, "keys 2"), (4, "keys 2 × queries 2")])
 @pytest.mark.parametrize("case", FAMILIES)
 def test_gathering_keys_and_the_grid_are_exact(jobs, monkeypatch, case, ranks, name):
     def preferring(costs, layout, work):
