@@ -149,9 +149,16 @@ class Engine:
     def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
         devices, pool = resolve_devices(parallel), self.pool
         suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
-        if pool and suits and pool.supervisor.alive():
-            return pool
+        if not (pool and suits and pool.supervisor.alive()):
+            pool = self._start(devices, parallel, watcher, report)
+        report.cards = ["cpu" if rank.device == "cpu" else rank.card for rank in pool.ranks]
+        return pool
+
+    def _start(self, devices: tuple[str, ...], parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        if watcher.cancelled():
+            raise Cancelled
         self._close()
+        pool = None
         self._activity, start = "starting", time.perf_counter()
         self.advance("start")
         deadlines = self.deadlines or read_deadlines(os.environ)
@@ -218,6 +225,8 @@ class Engine:
             if (pool := self.pool) and pool.supervisor.alive():
                 pool.supervisor.call(call, Watcher(), ranks)
                 self.survey(pool, Watcher())
+            else:
+                self._close()  # one dead worker leaves the others of no use
         self.changed()
 
     def stop(self) -> None:

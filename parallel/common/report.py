@@ -13,6 +13,20 @@ from .specs import Parallel
 if TYPE_CHECKING:
     from torch import Tensor
 
+_FALLING_BACK = " to ComfyUI, on one GPU, because "  # in the warning of every fallback
+
+
+def count_cards(cards: Sequence[str]) -> int:
+    """Ranks on one GPU count once. Each CPU rank has cores of its own."""
+    return len(set(cards) - {"cpu"}) + cards.count("cpu")
+
+
+def name_cards(cards: Sequence[str]) -> str:
+    """Such as "2 GPUs"."""
+    count = count_cards(cards)
+    kind = "CPU" if set(cards) == {"cpu"} else "GPU"
+    return f"{count} {kind}{'' if count == 1 else 's'}"
+
 
 @dataclass
 class StageReport:
@@ -61,6 +75,18 @@ class Report:
     total: float = 0.0  # seconds, once it has ended
     choices: list[str] = field(default_factory=list)  # while measuring, the layouts that the job allows, best first
     tiles: list[int] = field(default_factory=list)  # of a VAE on the drop-in route, by rank
+    one_card: str = ""  # why ComfyUI ran the model itself by choice. It completes "Ran on 1 GPU, because"
+    cards: list[str] = field(default_factory=list)  # by rank, the card that it has, or "cpu"
+
+    @property
+    def name(self) -> str:
+        """The model's file or folder, which `model` has in brackets after its architecture."""
+        return self.model.partition(" (")[2].removesuffix(")") or self.model
+
+    @property
+    def fallback(self) -> str:
+        """Why trouble gave the work back to ComfyUI, and what to do about it. Empty if it did not."""
+        return next((note.partition(_FALLING_BACK)[2] for note in self.notes if _FALLING_BACK in note), "")
 
     def add(self, phase: str, seconds: float) -> None:
         self.seconds[phase] = self.seconds.get(phase, 0.0) + seconds
