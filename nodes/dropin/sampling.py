@@ -22,9 +22,10 @@ from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_wit
 from comfy.samplers import CFGGuider
 from torch import Tensor, nn
 
+from ...parallel.client.devices import why_one_card
 from ...parallel.client.dropin import RemoteModel, Workers
 from ...parallel.client.engine import ENGINE
-from ...parallel.client.loading import plan_job
+from ...parallel.client.loading import plan_job, plan_on_empty_cards
 from ...parallel.client.run import Run
 from ...parallel.common.errors import Trouble
 from ...parallel.common.loose import Function, Options
@@ -42,10 +43,11 @@ from ...parallel.dropin.writes import Untold
 from .. import features, host
 from .advice import advice_on
 from .falling_back import as_trouble
+from .one_card import OneCard, StepTimer, leave_to_comfyui_if_alone
 from .resting import hooks_applied, overrule_placing, resting, with_loras_merged
 from .sending import ModelCall, Output, Sender, Stale
 from .sizing import name_of, planner_job
-from .steps import COMPILE_KEY, KEY, Steps
+from .steps import COMPILE_KEY, KEY, Steps, is_patched
 from .together import Conditions
 
 log = logging.getLogger(__name__)
@@ -104,7 +106,10 @@ class Sampling(ExitStack):
             self._memory = {"memory_required": wanted, "minimum_memory_required": least}
             sender = self._plan(noise_shape, least)
         except Exception as error:
-            self.warn(as_trouble(error))
+            if isinstance(error, OneCard):
+                self._leave_to_comfyui(error)
+            else:
+                self.warn(as_trouble(error))
             ENGINE.advance("sample", 0, self._work.steps)
             return prepare()
         run = sender.remote.run
@@ -118,6 +123,15 @@ class Sampling(ExitStack):
         self._take_over(Steps(sender, patcher, self._model_options))
         ENGINE.advance("sample", 0, self._work.steps)
         return prepared
+
+    def _leave_to_comfyui(self, choice: OneCard) -> None:
+        self.is_comfyuis = True
+        self._report.one_card, self._report.placement = str(choice), ""
+        log.info("Lockstep: ComfyUI runs %s on one GPU, because %s.", name_of(self._patcher), choice)
+        options = self._model_options["transformer_options"]
+        if choice.run and not is_patched(options) and not get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options):
+            timer = StepTimer(choice.run, self._job.works[0], self._patcher.load_device)
+            add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, timer, self._model_options, True)
 
     def _take_over(self, steps: Steps) -> None:
         self._steps, model = steps, self._patcher.model.diffusion_model
@@ -136,18 +150,23 @@ class Sampling(ExitStack):
 
     def _plan(self, noise_shape: Sequence[int], working: float) -> Sender:
         patcher, parallel = self._patcher, self._parallel
+        if reason := why_one_card(parallel, management.get_torch_device().type):
+            raise OneCard(reason)
         if management.in_training:
             raise Trouble("it is being trained")
         if patcher.get_additional_models_with_key("multigpu"):
             raise Trouble("ComfyUI's own MultiGPU node has it already. Use only one of the two")
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
         shapes = self._latent_shapes if len(self._latent_shapes) > 1 else [noise_shape]
-        job = planner_job(patcher, shapes, self._work, parallel, working)
+        job = self._job = planner_job(patcher, shapes, self._work, parallel, working)
         pool = ENGINE.pool_unless_failing(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
+        leave_to_comfyui_if_alone(plan_on_empty_cards(run, job), patcher.load_device)
         with run.timed("load"):
             workers = Workers(run, patcher.load_device)
-            return Sender(RemoteModel(plan_job(run, job), job, workers), patcher, math.prod(shapes[0][1:]), self._undo)
+            planned = plan_job(run, job)
+            leave_to_comfyui_if_alone(planned, patcher.load_device)
+            return Sender(RemoteModel(planned, job, workers), patcher, math.prod(shapes[0][1:]), self._undo)
 
     def warn(self, trouble: Trouble) -> None:
         """That the run is ComfyUI's from here on."""

@@ -32,7 +32,8 @@ def planner_job(
     patcher: Patcher, shapes: Sequence[Sequence[int]], work: Work, parallel: Parallel, working: float = 0
 ) -> Job:
     """`shapes` are the latents', and `work` lacks only its tokens. `working` is ComfyUI's estimate of their memory."""
-    model, dtype = patcher.model.diffusion_model, patcher.model.get_dtype_inference()
+    model = patcher.model.diffusion_model
+    dtype = patcher.object_patches.get("manual_cast_dtype") or patcher.model.get_dtype_inference()
     weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
     for name, layer in model.named_modules():
         if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape

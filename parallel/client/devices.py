@@ -69,7 +69,7 @@ def why_one_card(parallel: Parallel, own: str) -> str:
         return ""
     if own not in ("cuda", "cpu"):
         return f"Lockstep does not support this kind of device ({own})"
-    if resolve_devices(parallel) != ("cuda:0",) or _needs_a_worker(parallel):
+    if resolve_devices(parallel) != ("cuda:0",) or needs_a_worker(parallel):
         return ""
     if flaws := left_out(parallel):
         return " and ".join(flaws)
@@ -80,7 +80,7 @@ def why_one_card(parallel: Parallel, own: str) -> str:
     return "this machine has only one"
 
 
-def _needs_a_worker(parallel: Parallel) -> bool:
+def needs_a_worker(parallel: Parallel) -> bool:
     """Whether it asks for something that ComfyUI would not do by itself, even on one card."""
     as_comfyui = parallel.weights in ("auto", "replicate") and parallel.attention == "auto"
     return not as_comfyui or bool(parallel.compile or parallel.step_cache or parallel.memory_gb)

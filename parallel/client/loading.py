@@ -15,7 +15,6 @@ from ..common.messages import Compare, Discard, Holds, Load, Memory, Quantize
 from ..common.specs import Lora, Model
 from ..common.watcher import Watcher
 from ..files.checkpoint import fingerprint
-from .cost import Hardware
 from .layouts import is_automatic, weigh_layouts
 from .planner import GB, Job, Machine, capped, estimate, make_plan
 from .run import PlannedRun, Run
@@ -37,13 +36,18 @@ def compare_files(run: Run, paths: Iterable[Path | str]) -> None:
         run.call(Compare({str(path): fingerprint(path) for path in paths}), remote)
 
 
+def plan_on_empty_cards(run: Run, job: Job) -> PlannedRun:
+    """A first look, for which nothing is unloaded."""
+    budgets = [rank.total for rank in run.engine.memory or run.survey()]
+    plan = make_plan(job, run.parallel, replace(_machine_for(run, job), budgets=budgets))
+    return PlannedRun(run.engine, run.pool, run.parallel, run.watcher, run.report, plan, tuple(budgets))
+
+
 def plan_job(run: Run, job: Job) -> PlannedRun:
     """Plans once the host has freed what it can for the fastest placement, and shows the run's report."""
     pool, parallel = run.pool, run.parallel
     memory = run.survey()
-    machine = Machine(
-        [rank.card for rank in pool.ranks], _hardware_for(job, run), [], run.engine.timings, _usable_ram()
-    )
+    machine = _machine_for(run, job)
     if needs := _needs(run, job, machine, memory):
         run.watcher.make_room(needs)
         memory = run.survey()
@@ -51,7 +55,9 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     plan = make_plan(job, parallel, replace(machine, budgets=budgets))
     used, everyone = len(plan.layouts[0].ranks), len(pool.ranks)
     if used < everyone and machine.timings.trial is None:
-        log.warning("Using %d of %d ranks, as more seem no faster here. Set ulysses to use them all.", used, everyone)
+        able = len(plan.costs.hardware.able)
+        why = "more seem no faster here" if used < able else "the others are too small or too old for this model"
+        log.warning("Using %d of %d ranks, as %s. Set ulysses to use them all.", used, everyone, why)
     run.report.placement = str(plan)
     if machine.timings.trial is not None:
         choices = weigh_layouts(parallel, job.works, plan.costs, plan.fewer)
@@ -60,17 +66,15 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))
 
 
-def _hardware_for(job: Job, run: Run) -> Hardware:
+def _machine_for(run: Run, job: Job) -> Machine:
     """With the speeds that this model's blocks have shown, and without cards that are too old for its dtype."""
     pool = run.pool
     hardware = replace(pool.hardware, flops=pool.speeds.get(job.key, pool.hardware.flops))
     recent = [number for number, rank in enumerate(pool.ranks) if rank.dtype != "fp16"]
-    may_leave_out = is_automatic(run.parallel) and run.parallel.weights != "shard"
-    return hardware.only(recent) if job.needs_bf16 and recent and may_leave_out else hardware
-
-
-def _usable_ram() -> float:
-    return psutil.virtual_memory().total - _SYSTEM_RAM
+    if job.needs_bf16 and recent and is_automatic(run.parallel) and run.parallel.weights != "shard":
+        hardware = hardware.only(recent)
+    ram = psutil.virtual_memory().total - _SYSTEM_RAM
+    return Machine([rank.card for rank in pool.ranks], hardware, [], run.engine.timings, ram)
 
 
 def _needs(run: Run, job: Job, machine: Machine, memory: list[Memory]) -> dict[str, float]:

@@ -1,6 +1,6 @@
 """ComfyUI's most used models at their templates' sizes, on a fake card: as stock runs them, and as one rank of two.
 
-    python released.py RESULTS.json [MODEL ...]
+    python released.py RESULTS.json MODEL ...
 
 A rank's forwards go through the workers' own `Runner`, in the layout that the planner chooses.
 """
@@ -10,7 +10,7 @@ import json
 import os
 import sys
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -165,7 +165,7 @@ def first_rank(patcher, layout, room):
 def measure(released):
     model, card, found = build(released), FakeCard(), {}
     patcher = comfy.model_patcher.ModelPatcher(model, torch.device("cpu"), torch.device("cpu"))
-    job, plan = planned(patcher, released, [80, 80])
+    _, plan = planned(patcher, released, [80, 80])
     with card:
         load(model)
         args, kwargs = call_of(model, released)
@@ -177,15 +177,21 @@ def measure(released):
                     with card.watching() as found[way]:
                         tally = run(args, kwargs).tally
                     found[way] |= {"shortcuts": tally.shortcuts, "proofs": tally.proofs}
-    return found | {
-        "planned": plan.working[0],
-        "layout": repr(plan.layouts[0]),
-        "job": repr(job.shape),
-        "tokens": job.works[0].tokens,
-    }
+    return found | {"planned": plan.working[0]}
+
+
+def with_blocks(released, count):
+    names = {"Flux2": ("depth", "depth_single_blocks"), "ZImage": ("n_layers",)}.get(released.kind, ("num_layers",))
+    return replace(released, config=released.config | dict.fromkeys(names, count // len(names)))
+
+
+def named(name):
+    """Such as "Wan 2.2", or "Wan 2.2/4" for that many blocks."""
+    model, _, count = name.partition("/")
+    return with_blocks(MODELS[model], int(count)) if count else MODELS[model]
 
 
 if __name__ == "__main__":
     output, *names = sys.argv[1:]
     with torch.inference_mode():
-        Path(output).write_text(json.dumps({name: measure(MODELS[name]) for name in names or MODELS}))
+        Path(output).write_text(json.dumps({name: measure(named(name)) for name in names}))

@@ -18,6 +18,7 @@ import comfyui  # noqa: F401
 import torch
 from scenarios import (
     apart,
+    cards,
     edits,
     families,
     faults,
@@ -38,7 +39,9 @@ SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3)
 SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
 SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
 SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS
-SCENARIOS |= files.SCENARIOS | faults.SCENARIOS | losses.SCENARIOS | newer.SCENARIOS | machines.SCENARIOS
+SCENARIOS |= (
+    files.SCENARIOS | faults.SCENARIOS | losses.SCENARIOS | newer.SCENARIOS | cards.SCENARIOS | machines.SCENARIOS
+)
 
 if __name__ == "__main__":
     results, (output, *pattern) = {}, sys.argv[1:]

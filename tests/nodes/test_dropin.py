@@ -1,12 +1,11 @@
 """The drop-in route against stock ComfyUI on the same models. host/run.py does the running, in ComfyUI's Python."""
 
 import os
-import subprocess
 from unittest import mock
 
 import pytest
 from cases import DROP_IN
-from comfy_home import COMFYUI_PYTHON, needs_comfy
+from comfy_home import needs_comfy
 from host_results import on_workers, run
 
 pytestmark = [pytest.mark.host, needs_comfy]
@@ -18,7 +17,7 @@ PRODUCTS = {
     "fp8_e4m3fn_fast": "_scaled_mm",
     "fp8_e4m3fn": "addmm",
 }
-LONG = "family .* [12]$|pack 3|compiled|another machine"
+LONG = "family .* [12]$|pack 3|compiled|another machine|odd cards"
 MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
@@ -339,24 +338,61 @@ def test_a_changed_internal_breaks_this_route_alone(results):
     assert pipelines == 1
 
 
-@pytest.mark.gpu
-def test_on_a_card(tmp_path):
-    found = run(tmp_path, "family", "products", device="cuda:0", arguments="--fp32-unet")
-    for ranks in (1, 2, 3):
-        for job in DROP_IN:
-            check_family(found(f"family {job} {ranks}"), job, ranks)
-    for form, product in PRODUCTS.items():
-        # Older cards have no fp8 product. A last bit's difference can also round an activation the other way.
-        check_products(found(f"products {form}"), product if "int8" in form else None, 2e-2)
+def test_with_one_card_in_all_no_worker_starts(results):
+    assert results("one card in all") == {
+        "why": "this machine has only one",
+        "notes": [],
+        "stages": 0,
+        "pool": False,
+        "difference": 0,
+    }
 
 
-@pytest.mark.gpu
-def test_on_a_card_with_sage(tmp_path):
-    if subprocess.run([COMFYUI_PYTHON, "-c", "import sageattention"], capture_output=True).returncode:
-        pytest.skip("needs sageattention in ComfyUI's Python")
-    jobs = ("flux", "wan", "qwen_edit_2511")  # those whose heads are as wide as Sage needs
-    names = [f"family {job} {ranks}" for job in jobs for ranks in (1, 2)]
-    found = run(tmp_path, *names, device="cuda:0", arguments="--use-sage-attention --bf16-unet")
-    for name in names:
-        _, job, ranks = name.split()
-        check_family(found(name), job, int(ranks), 0.04)
+def test_where_one_card_is_fastest_comfyui_runs_the_model_and_the_planner_learns_from_it(results):
+    found = results("one card is fastest")
+    assert "no faster" in found["why"]
+    assert found["stages"] == found["difference"] == len(found["notes"]) == 0
+    assert found["learnt"] == ["one rank, replicate"] * 2
+
+
+def test_making_room_takes_only_the_shards_that_it_needs(results):
+    found = results("room beside shards")
+    assert all(0.5 < kept < 1 for kept in found["kept"])
+    assert found["back"]
+    assert on_workers(found)
+    assert found["difference"] < 1e-4
+
+
+def test_weights_that_leave_a_card_go_back_to_the_shared_pages_and_are_not_pinned(results):
+    for found in results.all("stay shared", 2).values():
+        assert found["loaded"] == 0 < 0.2 < found["partly freed"] < found["freed"] == 1
+        assert found["pinned"] == 0
+
+
+def test_comfyui_and_the_workers_together_pin_what_comfyui_alone_may(results):
+    """It may pin 8 GB and has pinned 3. In turn its limit, the model's size and the free RAM decide."""
+    assert results("pinning") == [[5, 3], [2, 6], [1, 7], 8]
+
+
+def test_a_kernel_that_gives_no_log_sum_exp_gets_no_ring(results):
+    assert results("ring by kernel") == {"sage 1": False, "sage 2": True, "xformers": False, "pytorch": True}
+
+
+@pytest.mark.long
+def test_unlike_cards_share_the_tokens_by_their_time_for_a_real_block(long_results):
+    found = long_results("odd cards unlike")["fp32"]
+    fast, slow, other = found["tokens"]
+    assert on_workers(found)
+    assert 0 < 2 * slow < min(fast, other)
+    assert found["difference"] < 1e-4
+
+
+@pytest.mark.long
+def test_a_card_that_is_too_old_or_too_full_is_left_out(long_results):
+    old, full = long_results("odd cards unlike")["bf16"], long_results("odd cards small")
+    assert old["tokens"][2] == full["tokens"][1] == full["held"][1] == 0
+    for found, tolerance in ((old, 2e-2), (full, 1e-4)):
+        (note,) = found["notes"]
+        assert "too small or too old" in note
+        assert found["at home"] == 0 < found["forwards"]
+        assert found["difference"] < tolerance

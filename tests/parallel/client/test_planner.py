@@ -92,3 +92,39 @@ def test_a_damaged_file_of_timings_is_named_and_set_aside(tmp_path, caplog, cont
 def test_tiles_go_by_their_size_and_the_ranks_speed():
     assert deal([9, 3, 3, 3], [1, 1]) == [0, 1, 1, 1]
     assert deal([1] * 6, [2, 1]).count(0) == 4
+
+
+STREAMED = replace(JOB, streams_the_rest=True)
+
+
+def plan_on(budgets, job=STREAMED, ram=float("inf"), link=12e9):
+    count, link = len(budgets), Link(link, 30e-6)
+    hardware = Hardware((100e12,) * count, ("",) * count, link, link, 10e9)
+    machine = Machine("abcd"[:count], hardware, [size * GB for size in budgets], ram=ram * GB)
+    return make_plan(job, Parallel(), machine)
+
+
+def test_a_small_card_that_would_hold_the_others_back_is_left_out():
+    chosen = plan_on([30, 2.5, 30])
+    assert (chosen.placement, chosen.layouts[0].ranks, chosen.working[1]) == ("replicate", (0, 2), 0)
+
+
+def test_weights_are_sharded_where_the_ram_could_not_hold_those_that_stream():
+    assert plan_on([15, 15], link=2e9).placement == "offload"
+    assert plan_on([15, 15], link=2e9, ram=4).placement == "shard"
+    assert "may wait for the disk" in plan_on([6, 6], ram=4).reason
+
+
+def test_auto_never_shards_weights_of_which_each_worker_would_hold_a_converted_copy():
+    assert plan_on([15, 15], link=100e9).placement == "shard"
+    assert plan_on([15, 15], replace(STREAMED, converted_bytes=22 * GB), link=100e9).placement == "offload"
+
+
+def test_a_kernel_without_a_log_sum_exp_gets_only_layouts_that_merge_nothing():
+    job = replace(JOB, shape=Shape(1, 3072, 57, 12, 22))  # Ulysses cannot divide one head
+    (with_sums,), (without,) = (
+        plan_on([40] * 4, x, link=1e9 * 50).layouts for x in (job, replace(job, shape=replace(job.shape, merges=False)))
+    )
+    assert with_sums.ring > 1
+    assert without.ring == 1 or (without.gather and without.ulysses == 1)
+    assert without != with_sums
