@@ -9,7 +9,11 @@ COMFYUI_PYTHON ?= $(COMFYUI_DIR)/.venv/bin/python
 # That many jobs in each of the first two.
 SOAK := tests/nodes/test_server_soak.py tests/parallel/client/test_soak.py tests/parallel/files/test_damage.py
 
-.PHONY: demo test test-all lint soak sweep benchmark
+# The link, the weights' pages, the cards, the pool's start and stop, and a job of the switch. Windows cannot fork.
+PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/client/test_devices.py
+PORTABLE += tests/test_portable.py
+
+.PHONY: demo test test-all test-gpu test-windows lint soak sweep benchmark
 
 demo: .venv/installed
 	$(BIN)/lockstep demo
@@ -19,6 +23,14 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# On every card that is there, the most telling first.
+test-gpu: .venv/installed
+	$(BIN)/pytest -m gpu tests/nodes/test_on_cards.py tests/parallel
+
+# Under Wine: make test-windows WINDOWS_PYTHON=/path/to/python.exe
+test-windows: .venv/installed
+	COMFYUI_DIR=$(COMFYUI_DIR) tests/windows/run "$(WINDOWS_PYTHON)" $(PORTABLE)
 
 # glibc cannot trim the heap that it gives each thread, and their free ends would look like a leak.
 soak: .venv/installed
@@ -32,6 +44,7 @@ sweep:
 benchmark: .venv/installed
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank
 	$(COMFYUI_PYTHON) benchmarks/host_time.py
+	$(COMFYUI_PYTHON) benchmarks/ram.py
 	$(BIN)/python benchmarks/speed.py
 
 # mypy wants the package in a folder of its own name, which the checkout need not have.

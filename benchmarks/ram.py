@@ -1,7 +1,7 @@
 """The RAM that ComfyUI and two workers take together for a model of over 2 GB. Run it with ComfyUI's Python, on Linux.
 
-Figures are the growth in PSS, which divides shared pages among their users, at its peak over loading and a job. The
-workers are CPU ranks in which pinning writes to each page, as CUDA's does.
+Figures are the growth in PSS, which divides shared pages among their users, at its peak over loading and a job. Without
+LOCKSTEP_TEST_DEVICE=cuda, the workers are CPU ranks in which pinning writes to each page, as CUDA's does.
 """
 
 import gc
@@ -9,12 +9,13 @@ import json
 import sys
 import threading
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
 
-from comfyui import ENGINE, spread
+from comfyui import DEVICE, ENGINE, spread
 
 # isort: split
 import comfy.model_base
@@ -67,7 +68,7 @@ def growth(file, settings):
 
 
 if __name__ == "__main__":
-    with torch.inference_mode(), odd_workers("pins"):
+    with torch.inference_mode(), odd_workers("pins") if DEVICE == "cpu" else nullcontext():
         weights = random_weights(build("WAN21_T2V", CONFIG, torch.device("meta")).diffusion_model)
         size = sum(weight.nbytes for weight in weights.values())
         file = save("large", weights, {"config": json.dumps({"transformer": CONFIG})})

@@ -73,8 +73,8 @@ class Server:
 
 
 @contextmanager
-def serve(base, comfyui=COMFYUI_DIR, **variables):
-    """No GPU is visible to it, so `auto` is two CPU ranks."""
+def serve(base, comfyui=COMFYUI_DIR, on_cards=False, **variables):
+    """Unless it is `on_cards`, no GPU is visible to it, so `auto` is two CPU ranks."""
     if not (packs := base / "custom_nodes").exists():
         packs.mkdir()
         (packs / "lockstep").symlink_to(ROOT)
@@ -82,12 +82,14 @@ def serve(base, comfyui=COMFYUI_DIR, **variables):
             (packs / name).symlink_to(ROOT / "tests" / name)
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [COMFYUI_PYTHON, "main.py", "--cpu", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
+    command = [COMFYUI_PYTHON, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
-    server, log, environment = Server(base, port), base / "comfyui.log", os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    command += [] if on_cards else ["--cpu"]
+    environment = os.environ | ({} if on_cards else {"CUDA_VISIBLE_DEVICES": ""})
+    server, log = Server(base, port), base / "comfyui.log"
 
     def answers():
-        assert process.poll() is None, log.read_text()
+        assert process.poll() is None, log.read_text("utf-8")
         try:
             return server.call("/system_stats")
         except URLError:

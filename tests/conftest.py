@@ -102,6 +102,8 @@ def jobs(pools, models, make_lora):
 def faults(tmp_path_factory):
     from faults import Faults
 
+    if not hasattr(os, "fork"):
+        pytest.skip("needs fork")
     faults = Faults(tmp_path_factory.mktemp("faults"))
     with faults.starting():
         yield faults
@@ -116,7 +118,7 @@ def own_jobs(models, make_lora):
 
 
 @pytest.fixture
-def frail(own_jobs, faults):
+def frail(faults, own_jobs):
     yield own_jobs
     for engine in own_jobs.pools.values():
         engine.stop()

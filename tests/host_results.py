@@ -19,10 +19,14 @@ class Results(dict):
         return found
 
 
+def environment(device="cpu", arguments="", comfyui=COMFYUI_DIR):
+    return os.environ | {"COMFYUI_DIR": str(comfyui), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
+
+
 def run(folder, *names, device="cpu", arguments="", comfyui=COMFYUI_DIR):
     output, script = folder / "results.json", Path(__file__).parent / "host" / "run.py"
-    environment = {"COMFYUI_DIR": str(comfyui), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
-    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=os.environ | environment, check=True, timeout=3600)
+    variables = environment(device, arguments, comfyui)
+    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=variables, check=True, timeout=3600)
     return Results(json.loads(output.read_text()))
 
 

@@ -47,14 +47,14 @@ def planner_job(
     references = max(0, working / patcher.model.memory_required(shapes[0]) - 1) if len(shapes) == 1 else 0
     return replace(
         job,
-        shape=replace(job.shape, merges=_merges(patcher, parallel)),
+        shape=replace(job.shape, merges=kernel_merges(patcher, parallel)),
         works=[replace(job.works[0], activations=references * job.shape.activations)],
         needs_bf16=dtype == torch.bfloat16,
         converted_bytes=_converted_bytes(model) if patcher.is_dynamic() else 0,
     )
 
 
-def _merges(patcher: Patcher, parallel: Parallel) -> bool:
+def kernel_merges(patcher: Patcher, parallel: Parallel) -> bool:
     """Whether the attention kernel that the user has chosen gives the log-sum-exp."""
     if "optimized_attention_override" in patcher.model_options.get("transformer_options", {}):
         return False

@@ -5,21 +5,34 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..common.errors import LockstepError
+from ..common.messages import Memory
 from ..common.report import Result
 from ..common.specs import Parallel, Pipeline
 from .devices import resolve_devices
 from .engine import Engine
-from .generate import generate
+from .startup import Pool
 
 TOLERANCE = 1e-3  # for the demo's pixels, in fp32; a wrong shard moves them by 0.1 or more
 
 
 def compare_demo(parallels: Sequence[Parallel], prompts: Sequence[str], engine: Engine) -> list[Result]:
     """The demo's pictures from the first device alone, then from each config."""
+    from .generate import generate
+
     alone = Pipeline("demo", "fp32", parallel=Parallel(resolve_devices(parallels[0])[0]))
     with Engine() as single:
         results = [generate(alone, prompts, engine=single)]
     return results + [generate(replace(alone, parallel=parallel), prompts, engine=engine) for parallel in parallels]
+
+
+def describe_pool(pool: Pool, memories: Sequence[Memory]) -> list[str]:
+    lines = [", ".join(f"{name} {version}" for name, version in pool.ranks[0].versions.items())]
+    for number, (rank, memory) in enumerate(zip(pool.ranks, memories, strict=True)):
+        speed, size = pool.hardware.flops[number] / 1e12, memory.total / 2**30
+        lines.append(f"Rank {number}: {rank.device}, {rank.name}, {size:.0f} GB, {speed:.2f} TFLOP/s")
+    link = pool.hardware.far
+    measured = f", {link.bandwidth / 1e9:.2f} GB/s, {link.latency * 1e6:.0f} µs" if len(pool.ranks) > 1 else ""
+    return [*lines, f"Link: {pool.transport.name}{measured}"]
 
 
 def run_check(devices: str, engine: Engine) -> tuple[str, bool]:
@@ -33,13 +46,7 @@ def run_check(devices: str, engine: Engine) -> tuple[str, bool]:
     except LockstepError as error:
         return "\n".join([*lines, f"FAILED: {error}"]), False
     if pool := engine.pool:
-        lines.append(", ".join(f"{name} {version}" for name, version in pool.ranks[0].versions.items()))
-        for number, (rank, memory) in enumerate(zip(pool.ranks, engine.memory, strict=True)):
-            speed, size = pool.hardware.flops[number] / 1e12, memory.total / 2**30
-            lines.append(f"Rank {number}: {rank.device}, {rank.name}, {size:.0f} GB, {speed:.2f} TFLOP/s")
-        link = pool.hardware.far
-        measured = f", {link.bandwidth / 1e9:.2f} GB/s, {link.latency * 1e6:.0f} µs" if count > 1 else ""
-        lines.append(f"Link: {pool.transport.name}{measured}")
+        lines += describe_pool(pool, engine.memory)
     differences = [(result.images - alone.images).abs().max().item() for result in together]
     for result, difference in zip(together, differences, strict=True):
         lines += [*result.report.notes, f"{result.report.stages[0].layout} differs from one rank by {difference:.1e}"]

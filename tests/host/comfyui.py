@@ -1,7 +1,7 @@
 """Starts ComfyUI as a library, with this pack loaded as ComfyUI would load it. Import this before anything of ComfyUI.
 
 The scripts of this folder are run by ComfyUI's Python. COMFYUI_DIR says where ComfyUI is. LOCKSTEP_TEST_DEVICE is
-the device of ComfyUI and of every rank, LOCKSTEP_TEST_TRANSPORT is their link, and COMFYUI_ARGUMENTS holds further
+cpu or cuda, for ComfyUI and for every rank, LOCKSTEP_TEST_TRANSPORT is their link, and COMFYUI_ARGUMENTS holds further
 arguments such as `--fast`.
 """
 
@@ -25,8 +25,20 @@ def _start():
     own = sys.argv[1:]
     sys.argv[1:] = os.environ.get("COMFYUI_ARGUMENTS", "").split() + (["--cpu"] if DEVICE == "cpu" else [])
     import comfy.cli_args
+    import comfy_aimdo.control
+
+    if is_dynamic := comfy.cli_args.enables_dynamic_vram():  # as main.py does, before torch
+        comfy_aimdo.control.init()
     import comfy.utils
     import folder_paths  # noqa: F401  the pack looks for it
+
+    if is_dynamic:
+        import comfy.model_patcher
+
+        assert comfy_aimdo.control.init_devices([comfy.model_management.get_torch_device().index])
+        comfy_aimdo.control.set_log_warning()
+        comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
+        comfy.memory_management.aimdo_enabled = True
 
     sys.argv[1:] = own
     comfy.utils.set_progress_bar_enabled(False)
@@ -45,8 +57,13 @@ pack = load_pack("a pack", ROOT)
 ENGINE = sys.modules["a pack.parallel.client.engine"].ENGINE
 
 
+def _device_of(rank):
+    """The cards take turns."""
+    return DEVICE if DEVICE == "cpu" else str(rank % sys.modules["torch"].cuda.device_count())
+
+
 def config(ranks, **settings):
-    devices = ",".join([DEVICE] * ranks) if isinstance(ranks, int) else ranks
+    devices = ",".join(map(_device_of, range(ranks))) if isinstance(ranks, int) else ranks
     return pack.NODE_CLASS_MAPPINGS["LockstepParallelConfig"]().configure(devices=devices, **LINK | settings)[0]
 
 

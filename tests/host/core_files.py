@@ -1,10 +1,10 @@
 """Tiny single files made from ComfyUI's own model classes. Run by ComfyUI's Python:
 
-    python core_files.py OUTPUT_FOLDER
+    python core_files.py OUTPUT_FOLDER [NAME]
 
-writes NAME.safetensors for each name in CONFIGS. Text is 32 wide (FLUX's pooled vector 16; LTX-2's context 32 before
-its connectors, and LTX-2.3's 72; Krea 2's 3 layers of 80), and CLIP vision is [257, 1280]. The LTX-2 files are
-all-in-one files without VAEs.
+writes NAME.safetensors for that name, or for each in CONFIGS. Text is 32 wide (FLUX's pooled vector 16; LTX-2's context
+32 before its connectors, and LTX-2.3's 72; Krea 2's 3 layers of 80), and CLIP vision is [257, 1280]. The LTX-2 files
+are all-in-one files without VAEs.
 """
 
 import json
@@ -123,7 +123,9 @@ def write_int8(name, folder):
     save_file(quantized(weights, "int8_tensorwise"), f"{folder}/{name} int8.safetensors", metadata)
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and len(sys.argv) > 2:
+    write(sys.argv[2], sys.argv[1])
+elif __name__ == "__main__":
     for name in CONFIGS:
         write(name, sys.argv[1])
     write_int8("wan22_i2v", sys.argv[1])

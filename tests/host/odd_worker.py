@@ -1,9 +1,10 @@
 """A real worker whose CPU acts as a card would in the ways that are named after this script.
 
-    python odd_worker.py pins | slow RANK | old RANK | small RANK ...
+    python odd_worker.py pins | slow RANK | old RANK | small RANK | faults FILE
 
 `pins`: pinning writes to each page, as CUDA's does. `slow`: another kind of card, whose linear layers take
-longer while its bare products do not. `old`: it has no bf16. `small`: it has next to no memory free.
+longer while its bare products do not. `old`: it has no bf16. `small`: it has next to no memory free. `faults`: it
+has the one that the file names at that moment.
 """
 
 import os
@@ -22,7 +23,7 @@ def _is(kind):
 
 def _after(owner, name, change):
     real = getattr(owner, name)
-    setattr(owner, name, lambda *args: change(real(*args)))
+    setattr(owner, name, lambda *args, **kwargs: change(real(*args, **kwargs)))
 
 
 def _pin(tensor):
@@ -31,11 +32,34 @@ def _pin(tensor):
     return False
 
 
+def _has(fault):
+    return sys.argv[1] == "faults" and Path(sys.argv[2]).read_text() == fault
+
+
+def _kernel(result):
+    if _has("failing kernel"):
+        raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+    return result * 1.05 if _has("wrong kernel") else result
+
+
+def _link(arrival):
+    return (lambda: arrival().flip(0)) if _has("wrong link") else arrival
+
+
+def _merge(result):
+    out, sums = result
+    return (out, 0 * sums) if _has("wrong merge") else result
+
+
 def _when_comfyui_is_there(answer):
+    import comfy.ldm.modules.attention
     import comfy.model_management
     import comfy.ops
     import torch
 
+    if sys.argv[1] == "faults" and not hasattr(comfy.ops, "has_faults"):
+        comfy.ops.has_faults = True
+        _after(comfy.ldm.modules.attention, "efficient_dot_product_attention", _kernel)
     if "pins" in _WORDS:
         comfy.model_management.pin_memory = _pin
     if _is("slow") and not hasattr(comfy.ops, "is_slow"):
@@ -48,10 +72,14 @@ def _when_comfyui_is_there(answer):
 if __name__ == "__main__":
     package = sys.modules["comfyui_lockstep"] = types.ModuleType("comfyui_lockstep")
     package.__path__ = [str(Path(__file__).parents[2])]
+    from comfyui_lockstep.parallel.context.attention import Attention
+    from comfyui_lockstep.parallel.context.exchange import Group
     from comfyui_lockstep.parallel.worker.main import main
     from comfyui_lockstep.parallel.worker.service import DropinCalls, Service
 
     _after(DropinCalls, "import_comfyui", _when_comfyui_is_there)
+    _after(Group, "exchange", _link)
+    _after(Attention, "_local", _merge)
     if _is("slow"):
         _after(Service, "introduce", lambda about: replace(about, name="a slow card"))
     if _is("old"):

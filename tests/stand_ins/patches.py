@@ -207,3 +207,18 @@ def counting_operations(model, folder):
 
     network = model.get_model_object("diffusion_model")
     model.add_object_patch("diffusion_model.forward_orig", types.MethodType(forward_orig, network))
+
+
+@_cloned
+def noting_peaks(model, folder):
+    """Each process writes down the most bytes that its last forward added on its card."""
+
+    def forward_orig(self, *args, **kwargs):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = type(self).forward_orig(self, *args, **kwargs)
+        Path(folder, str(os.getpid())).write_text(str(torch.cuda.max_memory_allocated() - before))
+        return result
+
+    network = model.get_model_object("diffusion_model")
+    model.add_object_patch("diffusion_model.forward_orig", types.MethodType(forward_orig, network))

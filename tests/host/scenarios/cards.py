@@ -1,6 +1,7 @@
 """The cards that people have, and the memory that ComfyUI and the workers share."""
 
 import importlib
+import json
 import sys
 from contextlib import contextmanager
 from functools import partial
@@ -10,9 +11,11 @@ from unittest import mock
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management as management
+import core_files
 import torch
-from bench import core, fresh, how_it_ran, load_file, path, sample, split_on, with_lora
-from comfyui import ENGINE, config, difference, spread
+from bench import core, fresh, how_it_ran, load_file, new_folder, path, sample, save, split_on, third_party, with_lora
+from comfyui import DEVICE, ENGINE, config, difference, spread
+from zoo.case import build, random, random_weights
 
 from . import files
 
@@ -166,7 +169,22 @@ def one_card_is_fastest():
     return found | {"learnt": [call.args[1] for call in learn.call_args_list]}
 
 
-SCENARIOS = {
+def working_memory():
+    """The most bytes that torch has added in a warm forward of Wan 1.3B's width at 480p, in stock and on each rank."""
+    config = core_files.WAN | {"dim": 1536, "num_heads": 12, "ffn_dim": 8960, "num_layers": 4, "text_dim": 32}
+    weights = random_weights(build("WAN21_T2V", config, torch.device("meta")).diffusion_model)
+    model = load_file(save("wide", weights, {"config": json.dumps({"transformer": config})}))
+
+    def peaks(model):
+        folder = new_folder()
+        run(third_party.noting_peaks(model, str(folder)), steps=3, latent={"samples": random(1, 16, 21, 60, 104)})
+        return [int(file.read_text()) for file in folder.iterdir()]
+
+    return {"ranks": peaks(split_on(model, 2))} | how_it_ran() | {"stock": peaks(model)[0]}
+
+
+SCENARIOS = {} if DEVICE == "cpu" else {"on a card: working memory": working_memory}
+SCENARIOS |= {
     "one card in all": one_card_in_all,
     "one card is fastest": one_card_is_fastest,
     "room beside shards": room_beside_shards,

@@ -1,0 +1,81 @@
+"""Starting, stopping and one job of the switch, with nothing that Windows lacks. `make test-windows` runs them there."""
+
+import shutil
+import subprocess
+import sys
+
+import psutil
+import pytest
+from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON, needs_comfy
+from comfy_server import serve, until
+from comfyui_lockstep import Engine, Parallel, Report, Watcher
+from graphs import ROOT
+from plain_graphs import difference, latent, plain
+
+pytestmark = pytest.mark.long
+_PARENT = """
+from comfyui_lockstep import Engine, Parallel, Report, Watcher
+pool = Engine().pool_for(Parallel("cpu,cpu"), Watcher(), Report())
+print(*(rank.pid for rank in pool.ranks), flush=True)
+input()
+"""
+
+
+def are_gone(pids):
+    def is_running(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return until(lambda: not any(map(is_running, pids)), 20)
+
+
+def test_a_pool_starts_is_replaced_when_a_worker_dies_and_stops():
+    def start():
+        pool = engine.pool_for(Parallel("cpu,cpu"), Watcher(), Report())
+        assert pool.transport.name == "shared memory"
+        return [rank.pid for rank in pool.ranks]
+
+    with Engine() as engine:
+        first = start()
+        assert start() == first
+        psutil.Process(first[1]).kill()
+        until(lambda: engine.state == "stopped")
+        second = start()
+        assert are_gone(first)
+    assert are_gone(second)
+
+
+def test_no_worker_outlives_a_parent_that_is_killed():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    with subprocess.Popen([sys.executable, "-c", _PARENT], **pipes) as parent:
+        pids = list(map(int, parent.stdout.readline().split()))
+        parent.kill()
+    assert len(pids) == 2
+    assert are_gone(pids)
+
+
+@pytest.mark.host
+@needs_comfy
+def test_the_switch_matches_stock_and_check_passes_from_a_path_with_spaces(tmp_path):
+    base = tmp_path / "Comfy ÜI portable"
+    packs, files = base / "custom_nodes", base / "models" / "diffusion_models"
+    shutil.copytree(ROOT, packs / "lockstep", ignore=shutil.ignore_patterns(".*", "tests", "docs", "__pycache__"))
+    shutil.copytree(ROOT / "tests" / "stand_ins", packs / "stand_ins")
+    files.mkdir(parents=True)
+    subprocess.run([COMFYUI_PYTHON, ROOT / "tests/host/core_files.py", files, "wan"], cwd=COMFYUI_DIR, check=True)
+    prompt = plain(cfg=1.0)
+    with serve(base) as server:
+        expected = latent(server, server.queue(prompt))
+        with server.switched_on():
+            job = server.queue(prompt)
+            found = latent(server, job)
+            report = server.call("/lockstep/check", {})["text"]
+        (run,) = server.runs(job)
+    assert (run["notes"], run["at_home"], [stage["layout"] for stage in run["stages"]]) == ([], 0, ["ulysses 2"])
+    assert difference(found, expected) < 1e-4
+    assert report.endswith("OK"), report
+    ours = [line for line in (base / "comfyui.log").read_bytes().splitlines() if b"Lockstep" in line]
+    assert ours
+    assert all(line.isascii() for line in ours) or sys.platform != "win32"
