@@ -1,4 +1,4 @@
-"""Starting, stopping and one job of the switch, with nothing that Windows lacks. `make test-windows` runs them there."""
+"""Starting, stopping and one job of the switch, with nothing that Windows lacks, for `make test-windows`."""
 
 import shutil
 import subprocess

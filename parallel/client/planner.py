@@ -17,6 +17,7 @@ from .timings import Timings
 
 GB = 2**30
 _SMALLER = 0.75  # a card with less than this part of the largest one's memory may be holding the others back
+_WORTH_SHARDING = 1.03  # times as fast as streaming, which keeps dynamic VRAM and gives way to a VAE more cheaply
 _SECOND_COPY = 0.1  # of the weights. `auto` puts no more than that into RAM again
 _SLACK = 0.5 * GB  # for fragmentation and the libraries' workspaces
 
@@ -142,6 +143,10 @@ def _best_placement(job: Job, parallel: Parallel, machine: Machine) -> Plan:
     def spare(plan: Plan) -> float:
         return min(machine.budgets[rank] - needs(plan)[rank] for rank in able)
 
+    def drawbacks(plan: Plan) -> tuple[bool, float]:
+        handicap = _WORTH_SHARDING if plan.placement == "shard" and job.streams_the_rest else 1
+        return plan.ram > machine.ram, handicap * _seconds(plan, job)
+
     can_shard = machine.can_shard and job.converted_bytes <= _SECOND_COPY * job.sizes["shard"].blocks / len(able)
     choices = [placement for placement in PLACEMENTS if placement != "shard" or can_shard]
     plans, reasons = [], []
@@ -156,7 +161,7 @@ def _best_placement(job: Job, parallel: Parallel, machine: Machine) -> Plan:
             plans.append(plan)
             if placement == "replicate":  # nothing is faster
                 break
-    plan = min(plans, key=lambda plan: (plan.ram > machine.ram, _seconds(plan, job)), default=plan)
+    plan = min(plans, key=drawbacks, default=plan)
     reason = f"{', '.join(reasons)}, and a rank has {min(machine.budgets[rank] for rank in able) / GB:.1f} GB"
     if len(plans) > 1:
         reason += "; " + ", ".join(f"{other.placement} should take {_seconds(other, job):.1f} s" for other in plans)
