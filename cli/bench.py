@@ -29,7 +29,9 @@ def bench_table(parallel: Parallel, cfg: float) -> str:
         model = FluxTransformer2DModel.from_config(config).to(torch.float32 if on_cpu else torch.bfloat16)
         model.save_pretrained(folder / "transformer")
         settings = {"prompt": "a red circle", "width": side, "height": side, "cfg": cfg}
-        return measure_pipeline(Pipeline(str(folder), parallel=parallel), settings, ENGINE, _tell)[0]
+        comparison, _ = measure_pipeline(Pipeline(str(folder), parallel=parallel), settings, ENGINE, _tell)
+    ENGINE.timings.adopt(comparison.timings)
+    return comparison.markdown()
 
 
 def _tell(progress: str) -> None:

@@ -21,8 +21,40 @@ export function box(selector, ...children) {
 export const section = (name, title, ...children) => box(`section.${name}`, text("h3", title), ...children);
 export const row = (left, right) => box("div.row", text("span", left), text("span.quiet", right));
 
-export function bar(fraction) {
-  const fill = text("div");
-  fill.style.width = `${100 * fraction}%`;
-  return box("div.bar", fill);
+export const fold = (name, title, ...children) => box(`details.${name}`, text("summary", title), ...children);
+
+export function button(label, title, onclick) {
+  return Object.assign(text("button", label), { title, onclick });
+}
+
+/** With one part for each fraction of its length. */
+export function bar(...fractions) {
+  const fills = fractions.map((fraction, number) => {
+    const fill = text(`div.part${number}`);
+    fill.style.width = `${100 * fraction}%`;
+    return fill;
+  });
+  return box("div.bar", fills);
+}
+
+export function size(bytes) {
+  const megabytes = bytes / 2 ** 20;
+  return megabytes < 1024 ? `${megabytes.toFixed(1)} MB` : `${(megabytes / 1024).toFixed(1)} GB`;
+}
+
+/** A place that shows what `draw` makes of a value, and nothing for a value that is empty. */
+export function slot(draw) {
+  const element = text("div");
+  let drawn;
+
+  function show(value) {
+    const now = JSON.stringify(value);
+    if (now === drawn) return; // drawing again would clear the user's selection
+    drawn = now;
+    const wasOpen = element.querySelector("details")?.open;
+    element.replaceChildren(...(value ? [draw(value)].flat() : []));
+    if (wasOpen) element.querySelector("details")?.setAttribute("open", "");
+  }
+
+  return { element, show };
 }

@@ -1,34 +1,40 @@
-// Registers the sidebar tab and the config node's badge. Both follow the server's lockstep.status event.
+// Registers the sidebar tab, the config node's badge and the toast. The server holds the state, and this only draws it.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { createPanel } from "./panel.js";
 import { createSettings } from "./settings.js";
+import "./templates.js";
 
 const CONFIG = "LockstepParallelConfig";
-let chosen = new Map(); // the last job's layouts, by config node
+const POLL_MILLISECONDS = 1000; // for what raises no event, such as a worker that dies while it idles
+const TOAST_MILLISECONDS = 20_000;
 
-const POLL_MILLISECONDS = 1000; // for a running job's time, and for a worker that dies while it idles
+let status = null; // null while ComfyUI does not answer
 
-/** Posts if there is a body. */
+/** Posts if there is a body. Gives null if that fails: what the user must know of it is in the next status. */
 async function ask(path, body) {
-  const response = await api.fetchApi(path, body ? { method: "POST", body: JSON.stringify(body) } : {});
-  if (response.status === 400) throw new Error((await response.json()).error);
-  if (!response.ok) throw new Error(`ComfyUI answered ${response.status}. Its log has the cause.`);
-  return response.json();
+  try {
+    const response = await api.fetchApi(path, body ? { method: "POST", body: JSON.stringify(body) } : {});
+    return response.ok ? await response.json() : null;
+  } catch {
+    return null;
+  }
 }
 
-/** Shows each event of that name. The result asks the server instead, and shows null if it does not answer. */
-function follow(name, show) {
-  let events = 0;
-  api.addEventListener(`lockstep.${name}`, (event) => {
-    events += 1;
-    show(event.detail);
-  });
-  return async () => {
-    const before = events;
-    const answer = await ask(`/lockstep/${name}`).catch(() => null);
-    if (events === before) show(answer); // else an event has brought a newer one
+/** Gives a function that fetches the status and shows it. Requests go one at a time, so no old answer comes last. */
+function follow(show) {
+  let last = Promise.resolve();
+  let isQueued = false;
+  return () => {
+    if (isQueued) return last;
+    isQueued = true;
+    last = last.then(async () => {
+      isQueued = false;
+      status = await ask("/lockstep/status");
+      show(status);
+    });
+    return last;
   };
 }
 
@@ -37,11 +43,13 @@ function findNode(id) {
   return id.split(":").reduce((node, part) => node?.subgraph?.getNodeById(part), { subgraph: app.rootGraph });
 }
 
-function showLayouts(status) {
-  const before = [...chosen.values()].join();
-  const layouts = [...new Set(status?.job?.stages.map((stage) => stage.layout))].join(", then ");
-  chosen = new Map(status?.job?.configs.map((id) => [findNode(id), layouts]));
-  if (before !== [...chosen.values()].join()) app.canvas?.setDirty(true);
+/** What this very node did in the last job, for as long as it has the inputs that it had then. */
+function badgeText(node) {
+  const job = status?.prompt;
+  if (job?.workflow !== app.rootGraph.id) return "";
+  const badge = Object.entries(job.badges).find(([id]) => findNode(id) === node)?.[1];
+  const isUnchanged = ({ name, value }) => Array.isArray(badge.inputs[name]) || badge.inputs[name] === value;
+  return badge && node.widgets.every(isUnchanged) ? badge.text : "";
 }
 
 app.registerExtension({
@@ -49,21 +57,19 @@ app.registerExtension({
 
   nodeCreated(node) {
     // A badge, because a widget would be saved with the graph.
-    if (node.comfyClass === CONFIG) node.badges.push(() => new LGraphBadge({ text: chosen.get(node) ?? "" }));
+    if (node.comfyClass === CONFIG) node.badges.push(() => new LGraphBadge({ text: badgeText(node) }));
   },
 
   async setup() {
     const href = new URL("panel.css", import.meta.url);
     document.head.append(Object.assign(document.createElement("link"), { rel: "stylesheet", href }));
     const { required, optional } = (await ask(`/object_info/${CONFIG}`))[CONFIG].input;
-    const settings = createSettings({ ...required, ...optional }, (changes) => ask("/lockstep/settings", changes));
-    const panel = createPanel(async (action) => (await ask(`/lockstep/${action}`, {})).text, settings.element);
-    const askSettings = follow("settings", settings.show);
-    const poll = follow("status", (status) => {
-      panel.show(status);
-      showLayouts(status);
-    });
-    const refresh = () => Promise.all([askSettings(), poll()]);
+
+    const type = (fields) => ask("/lockstep/fields", fields).then(refresh);
+    const press = (action) => ask(`/lockstep/${action}?client_id=${api.clientId ?? ""}`, {}).then(refresh);
+    const panel = createPanel(press, createSettings({ ...required, ...optional }, type));
+    const refresh = follow(panel.show);
+    const refreshIfOpen = () => panel.element.isConnected && refresh();
 
     await refresh();
     app.extensionManager.registerSidebarTab({
@@ -72,9 +78,13 @@ app.registerExtension({
       title: "Lockstep",
       tooltip: "Lockstep: use all GPUs",
       type: "custom",
-      render: (container) => container.replaceChildren(panel.element),
+      render: (container) => refresh().then(() => container.replaceChildren(panel.element)),
     });
-    api.addEventListener("reconnected", refresh);
-    setInterval(() => panel.element.isConnected && poll(), POLL_MILLISECONDS);
+    api.addEventListener("status", () => refresh().then(() => app.canvas?.setDirty(true))); // the queue has changed
+    api.addEventListener("lockstep.changed", refreshIfOpen);
+    api.addEventListener("lockstep.fallback", ({ detail }) => {
+      app.extensionManager.toast.add({ severity: "warn", life: TOAST_MILLISECONDS, ...detail });
+    });
+    setInterval(refreshIfOpen, POLL_MILLISECONDS);
   },
 });

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 from ..parallel.common.loose import Config
 
@@ -30,21 +31,33 @@ class Place:
     def gives(self, output: str) -> bool:
         return output in getattr(self.kind, "RETURN_TYPES", ())
 
+    def source(self, name: str) -> "Place | None":
+        """The node that the input of that name is linked to, if any."""
+        value = self.prompt[self.node]["inputs"].get(name)
+        node = value[0] if isinstance(value, list) and len(value) == 2 else None
+        return Place(self.prompt_id, self.prompt, node) if isinstance(node, str) and node in self.prompt else None
+
     def upstream(self) -> Iterator["Place"]:
         """The nodes that this one depends on, each once."""
-        waiting, seen = [self.node], {self.node}
+        waiting = [self]
+        seen = {self.node}
         while waiting:
-            for value in self.prompt[waiting.pop()]["inputs"].values():
-                source = value[0] if isinstance(value, list) and len(value) == 2 else None
-                if isinstance(source, str) and source in self.prompt and source not in seen:
-                    seen.add(source)
+            place = waiting.pop()
+            for source in map(place.source, self.prompt[place.node]["inputs"]):
+                if source and source.node not in seen:
+                    seen.add(source.node)
                     waiting.append(source)
-                    yield Place(self.prompt_id, self.prompt, source)
+                    yield source
+
+
+def prompt_server() -> Any:
+    """ComfyUI's, or None where there is none."""
+    return getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
 
 
 def running_node() -> Place | None:
     """None outside ComfyUI's queue. A node that another has made stands for its maker."""
-    server = getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None)
+    server = prompt_server()
     context = server and sys.modules["comfy_execution.utils"].get_executing_context()
     if not (server and context):
         return None

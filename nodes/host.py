@@ -16,6 +16,8 @@ from ..parallel.common.errors import Cancelled, InputError
 from ..parallel.common.watcher import Watcher
 from ..parallel.dropin.seams import Feature
 from . import features
+from .graph import running_node
+from .jobs import JOBS
 
 if TYPE_CHECKING:
     from latent_preview import LatentPreviewer
@@ -26,13 +28,26 @@ def present() -> bool:
     return "folder_paths" in sys.modules
 
 
+def own_device() -> str:
+    """The kind of device that ComfyUI itself computes on, such as cuda or cpu."""
+    import comfy.model_management
+
+    return comfy.model_management.get_torch_device().type
+
+
+def _suffixes(kind: str) -> tuple[str, ...]:
+    """The pipeline route reads its LoRAs itself, and opens no pickle. ComfyUI reads the models."""
+    by_comfyui = () if kind == "loras" else sys.modules["folder_paths"].supported_pt_extensions
+    return (".safetensors", ".sft", ".gguf", *by_comfyui)
+
+
 def _listing(kind: str) -> dict[str, Path]:
     """What a folder kind holds, by the name that a graph uses. A graph can name nothing else."""
     found: dict[str, Path] = {}
     for root in sys.modules["folder_paths"].get_folder_paths(kind) if present() else ():
         for folder, children, files in os.walk(root, followlinks=True):
             if kind != "diffusers":
-                paths = [Path(folder, f) for f in files if f.lower().endswith((".safetensors", ".sft", ".gguf"))]
+                paths = [Path(folder, file) for file in files if file.lower().endswith(_suffixes(kind))]
             elif "model_index.json" in files:
                 paths = [Path(folder)]
                 children.clear()
@@ -108,6 +123,9 @@ def job(requirements: tuple[str, ...] = PIPELINE) -> Iterator[Watcher]:
         return
     import comfy.model_management
 
+    place = running_node()
+    if place and place.prompt_id == JOBS.stopped:
+        raise InputError("The workers were stopped during this job. Queue it again to start them.")
     try:
         yield HostWatcher()
     except Cancelled:

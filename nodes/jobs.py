@@ -1,9 +1,10 @@
 """Which of ComfyUI's prompts and nodes each of the engine's reports belongs to."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from ..parallel.common.report import Report
-from .graph import Place, running_node
+from . import prompts
+from .graph import running_node
 
 MAX_PROMPTS = 1000
 _MAX_RUNS = 1000  # of one prompt, which may sample in a loop
@@ -12,27 +13,28 @@ _MAX_RUNS = 1000  # of one prompt, which may sample in a loop
 @dataclass(frozen=True)
 class NodeRun:
     report: Report
+    node: str
     title: str
-    place: Place  # only the last prompt that sampled keeps its graph
 
 
 class Jobs:
     def __init__(self) -> None:
-        self.unlisted = ""  # the id of a prompt that is none of the user's
+        self.stopped = ""  # the id of a prompt during which Stop was pressed
         self._runs: dict[str, list[NodeRun]] = {}  # by prompt, the latest last
         self._noted: Report | None = None
+        self._told: set[str] = set()  # the reasons for falling back that the user has heard of
 
     def note(self, report: Report | None) -> None:
         """Call it from the job's own thread, before the job ends."""
-        if report is None or report is self._noted or not (place := running_node()):
+        place = running_node()
+        if report is None or report is self._noted or place is None:
             return
         self._noted = report
-        if place.prompt_id == self.unlisted:
+        if prompts.running() is None:  # the prompt is a button's
             return
-        earlier = self.last_sampled()
-        if report.kind == "sampler" and earlier and earlier[0].place.prompt_id != place.prompt_id:
-            earlier[:] = [replace(run, place=replace(run.place, prompt={})) for run in earlier]
-        runs = [*self._runs.pop(place.prompt_id, ()), NodeRun(report, place.title, place)]
+        if place.prompt_id not in self._runs:  # a reason that the job before did not have is news again
+            self._told &= {run.report.fallback for run in self._last()}
+        runs = [*self._runs.pop(place.prompt_id, ()), NodeRun(report, place.node, place.title)]
         self._runs[place.prompt_id] = runs[-_MAX_RUNS:]
         for oldest in list(self._runs)[:-MAX_PROMPTS]:
             del self._runs[oldest]
@@ -40,12 +42,17 @@ class Jobs:
     def of(self, prompt_id: str) -> list[NodeRun]:
         return self._runs.get(prompt_id, [])
 
-    def last(self) -> list[NodeRun]:
-        return next(reversed(list(self._runs.values())), [])
+    def new_fallback(self) -> Report | None:
+        """The latest report if it has fallen back, but only once for as long as job after job has that reason."""
+        runs = self._last()
+        report = runs[-1].report if runs else None
+        if report is None or not report.fallback or report.fallback in self._told:
+            return None
+        self._told.add(report.fallback)
+        return report
 
-    def last_sampled(self) -> list[NodeRun]:
-        latest_first = reversed(list(self._runs.values()))
-        return next((runs for runs in latest_first if any(run.report.kind == "sampler" for run in runs)), [])
+    def _last(self) -> list[NodeRun]:
+        return next(reversed(self._runs.values()), [])
 
 
 JOBS = Jobs()

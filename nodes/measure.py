@@ -1,117 +1,201 @@
-"""Measure: queues the last job's slowest sampler once more, and times it in the place of its run.
+"""Measure: runs the last finished job's samplers and VAE nodes once more, on one card and on all, and adds up the job.
 
-Going through ComfyUI's queue gives the sampler its own model and inputs without our keeping them, and lets it be
-cancelled like any job.
+The slowest sampler is tried in every sensible layout, and any other in the likeliest alone. Nothing is saved.
 """
 
-import asyncio
-import copy
 import inspect
-import time
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..parallel.client.engine import ENGINE
+from ..parallel.client.verdict import Comparison, Parts, added
 from ..parallel.common.errors import InputError
-from ..parallel.common.loose import Config, Function
-from ..parallel.common.report import Result
-from ..parallel.common.specs import Pipeline
+from ..parallel.common.loose import Config, Function, Keywords
+from ..parallel.common.report import Report, Result, name_cards
+from ..parallel.common.specs import Parallel, Pipeline
 from ..parallel.common.swapping import wrapped
 from ..parallel.dropin.seams import Feature, Seam, leaning_on
-from .graph import running_node
-from .jobs import JOBS, NodeRun
+from . import prompts
+from .errands import Errand, RunNode
+from .graph import Place
+from .jobs import JOBS
+from .prompts import Job
 
 if TYPE_CHECKING:
     from comfy.samplers import CFGGuider
-    from server import PromptServer
     from torch import Tensor
 
-_CANCELLED = "Measure was cancelled."
+_WORDS = ("text", "prompt", "negative", "filename_prefix")  # inputs that hardly change a job's time
+PART_NAMES = ("Loading", "Sampling", "VAE", "The rest")
 
 
+@dataclass(frozen=True)
 class Measurement:
-    """One at a time."""
+    comparison: Comparison  # of the slowest sampler
+    alone: Parts  # the whole job with the baseline
+    together: Parts  # and with the challenger
+    kind_of_job: Config
+    node: str  # of that sampler
+    parallel: Parallel | None
 
-    def __init__(self) -> None:
-        self.progress = ""  # empty unless one is under way
-        self._prompt_id, self._text = "", ""
+    def whole_job(self) -> list[tuple[str, Parts]]:
+        baseline, challenger = self.comparison.baseline, self.comparison.challenger
+        return [(name_cards(baseline.cards), self.alone), (name_cards(challenger.cards), self.together)]
 
-    async def run(self, server: "PromptServer") -> str:
-        if self.progress:
-            raise InputError("Measure is running already.")
-        samplers = [run for run in JOBS.last_sampled() if run.report.kind == "sampler" and run.report.outcome == "done"]
-        if not samplers:
-            raise InputError("No job has run yet. Turn on Use all GPUs, queue your graph, and then press Measure.")
-        target = max(samplers, key=lambda run: run.report.total - run.report.seconds.get("start", 0))
-        self._prompt_id, self._text, queue = str(uuid.uuid4()), "", server.prompt_queue
-        JOBS.unlisted = self._prompt_id
-        prompt = copy.deepcopy(target.place.prompt)
-        prompt[target.place.node]["inputs"]["lockstep_measure"] = self._prompt_id  # no node reads it, but caches do
-        self._tell("waiting in the queue")
-        try:
-            with self._taking_over(target):
-                server.number += 1
-                extra = {"create_time": int(time.time() * 1000)}
-                queue.put((-server.number, self._prompt_id, prompt, extra, [target.place.node], {}))
-                while any(item[1] == self._prompt_id for items in queue.get_current_queue_volatile() for item in items):
-                    await asyncio.sleep(0.1)
-        finally:
-            self._tell("")
-        entry: Config = queue.get_history(self._prompt_id).get(self._prompt_id, {})
-        queue.delete_history_item(self._prompt_id)
-        if not entry:  # it was taken out of the queue
-            return _CANCELLED
-        event, details = entry["status"]["messages"][-1]
-        if event == "execution_error":
-            return f"Measure failed: {details['exception_message'].strip()}"
-        if event == "execution_interrupted":
-            return _CANCELLED
-        return self._text or f"“{target.place.title}” does not sample in a way that Measure can time."
+    def speedup_of(self, job: Job) -> float | None:
+        """Of its slowest sampler, if the job differs from the measured one only in its seeds and words."""
+        comparison = self.comparison
+        reports = [run.report for run in JOBS.of(job.id) if run.node == self.node]
+        if comparison.doubt or len(comparison.baseline.cards) > 1 or _kind_of(job) != self.kind_of_job:
+            return None
+        if not reports or reports[0].parallel != self.parallel or not reports[0].stages:
+            return None
+        layout = str(reports[0].stages[0].layout)
+        return next((comparison.speedup(found) for found in comparison.contenders if found.name == layout), None)
 
-    def cancel(self, server: "PromptServer") -> None:
-        import comfy.model_management
+    def markdown(self) -> str:
+        lines = [f"| Whole job | {' | '.join(PART_NAMES)} | Total |", "|---" * 6 + "|"]
+        for name, parts in self.whole_job():
+            times = " | ".join(f"{seconds:.2f} s" for seconds in (*parts, sum(parts)))
+            lines.append(f"| {name} | {times} |")
+        return "\n".join([self.comparison.markdown(), "", *lines])
 
-        queue = server.prompt_queue
-        with queue.mutex:
-            queue.delete_queue_item(lambda item: item[1] == self._prompt_id)
-            if any(item[1] == self._prompt_id for item in queue.currently_running.values()):
-                comfy.model_management.interrupt_current_processing()
 
-    def _tell(self, progress: str) -> None:
-        self.progress = progress
-        ENGINE.changed()
+def _kind_of(job: Job) -> Config:
+    return {
+        name: {key: value for key, value in node["inputs"].items() if "seed" not in key and key not in _WORDS}
+        for name, node in job.graph.items()
+    }
 
-    @contextmanager
-    def _taking_over(self, target: NodeRun) -> Iterator[None]:
+
+async def measure(errand: Errand) -> Measurement:
+    """Raises Cancelled, or another LockstepError that says why there is no result."""
+    finished = (job for job in prompts.latest_first() if job.outcome == "done")
+    job = next((job for job in finished if any(run.report.kind == "sampler" for run in JOBS.of(job.id))), None)
+    if job is None:
+        raise InputError(
+            "ComfyUI's history has no finished job that Lockstep has sampled. Turn on Use all GPUs, queue your graph, "
+            "and then press Measure."
+        )
+    timer = _Timer(job, errand)
+    await errand.in_the_queue(job.graph, timer.nodes, timer.visit)
+    return timer.result()
+
+
+def _has_effects(place: Place) -> bool:
+    return getattr(place.kind, "OUTPUT_NODE", False) or getattr(place.kind, "API_NODE", False)
+
+
+def _harmless(places: Sequence[Place]) -> list[str]:
+    """Those that can run again without a node that saves a file, or calls a paid service, running again too."""
+    repeated = {place.node for place in places}
+
+    def runs_again(place: Place) -> bool:
+        return any(other.node in repeated for other in [place, *place.upstream()])
+
+    def does_harm(place: Place) -> bool:
+        return any(_has_effects(other) and runs_again(other) for other in [place, *place.upstream()])
+
+    return [place.node for place in places if not does_harm(place)]
+
+
+class _Timer:
+    """Takes the nodes of one job over, as ComfyUI comes to them."""
+
+    def __init__(self, job: Job, errand: Errand) -> None:
+        self._job = job
+        self._errand = errand
+        self._reports: dict[str, list[Report]] = {}  # of the job, by node
+        for run in JOBS.of(job.id):
+            self._reports.setdefault(run.node, []).append(run.report)
+        self._samplers = {
+            node: report for node, reports in self._reports.items() for report in reports if report.kind == "sampler"
+        }
+        self._slowest = max(self._samplers, key=lambda node: _sampling_seconds(self._samplers[node]))
+        timed = [place for place in job.uncached() if place.node in self._samplers or place.source("vae")]
+        harmless = _harmless(timed)
+        self.nodes = harmless if self._slowest in harmless else [self._slowest]
+        self._waiting = set(self.nodes)
+        self._comparisons: dict[str, Comparison] = {}
+        self._alone: list[Parts] = []
+        self._together: list[Parts] = []
+        self._rest = job.seconds  # less the time that the job spent on what is timed here
+
+    async def visit(self, node: str, run: RunNode, inputs: Keywords) -> Any:
+        outputs = await (self._sampler if node in self._samplers else self._vae)(node, run, inputs)
+        self._waiting.discard(node)
+        if not self._waiting and self._slowest in self._comparisons:  # here, so that the very next job has them
+            ENGINE.timings.adopt(self._comparisons[self._slowest].timings)
+        return outputs
+
+    def result(self) -> Measurement:
+        if self._slowest not in self._comparisons:
+            raise InputError(f"“{self._job.place(self._slowest).title}” samples in a way that Measure cannot time.")
+        rest = Parts(rest=max(0, self._rest))
+        return Measurement(
+            comparison=self._comparisons[self._slowest],
+            alone=added([*self._alone, rest]),
+            together=added([*self._together, rest]),
+            kind_of_job=_kind_of(self._job),
+            node=self._slowest,
+            parallel=self._samplers[self._slowest].parallel,
+        )
+
+    async def _sampler(self, node: str, run: RunNode, inputs: Keywords) -> Any:
+        """A node that samples several times is timed in the first, which then stands for each."""
         from ..parallel.client import generate as route
-        from ..parallel.client.measure import measure_pipeline
+        from ..parallel.client.measure import MOST_LAYOUTS, measure_pipeline
 
         with leaning_on(Feature.MEASURE):
             from .dropin.measuring import measure_sampler
-        parallel = target.report.parallel
+        report = self._samplers[node]
+        most = MOST_LAYOUTS if node == self._slowest else 1
+        if report.fallback and node != self._slowest:  # it stays a part of the rest
+            most = 0
 
-        def is_due() -> bool:
-            place = running_node()
-            return bool(place and (place.prompt_id, place.node) == (self._prompt_id, target.place.node))
+        def tell(doing: str) -> None:
+            self._errand.tell(f"{report.name}, {doing}")
 
-        def sample(stock_sample: Function, guider: "CFGGuider", *args: Any, **kwargs: Any) -> "Tensor":
-            if not (is_due() and parallel):
-                return stock_sample(guider, *args, **kwargs)
-            method: Function = stock_sample.__get__(guider)
+        def sample(stock: Function, guider: "CFGGuider", *args: Any, **kwargs: Any) -> "Tensor":
+            method: Function = stock.__get__(guider)
             arguments = dict(inspect.signature(method).bind(*args, **kwargs).arguments)
-            self._text = self._text or measure_sampler(guider, method, arguments, parallel, self._tell)
-            return arguments["latent_image"]
+            latent = arguments["latent_image"]
+            if most and node not in self._comparisons:
+                parallel = report.parallel or Parallel()
+                self._comparisons[node], latent = measure_sampler(guider, method, arguments, parallel, tell, most)
+            self._count(node)
+            return latent
 
-        def generate(stock_generate: Function, pipeline: Pipeline, **settings: Any) -> Result:
-            if not is_due():
-                return stock_generate(pipeline, **settings)
-            self._text, result = measure_pipeline(pipeline, settings, ENGINE, self._tell)
+        def generate(stock: Function, pipeline: Pipeline, **settings: Any) -> Result:
+            self._comparisons[node], result = measure_pipeline(pipeline, settings, ENGINE, tell, most)
+            self._count(node)
             return result
 
         with Seam.SAMPLE.wrapped(sample), wrapped(route, "generate", generate):
-            yield
+            outputs = await run(inputs)
+        for done in self._reports[node] if node in self._comparisons else ():
+            if done.kind == "sampler":  # the pipeline route's text encoder is not timed again
+                self._rest -= done.total - done.seconds.get("encode", 0)
+        return outputs
+
+    def _count(self, node: str) -> None:
+        if comparison := self._comparisons.get(node):
+            self._alone.append(comparison.baseline.parts)
+            self._together.append(comparison.challenger.parts)
+
+    async def _vae(self, node: str, run: RunNode, inputs: Keywords) -> Any:
+        with leaning_on(Feature.MEASURE):
+            from .dropin.measuring import measure_vae
+        self._errand.tell(self._job.place(node).title)
+        shared = [report for report in self._reports.get(node, ()) if not (report.fallback or report.one_card)]
+        parallel = shared[0].parallel if shared else None
+        alone, together, outputs = await measure_vae(lambda vaes: run(inputs | {"vae": vaes}), inputs["vae"], parallel)
+        self._alone.append(Parts(vae=alone))
+        self._together.append(Parts(vae=together))
+        self._rest -= sum(report.total for report in shared) if shared else alone
+        return outputs
 
 
-MEASUREMENT = Measurement()
+def _sampling_seconds(report: Report) -> float:
+    return report.total - report.seconds.get("start", 0) - report.seconds.get("load", 0)

@@ -1,17 +1,34 @@
-"""What the sidebar and the API show of the engine and its jobs, as JSON."""
+"""The one state that the sidebar draws, as JSON. It is worked out anew for each request, and the page keeps none."""
 
 import time
 
 from ..parallel.client.engine import ENGINE
+from ..parallel.common.messages import About
 from ..parallel.common.protocol import Json
 from ..parallel.common.report import Report, StageReport
-from ..parallel.common.specs import Parallel
-from . import notices
+from . import config, notices, prompts, summary
+from .buttons import Buttons
+from .controls import Controls
 from .jobs import JOBS, NodeRun
-from .measure import MEASUREMENT
+from .measure import PART_NAMES, Measurement
+from .prompts import Job
 
-CONFIGS: dict[str, Parallel] = {}  # what each config node last gave, by its id
 _SHOWN_RUNS = 8  # of one job
+_STATES = {
+    "stopped": "No workers are running. A job that needs them starts them.",
+    "starting": "The workers are starting.",
+    "working": "ComfyUI is running the job's other nodes.",
+    "idle": "The workers are waiting for work.",
+}
+_PHASES = {
+    "prepare": "Preparing",
+    "start": "Starting the workers for",
+    "download": "Downloading",
+    "encode": "Encoding with",
+    "load": "Loading",
+    "sample": "Sampling",
+    "decode": "Decoding with",
+}
 
 
 def _stage(stage: StageReport) -> Json:
@@ -22,27 +39,23 @@ def _stage(stage: StageReport) -> Json:
     return {"name": stage.name, "layout": str(stage.layout), "branches": branches, **counts}
 
 
-def _seconds(report: Report) -> float:
-    return time.time() - report.began if report.outcome == "running" else report.total
-
-
 def _report(report: Report) -> dict[str, Json]:
     return {
         "model": report.model,
+        "name": report.name,
         "outcome": report.outcome,
-        "total": _seconds(report),
+        "total": time.time() - report.began if report.outcome == "running" else report.total,
         "placement": report.placement,
         "stages": [_stage(stage) for stage in list(report.stages)],
         "tiles": list(report.tiles),
         "seconds": [[phase, seconds] for phase, seconds in list(report.seconds.items())],
         "notes": list(report.notes),
         "at_home": report.at_home,
-        "configs": [node for node, parallel in list(CONFIGS.items()) if parallel == report.parallel],
     }
 
 
 def _run(run: NodeRun) -> Json:
-    return _report(run.report) | {"node": run.place.node, "title": run.title}
+    return _report(run.report) | {"node": run.node, "title": run.title}
 
 
 def job(prompt_id: str) -> dict[str, Json]:
@@ -53,38 +66,110 @@ def job(prompt_id: str) -> dict[str, Json]:
     }
 
 
-def _last_prompt(runs: list[NodeRun]) -> Json:
-    """Its time runs from the start of its first run to the end of its last."""
-    first, last = runs[0].report, runs[-1].report
+def _badges(job: Job, runs: list[NodeRun]) -> Json:
+    """By config node. The page shows one only on a node that still has those inputs."""
+    reports: dict[str, list[Report]] = {}
+    for run in runs:
+        node = config.node_that_gave(run.report.parallel)
+        if node in job.graph and run.report.kind == "sampler":
+            reports.setdefault(node, []).append(run.report)
+    return {node: {"text": summary.badge(own), "inputs": job.graph[node]["inputs"]} for node, own in reports.items()}
+
+
+def _prompt(job: Job, measurement: Measurement | None) -> Json:
+    runs = JOBS.of(job.id)
+    speedup = measurement.speedup_of(job) if measurement else None
+    headline = summary.headline(job, [run.report for run in runs], speedup)
+    notes = [note for run in runs for note in run.report.notes if not summary.repeats(note, headline)]
     return {
-        "id": runs[0].place.prompt_id,
-        "outcome": last.outcome,
-        "total": last.began - first.began + _seconds(last),
+        "id": job.id,
+        "outcome": job.outcome,
+        "total": job.seconds,
+        "headline": headline,
+        "error": job.error,
+        "notes": list(dict.fromkeys(notes)),
         "runs": [_run(run) for run in runs[-_SHOWN_RUNS:]],
         "earlier_runs": max(0, len(runs) - _SHOWN_RUNS),
+        "workflow": job.workflow,
+        "badges": _badges(job, runs),
     }
 
 
-def status() -> dict[str, Json]:
-    state, pool, report = ENGINE.state, ENGINE.pool, ENGINE.report
-    pool = None if pool is None or pool.supervisor.closed else pool
-    ranks: list[Json] = []
-    memories, runs = list(ENGINE.memory), JOBS.last()
-    for number, about in enumerate(pool.ranks if pool else ()):
-        rank: dict[str, Json] = {"device": about.device, "name": about.name}
-        if number < len(memories):
-            memory = memories[number]
-            rank |= {"held": memory.held, "total": memory.total, "models": list(memory.models)}
-        ranks.append(rank)
-    running = report and report.outcome == "running"
+def _measurement(measurement: Measurement) -> Json:
+    comparison = measurement.comparison
+    rows: list[Json] = [
+        {
+            "label": contender.label,
+            "seconds": contender.seconds,
+            "speedup": comparison.speedup(contender),
+            "weights": contender.weights,
+        }
+        for contender in comparison.contenders
+    ]
+    return {
+        "verdict": comparison.verdict,
+        "disturbed": bool(comparison.doubt),
+        "rows": rows,
+        "parts": list(PART_NAMES),
+        "whole_job": [{"label": name, "seconds": list(parts)} for name, parts in measurement.whole_job()],
+        "markdown": measurement.markdown(),
+    }
+
+
+def _rank(number: int, about: About) -> Json:
+    label = f"CPU {number}" if about.device == "cpu" else about.device.replace("cuda:", "GPU ")
+    rank: dict[str, Json] = {"device": about.device, "label": label, "name": about.name, "pid": about.pid}
+    for memory in ENGINE.memory[number : number + 1]:
+        rank |= {"held": memory.held, "total": memory.total, "models": list(memory.models)}
+    return rank
+
+
+def _state(job: Job | None, buttons: Buttons) -> str:
+    """The workers count as working from a job's first sampler to its end, and while a button is at work."""
+    state = ENGINE.state
+    if state != "starting" and any(errand.doing for errand in buttons.errands.values()):
+        return "working"
+    if state == "idle" and job and job.outcome == "running" and JOBS.of(job.id):
+        return "working"
+    return state
+
+
+def _hint(state: str, report: Report | None, buttons: Buttons) -> str:
+    """One line on what is going on, unless a button says that."""
+    phase, done, total = ENGINE.progress
+    if any(errand.doing for errand in buttons.errands.values()):
+        return ""
+    if state != "working" or report is None or not phase:
+        return _STATES[state]
+    doing = f"{_PHASES.get(phase, phase)} {report.name or 'the model'}"
+    if not total:
+        return doing
+    return f"{doing}: {done} of {total} steps done" if phase == "sample" else f"{doing}: {100 * done // total}%"
+
+
+def status(controls: Controls, buttons: Buttons) -> dict[str, Json]:
+    job = next(prompts.latest_first(), None)
+    state = _state(job, buttons)
+    report = ENGINE.report
+    pool = ENGINE.pool
+    if pool and pool.supervisor.closed:
+        pool = None
+    is_running = report and report.outcome == "running"
+    checked = buttons.checked
     return {
         "state": state,
-        "progress": ENGINE.progress._asdict() | {"model": report.model} if report and running else None,
-        "measuring": MEASUREMENT.progress,
+        "hint": _hint(state, report, buttons),
+        "progress": ENGINE.progress._asdict() | {"model": report.model} if report and is_running else None,
         "transport": pool.transport.name if pool else "",
-        "ranks": ranks,
+        "ranks": [_rank(number, about) for number, about in enumerate(pool.ranks if pool else ())],
         "job": _report(report) if report and report.kind != "start" else None,
-        "prompt": _last_prompt(runs) if runs else None,
-        "error": ENGINE.error,
+        "prompt": _prompt(job, buttons.measurement) if job else None,
+        "error": job.error if job else ENGINE.error,
         "notices": [*notices.texts()],
+        "settings": controls.settings.as_json(),
+        "refused": {name: refusal._asdict() for name, refusal in controls.refused.items()},
+        "buttons": {action: errand.doing or "waiting its turn" for action, errand in buttons.errands.items()},
+        "message": buttons.message,
+        "measurement": _measurement(buttons.measurement) if buttons.measurement else None,
+        "check": {"text": checked.text, "time": checked.time} if checked else None,
     }

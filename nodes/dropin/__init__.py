@@ -3,12 +3,11 @@ node runs, so a ComfyUI that has changed them breaks nothing else."""
 
 from typing import TYPE_CHECKING
 
-from ...parallel.client.devices import resolve_devices
 from ...parallel.common.dependencies import DROP_IN, GGUF, check_dependencies
-from ...parallel.common.layout import check_degrees
-from ...parallel.common.specs import MAX_BRANCHES, Parallel
+from ...parallel.common.specs import Parallel
 from ...parallel.dropin.seams import Feature, leaning_on
 from .. import features, host
+from ..config import checked
 from ..inputs import CATEGORY, PARALLEL, Inputs, choice, socket
 
 if TYPE_CHECKING:
@@ -17,13 +16,6 @@ if TYPE_CHECKING:
 
 
 _WEIGHT_DTYPES = ("default", "fp8_e4m3fn", "fp8_e4m3fn_fast", "fp8_e5m2")
-
-
-def checked(parallel: Parallel | None) -> Parallel:
-    """Refuses devices that are not there, and degrees that no job could use."""
-    parallel = parallel or Parallel()
-    check_degrees(parallel, len(resolve_devices(parallel)), MAX_BRANCHES)
-    return parallel
 
 
 def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":

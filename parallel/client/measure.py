@@ -1,98 +1,131 @@
-"""Times a few steps of one job on one card and in each sensible layout, and writes the table. `auto` learns from it."""
+"""Times a few steps of one sampler on one card and in each sensible layout.
 
-import platform
-from collections import Counter
+The contenders take turns, round after round, so that whatever else loads the machine falls on all of them alike.
+"""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
+from ..common.errors import InputError
 from ..common.layout import ONE_RANK
 from ..common.loose import Keywords
-from ..common.report import Result
+from ..common.report import Report, Result
 from ..common.specs import Parallel, Pipeline
 from .engine import Engine
 from .generate import generate
+from .verdict import Comparison, Contender, Parts
 
-STEPS = 4
-_MOST_LAYOUTS = 6
+STEPS = 3
+STOCK = "stock ComfyUI"
+MOST_LAYOUTS = 6
+_ROUNDS = 2  # and one more if they leave a doubt
 Progress = Callable[[str], None]  # hears what is about to be timed
 
 
 @dataclass(frozen=True)
-class Trial:
-    name: str
-    seconds: float  # of a step
+class Lap:
+    """One run of a few steps."""
+
+    step: float  # seconds
+    parts: Parts
     weights: int  # bytes on the fullest card
-    result: Sequence[Tensor]  # the latents
+    latents: Sequence[Tensor]
+    size: str
 
 
 def open_to_all_layouts(parallel: Parallel) -> Parallel:
     return replace(parallel, ulysses=0, ring=0, cfg_parallel="auto", step_cache=0)
 
 
-def try_layouts(engine: Engine, run: Callable[[], tuple[float, Sequence[Tensor]]], progress: Progress) -> list[Trial]:
-    """`run` samples a few steps on the engine, and gives the seconds of one and the latents.
-
-    The first run warms the workers up, and lists the layouts.
-    """
-    trials: dict[str, Trial] = {}
-    progress("warming up")
-    with engine.timings.measuring():
-        run()
-    assert engine.report
-    choices = engine.report.choices
-    choices = [choice for place, choice in enumerate(choices) if place < _MOST_LAYOUTS or choice == ONE_RANK]
-    with engine.timings.measuring():
-        for number, choice in enumerate(choices, 1):
-            progress(f"{choice}, layout {number} of {len(choices)}")
-            engine.timings.trial = choice
-            seconds, result = run()
-            if stages := engine.report.stages:  # a patch may rule a layout out, and another then runs
-                name, weights = str(stages[0].layout), max(memory.held for memory in engine.memory)
-                trials.setdefault(name, Trial(name, seconds, weights, result))
-    return sorted(trials.values(), key=lambda trial: trial.name != ONE_RANK)
+def fullest(engine: Engine) -> int:
+    return max((memory.held for memory in engine.memory), default=0)
 
 
-def measure_pipeline(pipeline: Pipeline, settings: Keywords, engine: Engine, progress: Progress) -> tuple[str, Result]:
-    """The table against one rank, and the last result. `settings` are those of `generate`."""
-    pipeline, results = replace(pipeline, parallel=open_to_all_layouts(pipeline.parallel)), list[Result]()
-    if not settings.get("distilled"):  # whose schedule is fixed
-        settings = settings | {"steps": round(STEPS / max(0.1, settings.get("denoise", 1)))}
+def compare(
+    engine: Engine, on_ranks: Callable[[], Lap], stock: Callable[[], Lap] | None, progress: Progress, most: int
+) -> Comparison:
+    """Of one card and the `most` likeliest layouts. Without `stock`, one rank stands for one card."""
+    engine.unload()  # so that the workers' memory is this model's alone
+    with engine.timings.measuring() as timings:
+        progress("warming up")
+        size = on_ranks().size
+        warm_up, pool = engine.report, engine.pool
+        assert warm_up
+        if not (pool and warm_up.choices) or warm_up.fallback:
+            reason = warm_up.fallback or warm_up.one_card or "its sampler does not reach the workers"
+            raise InputError(f"There is nothing to measure. This job runs on one card, because {reason.rstrip('.')}.")
 
-    def run() -> tuple[float, Sequence[Tensor]]:
-        results[:] = [generate(pipeline, engine=engine, **settings)]
-        return results[0].report.stages[0].step_seconds, [results[0].latents]
+        names = [name for name in warm_up.choices if name != ONE_RANK][:most]
+        if ONE_RANK in warm_up.choices:
+            names.insert(0, ONE_RANK)
+        turns = {name: partial(_in_layout, engine, on_ranks, name) for name in names}
+        if stock:
+            turns = {STOCK: partial(_alone, stock, warm_up)} | turns
 
-    trials = try_layouts(engine, run, progress)
-    images = results[0].images
-    size = f"{images.shape[2]} × {images.shape[1]} × {len(images)}"
-    return table(engine, size, trials[0], trials), results[0]
+        laps: dict[str, list[Lap]] = {name: [] for name in turns}
+        cards: dict[str, list[str]] = {}
+        for number in range(1, _ROUNDS + 2):
+            for name in list(laps):
+                progress(f"{name}, round {number}")
+                lap, cards[name] = turns[name]()
+                laps[name].append(lap)
+                if not cards[name]:
+                    del laps[name]
+            if not laps:
+                raise InputError("There is nothing to measure, for this job takes none of Lockstep's layouts.")
+            expected = next(iter(laps.values()))[0]
+            contenders = [_contender(name, cards[name], laps[name], expected) for name in laps]
+            comparison = Comparison(warm_up.name, size, pool, contenders, timings)
+            if number >= _ROUNDS and not comparison.doubt:
+                break
+    return comparison
 
 
-def table(engine: Engine, size: str, baseline: Trial, trials: Sequence[Trial]) -> str:
-    """In Markdown."""
-    pool, report = engine.pool, engine.report
+def _alone(stock: Callable[[], Lap], warm_up: Report) -> tuple[Lap, list[str]]:
+    return stock(), warm_up.cards[:1]
+
+
+def _in_layout(engine: Engine, on_ranks: Callable[[], Lap], name: str) -> tuple[Lap, list[str]]:
+    """Also gives the cards that it used. There are none if a patch has ruled the layout out, and another has run."""
+    engine.timings.trial = name
+    lap = on_ranks()
+    report = engine.report
     assert report
-    if not (pool and trials):
-        return " ".join(["Lockstep cannot spread this job, so there is nothing to compare.", *report.notes])
-    cards = ", ".join(f"{count} × {name}" for name, count in Counter(rank.name for rank in pool.ranks).items())
-    rate = f", {pool.hardware.far.bandwidth / 1e9:.1f} GB/s" if len(pool.ranks) > 1 else ""
-    job = f"{cards} | {pool.transport.name}{rate} | {report.model.replace('|', '/')} | {size}"
-    lines = [
-        "| Cards | Link | Model | Size | Layout | Seconds a step | Speed-up | Memory | Difference from one card |",
-        "|---" * 9 + "|",
-    ]
-    for trial in [baseline, *(trial for trial in trials if trial is not baseline)]:
-        pairs = zip(trial.result, baseline.result, strict=True)
-        difference = max(float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
-        figures = f"{trial.seconds:.3f} | {baseline.seconds / trial.seconds:.2f}× | {trial.weights / 2**30:.2f} GB"
-        lines.append(f"| {job} | {_title(trial)} | {figures} | {difference:.1e} |")
-    versions, fastest = pool.ranks[0].versions, min(trials, key=lambda trial: trial.seconds)
-    lines += ["", f"Lockstep {versions['lockstep']}, torch {versions['torch']}, {platform.system()}."]
-    lines[-1] += f" Memory is the weights on the fullest card. Lockstep's fastest layout here is {_title(fastest)}."
-    return "\n".join(lines)
+    if report.fallback or not report.stages or str(report.stages[0].layout) != name:
+        return lap, []
+    return lap, [report.cards[rank] for rank in report.stages[0].layout.ranks]
 
 
-def _title(trial: Trial) -> str:
-    return "one rank" if trial.name == ONE_RANK else trial.name
+def _contender(name: str, cards: list[str], laps: Sequence[Lap], expected: Lap) -> Contender:
+    pairs = zip(laps[0].latents, expected.latents, strict=True)
+    difference = max(float((found - wanted).abs().max() / wanted.abs().max()) for found, wanted in pairs)
+    best_parts = Parts(*map(min, zip(*(lap.parts for lap in laps), strict=True)))
+    return Contender(name, cards, [lap.step for lap in laps], best_parts, laps[-1].weights, difference)
+
+
+def measure_pipeline(
+    pipeline: Pipeline, settings: Keywords, engine: Engine, progress: Progress, most: int = MOST_LAYOUTS
+) -> tuple[Comparison, Result]:
+    """Also gives the last result. `settings` are those of `generate`."""
+    pipeline = replace(pipeline, parallel=open_to_all_layouts(pipeline.parallel))
+    results: list[Result] = []
+    left_out = 0.0  # of the job's steps
+    if not settings.get("distilled"):  # whose schedule is fixed
+        denoise = max(0.1, settings.get("denoise", 1))
+        left_out = settings.get("steps", STEPS) * denoise - STEPS
+        settings = settings | {"steps": round(STEPS / denoise)}
+
+    def run() -> Lap:
+        result = generate(pipeline, engine=engine, **settings)
+        results[:] = [result]
+        seconds, stages = result.report.seconds, result.report.stages
+        step = stages[0].step_seconds
+        sampling = sum(seconds[stage.name] for stage in stages) + left_out * step
+        count, height, width, _ = result.images.shape
+        size = f"{width} × {height}" + (f", {count} {'frames' if result.fps else 'images'}" if count > 1 else "")
+        return Lap(step, Parts(seconds["load"], sampling, seconds["decode"]), fullest(engine), [result.latents], size)
+
+    return compare(engine, run, None, progress, most), results[0]

@@ -23,7 +23,10 @@ class Timing(NamedTuple):
     slowness: float  # of the ranks' own work, against the estimate
 
 
-def _read(path: Path) -> dict[str, dict[str, Timing]]:
+Cases = dict[str, dict[str, Timing]]  # by case, and then by layout
+
+
+def _read(path: Path) -> Cases:
     cases = {}
     for case, layouts in saved.read(path, _MAX_BYTES).items():
         cases[case] = {name: Timing(*map(float, timing)) for name, timing in layouts.items()}
@@ -39,8 +42,8 @@ class Timings:
         """Without a path, only a measurement teaches it, and that lasts as long as the process."""
         self.path, self._changed = path, False
         self.trial: str | None = None  # while measuring, the layout to take where it is allowed. Empty is any
-        self._measured: set[str] = set()  # the cases of this measurement
-        self._cases: dict[str, dict[str, Timing]] = {}  # the most recently changed last
+        self._measured: Cases = {}
+        self._cases: Cases = {}  # the most recently changed last
         try:
             self._cases = _read(path) if path and path.exists() else {}
         except (OSError, ValueError, TypeError, AttributeError) as error:
@@ -61,22 +64,32 @@ class Timings:
         return self._cases.get(case, {})
 
     @contextmanager
-    def measuring(self) -> Iterator[None]:
-        """Every step then counts, and what was known of its case before is forgotten."""
-        self.trial, self._measured = "", set()
+    def measuring(self) -> Iterator[Cases]:
+        """Every step then counts, but only in the cases that this gives. Nothing else changes until `adopt`."""
+        self.trial = ""
+        self._measured = {}
         try:
-            yield
+            yield self._measured
         finally:
             self.trial = None
 
+    def adopt(self, measured: Cases) -> None:
+        """A finished measurement takes the place of all that was known of its cases."""
+        for case, layouts in measured.items():
+            self._keep(case, layouts)
+        self.save()
+
     def learn(self, case: str, layout: str, timing: Timing) -> None:
-        if self.trial is not None and case not in self._measured:
-            self._measured.add(case)
-            self._cases.pop(case, None)
-        counts = self.trial is not None or (self.path and timing.seconds >= _SHORTEST)
-        if not counts or timing > self.of(case).get(layout, timing):
-            return
-        self._cases[case], self._changed = self._cases.pop(case, {}) | {layout: timing}, True
+        if self.trial is not None:
+            layouts = self._measured.setdefault(case, {})
+            layouts[layout] = min(timing, layouts.get(layout, timing))
+        elif self.path and timing.seconds >= _SHORTEST and timing <= self.of(case).get(layout, timing):
+            self._keep(case, self.of(case) | {layout: timing})
+
+    def _keep(self, case: str, layouts: dict[str, Timing]) -> None:
+        self._cases.pop(case, None)
+        self._cases[case] = layouts
+        self._changed = True
         for oldest in list(self._cases)[:-_MAX_CASES]:
             del self._cases[oldest]
 

@@ -26,7 +26,7 @@ class Feature(Enum):
     WINDOWS = "context windows run one after another"
     VAE = "VAEs run on one GPU"
     MEMORY = "the workers unload their models after every job"
-    MEASURE = "Measure does not work"
+    MEASURE = "Measure and Check do not work"
     GGUF = "Lockstep's loader reads no GGUF files"
 
 
@@ -111,6 +111,7 @@ class Seam(Enum):
     PIN_LIMIT = Feature.MEMORY, _MANAGER, "MAX_PINNED_MEMORY"
     PINNED = Feature.MEMORY, _MANAGER, "TOTAL_PINNED_MEMORY"
 
+    RUN_NODE = Feature.MEASURE, "execution", "get_output_data", "prompt_id unique_id obj input_data_all"
     SAMPLE = Feature.MEASURE, "comfy.samplers:CFGGuider", "sample", "self noise latent_image sampler sigmas"
 
     # The GGUF loader's subclasses

@@ -11,7 +11,9 @@ import pytest
 import stock
 import torch
 from comfyui_lockstep import NODE_CLASS_MAPPINGS, InputError
-from comfyui_lockstep.nodes import sidebar
+from comfyui_lockstep.nodes import config, sidebar
+from comfyui_lockstep.nodes.buttons import Buttons
+from comfyui_lockstep.nodes.controls import Controls
 from comfyui_lockstep.parallel.files.folder import model_name
 from graphs import ROOT, START, inputs_of
 
@@ -92,13 +94,17 @@ def test_every_input_has_a_tooltip_and_is_on_the_help_page(name):
         assert f"`{key}`" in page
 
 
+def status():
+    controls = Controls(Path("unused.json"))
+    return json.loads(json.dumps(sidebar.status(controls, Buttons(controls))))
+
+
 @pytest.fixture
 def run(pools, monkeypatch):
     """Gives the outputs of a prompt's sampler, from the suite's warm pool of two ranks."""
     (devices, engine), module = pools.of(2), import_module("comfyui_lockstep.parallel.client.generate")
     monkeypatch.setattr(module, "generate", partial(module.generate, engine=engine))
     monkeypatch.setattr(sidebar, "ENGINE", engine)
-    monkeypatch.setattr(sidebar, "CONFIGS", {})
 
     def run(prompt):
         inputs_of(prompt, "ParallelConfig")[0]["devices"] = devices
@@ -121,9 +127,8 @@ def test_start_here_draws_red_and_reports_its_layout(run):
     images, _ = run(prompt)
     assert images.shape == (1, 64, 64, 3)
     assert ((images[..., 0] > 0.7) & (images[..., 1:].amax(-1) < 0.3)).float().mean() > 0.05
-    status = json.loads(json.dumps(sidebar.status()))
-    assert [prompt[key]["class_type"] for key in status["job"]["configs"]] == ["LockstepParallelConfig"]
-    assert ["demo" in rank["models"] for rank in status["ranks"]] == [True, True]
+    assert prompt[config.node_that_gave(sidebar.ENGINE.report.parallel)]["class_type"] == "LockstepParallelConfig"
+    assert ["demo" in rank["models"] for rank in status()["ranks"]] == [True, True]
 
 
 def test_image_nodes_with_a_lora_match_the_stock_pipeline(run, models, make_lora):
@@ -147,13 +152,13 @@ def test_video_sampler_gives_what_create_video_takes(run, models, make_lora):
     assert (frames.shape, fps) == ((graphs.FRAMES, graphs.HEIGHT, graphs.WIDTH, 3), 24)
     assert audio["waveform"].shape[:2] == (1, 2)
     assert audio["waveform"].shape[2] / audio["sample_rate"] == pytest.approx(len(frames) / fps, abs=0.1)
-    assert [stage["name"] for stage in sidebar.status()["job"]["stages"]] == ["stage 1", "stage 2"]
+    assert [stage["name"] for stage in status()["job"]["stages"]] == ["stage 1", "stage 2"]
 
 
 def test_a_model_on_the_wrong_sampler_names_the_right_one(run, models):
     with pytest.raises(InputError, match="Connect it to Lockstep Video Sampler"):
         run(graphs.on_tiny_folder("pipeline-flux1-dev", lambda name: str(models["ltx2"])))
-    assert "Lockstep Video Sampler" in sidebar.status()["error"]
+    assert "Lockstep Video Sampler" in status()["error"]
 
 
 @pytest.mark.parametrize(
