@@ -5,10 +5,11 @@ import os
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from urllib.error import HTTPError, URLError
 from urllib.request import urlopen
 
+import psutil
 from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
 from graphs import ROOT
 
@@ -22,8 +23,14 @@ def until(condition, seconds=120):
     return value
 
 
+def _is_worker(process):
+    with suppress(psutil.Error):
+        return any(part.endswith("entry.py") for part in process.cmdline())
+
+
 class Server:
     def __init__(self, base, port):
+        self.port = port
         self.base, self.url = base, f"http://127.0.0.1:{port}"
 
     def call(self, path, body=None):
@@ -50,6 +57,11 @@ class Server:
         finally:
             self.call("/lockstep/settings", before)
 
+    def workers(self):
+        """The ids of the processes that are alive."""
+        children = psutil.Process(self.pid).children()
+        return {child.pid for child in children if _is_worker(child)}
+
     def queue(self, prompt):
         reply = self.call("/prompt", {"prompt": prompt})
         assert "prompt_id" in reply, reply
@@ -73,18 +85,19 @@ class Server:
 
 
 @contextmanager
-def serve(base, comfyui=COMFYUI_DIR, on_cards=False, **variables):
+def serve(base, comfyui=COMFYUI_DIR, on_cards=False, arguments=(), port=0, **variables):
     """Unless it is `on_cards`, no GPU is visible to it, so `auto` is two CPU ranks."""
     if not (packs := base / "custom_nodes").exists():
         packs.mkdir()
         (packs / "lockstep").symlink_to(ROOT)
         for name in ("stand_ins", "locked_patch.py", "hiding.py"):
             (packs / name).symlink_to(ROOT / "tests" / name)
-    with socket.create_server(("127.0.0.1", 0)) as probe:
+    with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]
     command = [COMFYUI_PYTHON, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
     command += [] if on_cards else ["--cpu"]
+    command += arguments
     environment = os.environ | ({} if on_cards else {"CUDA_VISIBLE_DEVICES": ""})
     server, log = Server(base, port), base / "comfyui.log"
 

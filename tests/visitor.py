@@ -1,7 +1,10 @@
 """What a visitor to the test server does: small prompts to queue, and moves in ComfyUI's page."""
 
 import graphs
+from comfy_server import until
 from graphs import START, WORKFLOWS, inputs_of
+from plain_graphs import plain
+from playwright.sync_api import expect
 
 MARKUP = "<img src=x onerror=window.injected=1>"
 
@@ -29,9 +32,36 @@ def drop(page, name):
     page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=name)
 
 
+def gated(prompt, inputs, name):
+    """Puts the gate of stand_ins/gate.py before that input."""
+    prompt["gate"] = {"class_type": "Gate", "inputs": {"value": inputs[name]}}
+    inputs[name] = ["gate", 0]
+    return prompt
+
+
+def in_steps(**settings):
+    """A job that the gate can hold in any step."""
+    prompt = plain(**settings)
+    return gated(prompt, inputs_of(prompt, "KSampler")[0], "model")
+
+
+def open_page(browser, server):
+    server.call("/settings", {"Comfy.TutorialCompleted": True})
+    page = browser.new_context(viewport={"width": 1280, "height": 800}, reduced_motion="reduce").new_page()
+    page.goto(server.url)
+    wait_for_load(page)
+    return page
+
+
+def wait_for_load(page):
+    page.locator(".lockstep-tab-button").wait_for(timeout=120_000)
+    page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
+
+
 def open_sidebar(page):
-    if not page.locator("div.lockstep").is_visible():
+    if page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId") != "lockstep":
         page.locator(".lockstep-tab-button").click()
+    page.locator("div.lockstep").wait_for()
     return page.locator("div.lockstep")
 
 
@@ -42,3 +72,52 @@ def close_side_panel(page):
 
 def on_canvas(page):
     return page.evaluate("app.graphToPrompt()")
+
+
+class Visit:
+    """A page on a server, with the sidebar open."""
+
+    def __init__(self, server, page):
+        self.server = server
+        self.page = page
+        self.sidebar = page.locator("div.lockstep")
+
+    def shows(self, selector):
+        return expect(self.sidebar.locator(selector))
+
+    def press(self, label):
+        self.sidebar.get_by_role("button", name=label, exact=True).click()
+
+    def field(self, name):
+        if not self.sidebar.get_by_label("ring", exact=True).is_visible():
+            self.sidebar.get_by_text("Settings", exact=True).click()
+        return self.sidebar.locator(f".settings .{name}").locator("input, select")
+
+    def type(self, name, text):
+        self.field(name).fill(text)
+        self.field(name).press("Enter")
+
+    def fold_settings(self):
+        self.sidebar.locator(".more").evaluate("fold => (fold.open = false)")
+
+    def reload(self):
+        self.page.reload()
+        wait_for_load(self.page)
+        open_sidebar(self.page)
+
+    def switch_on(self, **settings):
+        assert self.server.call("/lockstep/settings", {"enabled": True} | settings)["enabled"]
+
+    def hold(self, passes=0):
+        """Has the gate let that many through, and no more."""
+        self.server.call("/gate", {"passes": passes})
+
+    def wait_at_gate(self):
+        until(lambda: self.server.call("/gate"))
+
+    def open_gate(self):
+        self.server.call("/gate", {})
+
+    def wait_for_buttons(self):
+        until(lambda: not self.server.status()["buttons"], 300)
+        self.shows(".busy").to_be_hidden()

@@ -1,9 +1,13 @@
 """The drop-in route's nodes. The modules beside this one lean on ComfyUI's internals, and are imported only when a
 node runs, so a ComfyUI that has changed them breaks nothing else."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ...parallel.common.dependencies import DROP_IN, GGUF, check_dependencies
+from ...parallel.common.errors import InputError
 from ...parallel.common.specs import Parallel
 from ...parallel.dropin.seams import Feature, leaning_on
 from .. import features, host
@@ -28,6 +32,25 @@ def spread(model: "ModelPatcher", parallel: Parallel | None) -> "ModelPatcher":
     return model
 
 
+@contextmanager
+def _naming_damage(path: str) -> Iterator[None]:
+    """Surrounds ComfyUI's loading of a file. An error is the file's if its tensors cannot even be read."""
+    import comfy.utils
+
+    try:
+        yield
+    except Exception:
+        try:
+            comfy.utils.load_torch_file(path)
+        except (MemoryError, PermissionError):
+            raise
+        except Exception as error:  # the readers raise every kind
+            raise InputError(
+                f"{Path(path).name} is truncated or damaged, or is no model file. Download it again."
+            ) from error
+        raise
+
+
 def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
     """As ComfyUI's own Load Diffusion Model does, and GGUF files too."""
     import comfy.sd
@@ -39,7 +62,8 @@ def _load_diffusion_model(path: str, weight_dtype: str) -> "ModelPatcher":
     if weight_dtype == "fp8_e4m3fn_fast":
         options["fp8_optimizations"] = True
     if not path.lower().endswith(".gguf"):
-        return comfy.sd.load_diffusion_model(path, options)
+        with _naming_damage(path):
+            return comfy.sd.load_diffusion_model(path, options)
     check_dependencies(GGUF)
     with leaning_on(Feature.GGUF):
         from .gguf import load_gguf
@@ -92,7 +116,7 @@ class LockstepLoadDiffusionModel:
     def INPUT_TYPES(cls) -> Inputs:
         return {
             "required": {
-                "unet_name": choice(host.names("diffusion_models"), "A safetensors or GGUF file in diffusion_models."),
+                "unet_name": choice(host.names("diffusion_models"), "A file in models/diffusion_models."),
                 "weight_dtype": choice(
                     _WEIGHT_DTYPES, "fp8 halves the memory of a 16-bit file, at some cost.", advanced=True
                 ),
@@ -123,5 +147,6 @@ class LockstepLoadCheckpoint:
         import folder_paths
 
         path, embeddings = str(host.find("checkpoints", ckpt_name)), folder_paths.get_folder_paths("embeddings")
-        model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(path, embedding_directory=embeddings)
+        with _naming_damage(path):
+            model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(path, embedding_directory=embeddings)
         return spread(model, parallel), clip, vae

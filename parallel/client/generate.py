@@ -28,6 +28,7 @@ from ..files.checkpoint import Checkpoint, stamp
 from ..files.folder import Folder, find_folder
 from ..files.lora import patches_for, read_lora
 from ..files.peft import lora_files
+from ..files.routing import for_another_model
 from ..files.source import TORCH_DTYPES
 from .devices import resolve_devices
 from .engine import ENGINE, Engine
@@ -90,7 +91,7 @@ class Outline:
             if lora.apply_to != "all" and "transformer_2" not in folder.components:
                 raise InputError(f"apply_to is {lora.apply_to}, but this model has one transformer. Choose all.")
             if missing := read_lora(lora).keys() - set(folder.components):
-                raise InputError(f"{Path(lora.path).name} was made for another model: it patches a {min(missing)}.")
+                raise for_another_model(Path(lora.path).name, f"it has no {min(missing)}")
         return outline
 
     @property

@@ -27,8 +27,9 @@ from ..files.formats import quantize
 from ..files.lora import patches_for
 from ..files.naming import Naming
 from ..files.peft import lora_files
+from ..files.routing import route
 from .packed import PackedLinear
-from .patches import Patched, route
+from .patches import Patched
 from .pretrained import load_part
 from .rehearsal import rehearse
 

@@ -19,8 +19,9 @@ from ..families import FAMILIES
 from ..families.catalog import open_source
 from ..families.solvers import Latents
 from ..files.patch import Patch
+from ..files.routing import route
 from ..files.source import TORCH_DTYPES
-from .patches import Patched, route
+from .patches import Patched
 from .placement import block_names, build_empty, load_weights
 from .step_cache import StepCache, Streams
 

@@ -1,7 +1,6 @@
-"""The switch, Measure and the other routes, through a real ComfyUI's API."""
+"""The switch and its settings, through a real ComfyUI's API."""
 
 import json
-from concurrent.futures import ThreadPoolExecutor
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
@@ -9,10 +8,8 @@ import pytest
 from comfy_home import needs_comfy
 from comfy_server import serve, until
 from comfyui_lockstep import Parallel
-from graphs import inputs_of
 from plain_graphs import PAIR, difference, latent, latent_file, plain, with_node_before_the_sampler
 from safetensors import safe_open
-from visitor import demo
 
 pytestmark = [pytest.mark.host, needs_comfy]
 
@@ -60,6 +57,9 @@ def test_a_lockstep_node_takes_precedence(server):
         (b'{"enabled": "yes"}', "must be true or false"),
         (b'{"enabled": true, "ulysses": 3}', "cannot be divided"),
         (b'{"enabled": true, "devices": "0,1"}', "this machine shows 0"),
+        (b'{"attention": "sage"}', "Install SageAttention"),
+        (b'{"attention": "cudnn"}', "needs CUDA"),
+        (b'{"transport": "nccl"}', "needs two or more GPUs"),
         (b'{"weights": "all"}', "Choose one of"),
         (b'{"ring": true}', "cannot be true or false"),
         (b'{"memory_gb": null}', "must be a number"),
@@ -85,49 +85,6 @@ def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, b
     assert cause in error
     assert len(error) < 400
     assert server.call("/lockstep/settings") == before
-
-
-def measured(server):
-    """The table's rows, by layout."""
-    text = server.call("/lockstep/measure", {})["text"]
-    heading, *rows = (line[2:-2].split(" | ") for line in text.splitlines() if line.startswith("| "))
-    return {row[4]: dict(zip(heading, row, strict=True)) for row in rows}
-
-
-@pytest.mark.long
-def test_measure_times_stock_and_each_layout_and_auto_then_takes_the_fastest(server):
-    size = {"width": 80, "length": 5}  # of no other test, which would get the layout that is learnt here
-
-    def job():
-        prompt = plain(cfg=3.0)
-        inputs_of(prompt, "Empty")[0].update(size)
-        return server.queue(prompt)
-
-    with server.switched_on():
-        latent(server, job())
-        history = server.call("/history").keys()
-        rows = measured(server)
-        assert server.call("/history").keys() == history
-        latent(server, after := job())
-    stock = rows.pop("stock ComfyUI, one card")
-    assert {"one rank", "cfg 2", "ulysses 2"} <= rows.keys()
-    assert (stock["Speed-up"], stock["Link"].partition(",")[0]) == ("1.00×", "shared memory")
-    assert all(float(row["Difference from one card"]) < 1e-4 and "wan" in row["Model"] for row in rows.values())
-    chosen = server.runs(after)[0]["stages"][0]["layout"]
-    seconds = {layout: float(row["Seconds a step"]) for layout, row in rows.items()}
-    assert seconds[chosen] <= 1.2 * min(seconds.values()) + 0.002, "the table's times include the sampler's"
-
-
-@pytest.mark.long
-def test_measure_takes_a_pipeline_job_too_and_can_be_cancelled(server):
-    server.run(demo(seed=77, width=96, height=48))
-    assert all(float(row["Difference from one card"]) < 1e-4 for row in measured(server).values())
-    with ThreadPoolExecutor(1) as thread:
-        reply = thread.submit(server.call, "/lockstep/measure", {})
-        until(lambda: "layout 1" in server.status()["measuring"])
-        server.call("/lockstep/cancel", {})
-        assert reply.result()["text"] == "Measure was cancelled."
-    assert server.run(demo(seed=78)).is_file()
 
 
 @pytest.mark.long

@@ -3,17 +3,20 @@
 They keep the real models' shapes, at the widths of host/core_files.py, and a decoded picture depends on its latent.
 """
 
+import sys
 from types import SimpleNamespace
 
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch.nn.functional import interpolate
 
-from . import caches, loader
+from . import caches, gate, loader
 from .products import CountInt8
 from .record import Record
 
 loader.install()
+if server := getattr(getattr(sys.modules.get("server"), "PromptServer", None), "instance", None):
+    gate.install(server.routes)
 # A latent's channels, and the frames and pixels to each of its positions, where they are not Wan's.
 _LATENTS = {"ltx2": (128, 8, 32), "ltx23": (128, 8, 32), "flux2": (128, 1, 16), "minimax_h3": (24, 4, 16)}
 
@@ -121,4 +124,12 @@ class StandInCache:
         return (caches.first_block_cache(model, None),)
 
 
+class HarmlessPatch(StandInCache):
+    def patch(self, model):
+        model = model.clone()
+        model.set_model_patch_replace(lambda given, extra: extra["original_block"](given), "dit", "double_block", 1)
+        return (model,)
+
+
 NODE_CLASS_MAPPINGS = {"StandInCache": StandInCache, "StandIn": StandIn, "Record": Record, "CountInt8": CountInt8}
+NODE_CLASS_MAPPINGS |= {"Gate": gate.Gate, "HarmlessPatch": HarmlessPatch}

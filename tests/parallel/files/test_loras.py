@@ -163,7 +163,7 @@ def configured(**changes):
         (configured(init_lora_weights="pissa"), "adapter_config.json has init_lora_weights"),
         (
             lambda path: edit_tensors(path, lambda old: {k.replace("blocks.1", "blocks.7"): x for k, x in old.items()}),
-            "adapter_model.safetensors was made for another model.*blocks.7",
+            "adapter_model.safetensors was made for another model. Choose a LoRA",
         ),
     ],
 )

@@ -6,7 +6,8 @@ import pytest
 import torch
 from comfyui_lockstep.parallel.files.lora import layer_patches
 from comfyui_lockstep.parallel.files.naming import Naming
-from comfyui_lockstep.parallel.worker.patches import Patched, route
+from comfyui_lockstep.parallel.files.routing import route
+from comfyui_lockstep.parallel.worker.patches import Patched
 from torch import nn
 
 STRENGTH, ALPHA, RANK = 0.7, 3.0, 2

@@ -1,0 +1,249 @@
+"""Measure, in a browser on a real ComfyUI. The gate of stand_ins/gate.py holds it, or slows it, in any step."""
+
+import re
+
+import pytest
+from comfy_home import needs_comfy
+from comfy_server import until
+from graphs import inputs_of
+from plain_graphs import PAIR, latent, plain
+from playwright.sync_api import expect
+from visitor import Visit, demo, held, in_steps, open_page, open_sidebar
+
+pytestmark = [pytest.mark.host, needs_comfy]
+long = pytest.mark.long
+STEPS = 3  # of each turn
+
+
+def sized(prompt, width):
+    """Each test has a width of its own, for `auto` learns from Measure."""
+    inputs_of(prompt, "Empty")[0].update(width=width, length=5)
+    return prompt
+
+
+def with_real_vae(prompt):
+    samples = prompt["save"]["inputs"]["samples"]
+    return prompt | {
+        "real vae": {"class_type": "VAELoader", "inputs": {"vae_name": "wan vae 8.safetensors"}},
+        "decode": {"class_type": "VAEDecode", "inputs": {"samples": samples, "vae": ["real vae", 0]}},
+        "frames": {"class_type": "SaveImage", "inputs": {"images": ["decode", 0], "filename_prefix": "frames"}},
+    }
+
+
+def table(text):
+    """The rows of the layouts, by name."""
+    heading, *rows = (line[2:-2].split(" | ") for line in text.partition("\n\n")[0].splitlines() if line[:2] == "| ")
+    return {row[4]: dict(zip(heading, row, strict=True)) for row in rows}
+
+
+def measurement(server):
+    return server.status()["measurement"]
+
+
+def doing(server):
+    return server.status()["buttons"].get("measure", "")
+
+
+def test_it_ends_in_a_verdict_a_chart_and_the_whole_job_which_can_be_copied(visit):
+    server = visit.server
+    visit.switch_on()
+    latent(server, server.queue(with_real_vae(sized(plain(cfg=1.0, steps=6), 48))))
+    files, history = set((server.base / "output").rglob("*")), server.call("/history").keys()
+    visit.press("Measure")
+    visit.shows(".verdict").to_contain_text("wan.safetensors at 48 × 64, 2 latent frames", timeout=120_000)
+    visit.wait_for_buttons()
+    found = measurement(server)
+    visit.shows(".contender").to_contain_text(["1 CPU: stock ComfyUI", "1 CPU: one rank"])
+    visit.shows(".measurement").to_contain_text("2 CPUs: ulysses 2")
+    visit.shows(".whole").to_contain_text([re.compile(r"Loading .*Sampling .*VAE .*The rest")] * 2)
+    alone, together = (dict(zip(found["parts"], job["seconds"], strict=True)) for job in found["whole_job"])
+    assert alone["Sampling"] == pytest.approx(6 * found["rows"][0]["seconds"])
+    assert min(alone["VAE"], together["VAE"], together["Loading"], together["The rest"]) > 0
+    assert (set((server.base / "output").rglob("*")), server.call("/history").keys()) == (files, history)
+
+    visit.page.context.grant_permissions(["clipboard-read"])
+    visit.press("Copy")
+    assert visit.page.evaluate("navigator.clipboard.readText()") == found["markdown"]
+    assert found["verdict"] in found["markdown"]
+    assert all(float(row["Difference from one card"]) < 1e-4 for row in table(found["markdown"]).values())
+
+
+@long
+def test_it_waits_its_turn_takes_the_last_finished_job_and_comfyuis_cancel_ends_it(visit):
+    server = visit.server
+    visit.switch_on()
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 96)))
+    visit.hold()
+    running, waiting = server.queue(in_steps(steps=50)), server.queue(plain())
+    visit.wait_at_gate()
+    visit.press("Measure")
+    visit.shows(".busy").to_contain_text("Measure: waiting its turn")
+    assert min(server.call("/queue")["queue_pending"])[1] == waiting
+    server.call("/interrupt", {"prompt_id": running})
+    until(lambda: "warming up" in doing(server))
+    assert server.outcome(waiting)[0] == "execution_success"
+    visit.page.get_by_role("button", name="Cancel current run").click()
+    visit.shows(".message").to_have_text("Measure was cancelled.")
+
+    visit.open_gate()
+    latent(server, server.queue(sized(plain(cfg=1.0), 112)))
+    visit.shows(".message").to_be_empty()
+    visit.hold()
+    job = server.queue(in_steps())
+    visit.wait_at_gate()
+    server.call("/interrupt", {})
+    assert server.outcome(job)[0] == "execution_interrupted"
+    visit.press("Measure")
+    visit.shows(".verdict").to_contain_text("112 × 64", timeout=120_000)
+
+    latent(server, server.queue(sized(plain(cfg=1.0), 144)))
+    server.queue(in_steps())
+    visit.wait_at_gate()
+    visit.press("Measure")
+    visit.shows(".busy").to_contain_text("Measure: waiting its turn")
+    visit.open_gate()
+    visit.shows(".verdict").to_contain_text("144 × 64", timeout=120_000)
+
+
+@long
+def test_its_result_outlasts_a_reload_a_second_tab_other_buttons_and_a_cancelled_measure(visit, browser):
+    server = visit.server
+
+    def layout():
+        latent(server, job := server.queue(sized(in_steps(cfg=3.0), 80)))
+        return server.runs(job)[0]["stages"][0]["layout"]
+
+    visit.switch_on()
+    layout()
+    visit.hold(STEPS)
+    visit.press("Measure")
+    visit.wait_at_gate()
+    visit.reload()
+    visit.shows(".busy").to_contain_text("stock ComfyUI, round 1")
+    visit.open_gate()
+    visit.wait_for_buttons()
+    first = measurement(server)
+    visit.shows(".verdict").to_contain_text("80 × 64")
+    seconds = {name: float(row["Seconds a step"]) for name, row in table(first["markdown"]).items()}
+    del seconds["stock ComfyUI"]
+    assert {"one rank", "cfg 2", "ulysses 2"} <= seconds.keys()
+    chosen = layout()
+    assert seconds[chosen] <= 1.2 * min(seconds.values()) + 0.002, "the table's times include the sampler's"
+
+    visit.hold(3 * STEPS)  # so that it has timed one layout, and no other
+    visit.press("Measure")
+    visit.wait_at_gate()
+    visit.press("Cancel")
+    visit.shows(".message").to_have_text("Measure was cancelled.")
+    visit.open_gate()
+    assert layout() == chosen
+    visit.press("Unload")
+    visit.wait_for_buttons()
+    visit.shows(".verdict").to_have_text(first["verdict"])
+    other = Visit(server, open_page(browser, server))
+    open_sidebar(other.page)
+    other.shows(".verdict").to_have_text(first["verdict"])
+    other.page.context.close()
+
+
+@long
+def test_stop_ends_it_in_its_first_row(visit):
+    server = visit.server
+    visit.switch_on()
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 160)))
+    visit.hold(STEPS)
+    visit.press("Measure")
+    visit.wait_at_gate()
+    visit.shows(".busy").to_contain_text("stock ComfyUI")
+    visit.shows(".state").to_have_text("working")
+    visit.press("Stop")
+    visit.shows(".message").to_have_text("Measure was cancelled.")
+    visit.shows(".state").to_have_text("stopped")
+    assert not server.workers()
+    expect(visit.page.get_by_test_id("error-overlay")).to_have_count(0)
+
+
+@long
+def test_contenders_take_turns_and_a_disturbed_round_gets_no_verdict(visit):
+    server = visit.server
+    visit.switch_on()
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 176)))
+    turns = []
+    visit.hold()
+    visit.press("Measure")
+    until(lambda: doing(server))
+    while until(lambda: server.call("/gate") or not doing(server)) and doing(server):
+        turns.append(doing(server).partition(", ")[2])
+        server.call("/gate", {"passes": STEPS, "delay": 0.5 if turns[-1].startswith("stock") else 0})
+    names = [row["label"].partition(": ")[2] for row in measurement(server)["rows"]]
+    assert turns == ["warming up", *(f"{name}, round {number}" for number in (1, 2, 3) for name in names)]
+    visit.shows(".verdict").to_contain_text("was disturbed")
+    visit.shows(".measurement").to_have_class("measurement disturbed")
+
+
+@long
+def test_a_later_job_of_the_same_kind_tells_the_speed_up(visit):
+    server = visit.server
+    visit.switch_on(ulysses=2)
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))
+    server.call("/gate", {"delay": 0.6})  # far above the noise, so that the rounds agree
+    visit.press("Measure")
+    visit.shows(".verdict").to_contain_text("192 × 64", timeout=180_000)
+    visit.open_gate()
+    (row,) = (row for row in measurement(server)["rows"] if row["label"] == "2 CPUs: ulysses 2")
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))
+    visit.shows(".headline").to_contain_text(f"Measure found its sampling {row['speedup']:.2f}× as fast as on one.")
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 208)))
+    visit.shows(".headline").to_have_text(re.compile(r"^Ran on 2 CPUs in [\d.]+ s\.$"))
+
+
+@long
+def test_with_nothing_to_measure_it_says_so_until_a_job_has_run(visit):
+    visit.server.call("/history", {"clear": True})
+    visit.switch_on()
+    visit.press("Measure")
+    visit.shows(".message").to_contain_text("no finished job")
+    latent(visit.server, visit.server.queue(plain()))
+    visit.shows(".message").to_be_empty()
+
+
+@long
+def test_memory_is_this_models_alone_and_both_of_wans_samplers_count(server):
+    with server.switched_on(ulysses=2):
+        latent(server, server.queue(plain("drop-in-flux1-dev")))
+        latent(server, server.queue(sized(plain(cfg=1.0), 224)))
+        both = max(held(server))
+        server.call("/lockstep/measure", {})
+        stock, *others = (row["weights"] for row in measurement(server)["rows"])
+        assert both > 1.5 * stock
+        assert others == pytest.approx([stock] * len(others), rel=0.05)
+
+        latent(server, server.queue(plain(PAIR)))
+        server.call("/lockstep/measure", {})
+    found = measurement(server)
+    assert "wan22_i2v" in found["verdict"]
+    assert found["whole_job"][0]["seconds"][1] > 1.3 * found["rows"][0]["seconds"], "each sampler has one step"
+
+
+@long
+def test_a_shared_vae_is_timed_both_ways(server):
+    prompt = with_real_vae(sized(plain(cfg=1.0), 240))
+    prompt["decode"]["class_type"] = "VAEDecodeTiled"
+    prompt["decode"]["inputs"] |= {"tile_size": 64, "overlap": 0, "temporal_size": 64, "temporal_overlap": 8}
+    with server.switched_on():
+        latent(server, job := server.queue(prompt))
+        assert server.call(f"/lockstep/jobs/{job}")["vaes"]
+        server.call("/lockstep/measure", {})
+        assert server.status()["job"]["tiles"]
+    alone, together = (job["seconds"][2] for job in measurement(server)["whole_job"])
+    assert 0 < alone != together > 0
+
+
+@long
+def test_it_takes_a_pipeline_job_too(server):
+    server.run(demo(seed=77, width=96, height=48))
+    rows = table(server.call("/lockstep/measure", {})["text"])
+    assert next(iter(rows)) == "one rank"
+    assert all(float(row["Difference from one card"]) < 1e-4 and row["Size"] == "96 × 48" for row in rows.values())
+    assert all(min(job["seconds"][:3]) > 0 for job in measurement(server)["whole_job"])
+    assert server.run(demo(seed=78)).is_file()
