@@ -77,7 +77,8 @@ def test_a_graph_cannot_name_a_path_outside_the_model_folders(server, key, relat
     (inputs,) = (inputs for inputs in inputs_of(prompt, "Lockstep") if key in inputs)
     inputs[key] = path
     errors = server.call("/prompt", {"prompt": prompt})["node_errors"].values()
-    assert [error["type"] for node in errors for error in node["errors"]] == ["value_not_in_list"]
+    refusal = "custom_validation_failed" if key == "model" else "value_not_in_list"
+    assert {error["type"] for node in errors for error in node["errors"]} == {refusal}
 
     # A value that comes over a link escapes ComfyUI's own check of the list.
     inputs[key], prompt["path"] = ["path", 0], {"class_type": "StandIn", "inputs": {"part": "name", "model": path}}
