@@ -4,8 +4,8 @@ import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 
 const DEMO = "demo-start-here";
-const READABLE = 0.75; // ComfyUI draws no text below a zoom of about 0.6
-const MARGIN = { left: 20, top: 70 }; // pixels, to clear the toolbars
+const READABLE = 0.85; // ComfyUI draws no text below a zoom of about 0.6
+const MARGIN = { left: 20, top: 95 }; // pixels, to clear the toolbars
 
 // ComfyUI lists a pack's templates in the file system's order. By name, the demo comes first.
 const listTemplates = api.getWorkflowTemplates.bind(api);

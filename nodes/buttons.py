@@ -6,6 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
+from ..parallel.client.devices import why_one_card
 from ..parallel.client.engine import ENGINE
 from ..parallel.common.dependencies import DROP_IN, check_dependencies
 from ..parallel.common.errors import Cancelled, InputError, LockstepError
@@ -107,12 +108,12 @@ class Buttons:
 
     async def _check(self, errand: Errand) -> str:
         async def visit(node: str, run: RunNode, inputs: Keywords) -> Any:
-            from ..parallel.client.check import run_check
+            from . import check
 
             errand.tell("comparing the workers' result with one card's")
             parallel = self._controls.settings.parallel
-            with host.job():
-                text = run_check(parallel.devices, ENGINE)[0]
+            with host.job(DROP_IN) as watcher:
+                text = check.run(parallel, watcher)
             errand.tell("finishing")  # a report of workers that Stop has ended is not one to keep
             self._checked = Checked(text, parallel, time.time())
             return await run(inputs)
@@ -124,9 +125,12 @@ class Buttons:
     async def _start(self, errand: Errand) -> str:
         def start() -> None:
             check_dependencies(DROP_IN)
+            parallel = self._controls.settings.parallel
+            if reason := why_one_card(parallel, host.own_device()):
+                raise InputError(f"No workers are needed. Jobs run on one GPU, because {reason}.")
             report = Report(kind="start")
             with ENGINE.job(report):
-                pool = ENGINE.pool_for(self._controls.settings.parallel, errand, report)
+                pool = ENGINE.pool_for(parallel, errand, report)
                 ENGINE.advance("start")
                 for trouble in filter(None, pool.supervisor.call(ImportComfyUI(), errand)):
                     raise LockstepError(f"The workers cannot run ComfyUI's models, because {trouble}.")
