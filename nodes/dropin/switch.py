@@ -69,7 +69,7 @@ def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args:
     devices = resolve_devices(parallel)
     if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
         return stock(vae, *args, **kwargs)
-    return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
+    return call_on_ranks(vae, parallel, partial(stock, vae), name, *args, **kwargs)
 
 
 async def _key_with_settings(

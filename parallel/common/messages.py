@@ -633,3 +633,34 @@ class RunTiles(Call[TilesDone]):
     method: str
     tiles: list["Tensor"]
     owners: list[int]  # the rank for each tile
+
+
+@dataclass(frozen=True)
+class BandDone:
+    """A rank's reply to `RunBands`."""
+
+    counts: Counts
+    trouble: str = ""
+    band: "Tensor | None" = None  # of the result
+    axis: int = 0  # along which the ranks' bands follow each other
+    draws: list[Any] = field(default_factory=list)  # the generators' new states, as dropin/writes.py describes them
+
+
+@dataclass(frozen=True)
+class RunBands(Call[BandDone]):
+    """To every rank: run one of the VAE's methods on one picture or video, of which each rank takes a band.
+
+    Uses collectives.
+    """
+
+    phase = Phase.DECODE
+    patches: str  # the key of a delivered parcel
+    parcel: Parcel  # what has changed in the VAE and its code, and the method's keywords
+    working: float  # bytes that a rank needs beside the weights
+    switches: dict[str, bool]
+    method: str
+    layout: Layout
+    source: "Tensor"  # the method's first argument, with its dimensions as they lie in memory
+    order: list[int]  # which dimension each of those is
+    axis: int
+    lengths: list[int]  # of the ranks' bands

@@ -95,6 +95,8 @@ class Seam(Enum):
     ENCODE_TILED = Feature.VAE, "comfy.sd:VAE", "encode_tiled", "self pixel_samples"
     TILING = Feature.VAE, "comfy.utils", "tiled_scale_multidim", "samples function"
     TILES_FREE_MEMORY = Feature.VAE, _MANAGER, "get_free_memory", "dev"
+    BATCH_FREE_MEMORY = Feature.VAE, _PATCHER, "get_free_memory", "self device"
+    WORKERS_TOTAL_MEMORY = Feature.VAE, _MANAGER, "get_total_memory", "dev"
     LOAD_VAE = Feature.VAE, _MANAGER, "load_models_gpu", "models memory_required"
 
     # The pool stands among ComfyUI's loaded models as subclasses of these two
@@ -150,6 +152,8 @@ PIN_BUDGET = "ensure_pin_budget"  # of the memory manager, wrapped in the worker
 NO_RECORDING = ("disable_comfy_compiler", "disable_cuda_graphs")
 # MiniMax-H3's VAE tiles by these methods. Each runs the other for a tile, and scales its sides by a power of its ratio.
 OWN_TILING = {"tiled_decode": ("_decode_pixels", 1), "tiled_encode": ("_encode_moments", -1)}
+# A VAE's layers keep one of that module's attention functions under that name. The workers wrap it, and the sliced one.
+VAE_ATTENTION = "comfy.ldm.modules.diffusionmodules.model", "optimized_attention", "slice_attention"
 # comfy-kitchen's products, which models may call past their linear layers. The workers wrap them.
 PRODUCTS = (
     *("int8_linear", "int8_linear_modulated", "int8_linear_rms_modulated", "w4a8_int8_linear", "convrot_w4a4_linear"),

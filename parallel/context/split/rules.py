@@ -1,12 +1,14 @@
 """How each kind of operation runs on a rank's own tokens. An operation without a rule gathers, in tensor.py.
 
 A rule sees an operation once for each combination of shapes, on meta tensors, which have already given the results'
-whole shapes. It answers with a `Way`; with `Join`, to have one operand made whole first; or with None, for no rule.
+whole shapes. It answers with a `Way`; with `Instead`, if its results are whole; with `Join`, to have one operand made
+whole first; or with None, for no rule. spatial.py and reductions.py have the rules that need other ranks' tokens.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from operator import attrgetter
 from typing import Any
 
@@ -48,11 +50,24 @@ class Call:
     operands: list[Operand]
     results: list[Tensor]  # on the meta device
 
-    def argument(self, name: str) -> Any:
+    @cached_property
+    def _names(self) -> list[str]:
+        """Of the values."""
         positional = len(self.values) - len(self.keywords)
-        names = [argument.name for argument in self.op._schema.arguments[:positional]] + list(self.keywords)
-        defaults = {argument.name: argument.default_value for argument in self.op._schema.arguments}
-        return self.values[names.index(name)] if name in names else defaults.get(name)
+        return [argument.name for argument in self.op._schema.arguments[:positional]] + list(self.keywords)
+
+    @cached_property
+    def _defaults(self) -> dict[str, Any]:
+        return {argument.name: argument.default_value for argument in self.op._schema.arguments}
+
+    def argument(self, name: str, values: Values | None = None) -> Any:
+        """A float may be another in each call that the rule serves, so take one from that call's real `values`."""
+        return (values or self.values)[self._names.index(name)] if name in self._names else self._defaults.get(name)
+
+    def on_part(self, **changes: Any) -> Callable[[Tensor, Values], Tensor]:
+        """The operation with a plain tensor in place of its first value, and with those arguments changed."""
+        names = self._names[1:]
+        return lambda part, values: self.op(part, **dict(zip(names, values[1:], strict=True)) | changes)
 
     def running(self, converters: dict[Operand, Callable[[Tensor], Tensor]]) -> Step:
         """The operation itself, with each of those operands converted first."""
@@ -82,6 +97,13 @@ def _for_each(converters: list[Callable[[Tensor], Tensor]]) -> Callable[[list[Te
 class Way:
     run: Step  # from the call's real values to this rank's part of its results
     rows: Sequence[Rows]  # for each result
+    results: list[Tensor] | None = None  # in place of the call's, whose layout a meta kernel may have got wrong
+    crosses: bool = False  # whether a token's result depends on others. A rank that has none then runs it too
+
+
+@dataclass(frozen=True)
+class Instead:
+    run: Step  # from the call's real values to its whole results
 
 
 @dataclass(frozen=True)
@@ -89,11 +111,11 @@ class Join:
     operand: Operand
 
 
-Answer = Way | Join | None
+Answer = Way | Instead | Join | None
 Rule = Callable[[Call], Answer]
 
 
-def _first_alone(call: Call, rows: Rows) -> Answer:
+def first_alone(call: Call, rows: Rows) -> Answer:
     """The operation on the first operand's own tokens, where the others are weights or indices."""
     first, *others = call.operands
     for other in others:
@@ -135,8 +157,9 @@ def _side_by_side(call: Call, shape: Sequence[int], untouched: int = 0, extra: O
 
 
 def pointwise(call: Call) -> Answer:
+    """A copy to another device is split only if it goes to a card, for some links cannot gather from RAM."""
     device = call.argument("device")
-    if device is not None and torch.device(device) != call.operands[0].device:
+    if device is not None and torch.device(device) != call.operands[0].device and call.operands[0].device.type != "cpu":
         return None
     return _side_by_side(call, (call.results or [call.operands[0].meta])[0].shape)
 
@@ -166,7 +189,7 @@ def last_dimensions(call: Call) -> Answer:
         mixed = max((place // 2 + 1 for place, amount in enumerate(pad) if amount), default=0)
     if x.rows is None or x.rows.stop > len(x.shape) - mixed:
         return None
-    return _first_alone(call, x.rows)
+    return first_alone(call, x.rows)
 
 
 def product_and_sum(call: Call) -> Answer:
@@ -201,11 +224,11 @@ def matrix_product(call: Call) -> Answer:
     if left.rows and left.rows.stop < len(left.shape):
         by_matrix_rows = left.rows.start == len(left.shape) - 2
         if by_matrix_rows or len(right.shape) == 2:
-            return _first_alone(call, left.rows.moved(len(shape) - len(left.shape)))
+            return first_alone(call, left.rows.moved(len(shape) - len(left.shape)))
     return _side_by_side(call, shape, untouched=2)
 
 
-def _dimensions(call: Call, ndim: int) -> list[int]:
+def dimensions(call: Call, ndim: int) -> list[int]:
     """Those that the call names. If it names none, it works on all."""
     named = call.argument("dim") if call.argument("dims") is None else call.argument("dims")
     named = [named] if isinstance(named, int) else named or range(ndim)
@@ -215,17 +238,17 @@ def _dimensions(call: Call, ndim: int) -> list[int]:
 def along_dimensions(call: Call) -> Answer:
     """Reductions, softmax, indexing and the like, along dimensions that hold no tokens."""
     x = call.operands[0]
-    dims = _dimensions(call, len(x.shape)) if x.rows else []
+    dims = dimensions(call, len(x.shape)) if x.rows else []
     if x.rows is None or any(x.rows.start <= dim < x.rows.stop for dim in dims):
         return None
     dropped = call.results[0].ndim < len(x.shape)
-    return _first_alone(call, x.rows.moved(-sum(dim < x.rows.start for dim in dims) if dropped else 0))
+    return first_alone(call, x.rows.moved(-sum(dim < x.rows.start for dim in dims) if dropped else 0))
 
 
 def pieces(call: Call) -> Answer:
     """Slices and splits. Along the first token axis, each rank keeps what it owns of each piece."""
     x = call.operands[0]
-    if x.rows is None or _dimensions(call, len(x.shape)) != [x.rows.start]:
+    if x.rows is None or dimensions(call, len(x.shape)) != [x.rows.start]:
         return along_dimensions(call)
     if call.argument("step") not in (None, 1):
         return None
@@ -266,7 +289,7 @@ def permute(call: Call) -> Answer:
     start = order.index(x.rows.start)
     if order[start:][: len(x.rows.tokens)] != list(range(x.rows.start, x.rows.stop)):
         return None
-    return _first_alone(call, x.rows.moved(start - x.rows.start))
+    return first_alone(call, x.rows.moved(start - x.rows.start))
 
 
 def grow(call: Call) -> Answer:
@@ -276,7 +299,7 @@ def grow(call: Call) -> Answer:
     if rows is None or tuple(result.shape[rows.start : rows.stop]) != rows.tokens:
         return None
     if call.argument("repeats") is not None:
-        return _first_alone(call, rows)
+        return first_alone(call, rows)
     shape = rows.local_shape(result.shape)
     return Way(lambda values: values[0].local.expand(shape), [rows])
 
@@ -285,7 +308,7 @@ def as_complex_or_real(call: Call) -> Answer:
     x, (result,) = call.operands[0], call.results
     if x.rows is None or x.rows.stop > min(result.ndim, len(x.shape)):
         return None
-    return _first_alone(call, x.rows)
+    return first_alone(call, x.rows)
 
 
 def concatenate(call: Call) -> Answer:
@@ -320,7 +343,14 @@ def concatenate(call: Call) -> Answer:
     return Way(call.running(converters), [rows])
 
 
-_NAMES: dict[Rule, str] = {
+def noise_like(call: Call) -> Answer:
+    """Every rank draws all of it, as one GPU would. What it is added to then takes its own tokens."""
+    (x,) = call.operands
+    draw = call.on_part()
+    return Instead(lambda values: draw(torch.empty_like(x.meta, device=x.device), values))
+
+
+RULES: dict[Rule, str] = {
     pointwise: "_to_copy alias clone copy_ detach empty_like fill_ full_like ones_like zero_ zeros_like",
     last_dimensions: """constant_pad_nd layer_norm linear native_layer_norm pad rms_norm _fused_rms_norm gemv_awq_w4a16
         quantize_int8_rowwise""",
@@ -336,21 +366,5 @@ _NAMES: dict[Rule, str] = {
     as_complex_or_real: "view_as_complex view_as_real",
     concatenate: "cat stack",
     modulated_norm: "adaln rms_adaln",
+    noise_like: "rand_like randn_like",
 }
-_RULES = {name: rule for rule, names in _NAMES.items() for name in names.split()}
-
-
-def find_rule(op: OpOverload) -> Rule | None:
-    namespace, name = op._schema.name.split("::")
-    if namespace not in ("aten", "comfy_kitchen") or torch.Tag.nondeterministic_seeded in op.tags:
-        return None
-    if namespace == "comfy_kitchen" and name.startswith(("apply_rope", "rms_rope")):
-        return rotary
-    return _RULES.get(name) or (pointwise if _is_pointwise(op) else None)
-
-
-def _is_pointwise(op: OpOverload) -> bool:
-    """torch leaves the tag off some in-place variants, such as `gelu_`, so their twins count too."""
-    twins = getattr(torch.ops.aten, op._schema.name.split("::")[1].removesuffix("_"), None)
-    twin = getattr(twins, op._overloadname, op)
-    return torch.Tag.pointwise in (*op.tags, *twin.tags)

@@ -9,7 +9,7 @@ All ranks must run the same operations on the same shapes, under `torch.inferenc
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
 from typing import Any, NoReturn, TypeVar
 
@@ -23,15 +23,21 @@ from ...common.loose import Function, Keywords, Positionals
 from ..exchange import Team
 from .bare import bare
 from .rows import Rows, Seat, Shape, orders
-from .rules import Call, Join, Operand, Step, Values, Way, find_rule, is_view_of
+from .rulebook import find_rules
+from .rules import Call, Instead, Join, Operand, Step, Values, Way, is_view_of
 
 Tree = TypeVar("Tree")
 _MAX_STEPS = 50_000
+_CUDNN = torch.ops.aten.cudnn_convolution.default
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
 
 
 class NeedsMemory(RuntimeError):
     """Something asked for the address of a split tensor, as a hand-written kernel does."""
+
+
+class WouldGather(Exception):
+    """An operation has no rule, in a scope that refuses to gather. The message names it."""
 
 
 @dataclass
@@ -41,6 +47,8 @@ class Scope:
     team: Team
     attend: Callable[..., Tensor]  # stands for torch's scaled_dot_product_attention
     gathers: int = 0
+    crossings: int = 0  # operations with a rule in which a token's result depended on other tokens
+    refuses_gathers: bool = False  # whether an operation that has no rule raises WouldGather
     refuses_kernels: bool = False  # whether another library's operator raises NeedsMemory in place of gathering
 
     def __post_init__(self) -> None:
@@ -149,6 +157,15 @@ def cut(whole: Tensor, start: int, stop: int, scope: Scope) -> Split:
     return wrap(local, contiguous_form(tuple(whole.shape), whole.dtype, whole.device, rows), scope)
 
 
+def from_band(band: Tensor, rows: Rows, order: Shape, scope: Scope) -> Split:
+    """The tensor of which this rank has that band. Its dimensions lie in memory in that order."""
+    shape = (*band.shape[: rows.start], *rows.tokens, *band.shape[rows.stop :])
+    strides = torch.empty_permuted(shape, order, device="meta").stride()
+    if not band.permute(order).is_contiguous():
+        band = torch.empty_permuted(band.shape, order, dtype=band.dtype, device=band.device).copy_(band)
+    return wrap(band, find_form(shape, strides, band.dtype, band.device, rows), scope)
+
+
 def settled(x: Tensor) -> Tensor:
     """The whole tensor that a joined one stands for. Others are returned as they are."""
     if not isinstance(x, Split):
@@ -199,7 +216,8 @@ def _describe(value: Any) -> Hashable:
     if kind is int:
         return value
     if kind is list:
-        return tuple(map(_describe, value))
+        # Floats in a list are factors, which decide the result's shape.
+        return tuple([item if type(item) is float else _describe(item) for item in value])
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return kind if kind is float else (kind, value)
@@ -231,16 +249,27 @@ def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
         return lambda values: call_with(op, [values[0].local, *values[1:]], keywords)
     if torch.Tag.inplace_view in op.tags:
         raise RuntimeError(f"{op} changes the shape of a tensor that is spread over the GPUs")
-    rule = find_rule(op)
-    call = _on_meta(op, values, keywords) if rule else None
-    answer = rule(call) if rule and call else None
+    rules = find_rules(op)
+    call = _on_meta(op, values, keywords) if rules else None
+    answer = next(filter(None, (rule(call) for rule in rules)), None) if call else None
     if call and isinstance(answer, Way):
-        return _by_rule(call, answer)
+        step = _by_rule(call, answer)
+        return _crossing(step) if answer.crosses else step
+    if isinstance(answer, Instead):
+        return _crossing(answer.run)
     if call and isinstance(answer, Join):
         return _joining_first(op, keywords, call.operands.index(answer.operand))
-    if rule is None and _is_composite(op):
+    if not rules and _is_composite(op):
         return lambda values: call_with(op.decompose, values, keywords)
     return _whole(op, keywords, _aliasing(op, len(values), keywords))
+
+
+def _crossing(step: Step) -> Step:
+    def counted(values: Values) -> Any:
+        _scope_of(values).crossings += 1
+        return step(values)
+
+    return counted
 
 
 @cache
@@ -273,17 +302,28 @@ def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Call 
     metas = tree_map_only(Operand, lambda operand: operand.meta, described)
     metas = tree_map_only(torch.device, lambda _: torch.device("meta"), metas)
     try:
-        results = _tensors([call_with(op, metas, keywords)])
+        results = _tensors([call_with(_cudnn_on_meta if op is _CUDNN else op, metas, keywords)])
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
         return None
     operands = [leaf for leaf in tree_leaves(described) if isinstance(leaf, Operand)]
     return Call(op, described, keywords, operands, results)
 
 
+def _cudnn_on_meta(x: Tensor, weight: Tensor, padding: Shape, stride: Shape, dilation: Shape, *rest: Any) -> Tensor:
+    """torch has no meta kernel for it."""
+    return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(padding), rest[0])
+
+
+def _refuse_if_asked(op: OpOverload, values: Values) -> None:
+    if _scope_of(values).refuses_gathers:
+        raise WouldGather(op._schema.name)
+
+
 def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.AliasInfo | None]") -> Step:
     def step(values: Values) -> Any:
         if op.namespace != "aten" and _scope_of(values).refuses_kernels:
             raise NeedsMemory(f"{op} is a kernel of its own")
+        _refuse_if_asked(op, values)
         for value, alias in zip(values, aliasing, strict=True):
             if alias:
                 _map_splits(join, value)
@@ -294,6 +334,7 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.A
 
 def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> Step:
     def step(values: Values) -> Any:
+        _refuse_if_asked(op, values)
         _map_splits(join, _tensors(values)[number])
         return call_with(op, values, keywords)
 
@@ -302,14 +343,16 @@ def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> St
 
 def _by_rule(call: Call, way: Way) -> Step:
     """Runs a rule's way, and gives each result its form and, if it is a view, its root."""
-    device = next(operand.device for operand in call.operands if operand.rows)
+    call = replace(call, results=way.results or call.results)
+    device = _device_of_results(call)
     written = [place for place, value in enumerate(call.values) if isinstance(value, Operand) and value.written]
     if written:
         return _writing(call, way, written)
     source = call.operands[0].meta
     finishers = [_finisher(meta, rows, device, source) for meta, rows in zip(call.results, way.rows, strict=True)]
     run = way.run
-    if not all(rows.mine for rows in way.rows) and not is_view_of(call.results[0], source):
+    is_idle = not way.crosses and not all(rows.mine for rows in way.rows)
+    if is_idle and not is_view_of(call.results[0], source):
         shapes = [(rows.local_shape(meta.shape), meta.dtype) for meta, rows in zip(call.results, way.rows, strict=True)]
         run = partial(_nothing, shapes, device)
     returns = call.op._schema.returns
@@ -325,6 +368,12 @@ def _by_rule(call: Call, way: Way) -> Step:
         return results if len(returns) == 1 else tuple(results)
 
     return step
+
+
+def _device_of_results(call: Call) -> torch.device:
+    own = next(operand.device for operand in call.operands if operand.rows)
+    named = call.argument("device")
+    return own if named is None else torch.empty(0, device=named).device  # which has a number, where "cuda" has none
 
 
 def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, values: Values) -> list[Tensor]:

@@ -19,22 +19,25 @@ _READING = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.defa
 class Witness(TorchDispatchMode):
     """A block may join its streams and part them again, and may use an argument that has an entry for each token.
 
-    It minds if it picks out any other run of tokens, works such a table out for itself, or reads a value to steer by.
+    It minds if it picks out any other run of tokens, works such a table out for itself, reads a value to steer by, or
+    mixes tokens outside attention.
     """
 
     def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
         self._arguments = arguments
         self._streams = {x.form.rows.runs for x in arguments if isinstance(x, Split)}
+        self._scopes = [x.scope for x in arguments if isinstance(x, Split)]
         self.minds = False
         self.tables: dict[int, Rows] = {}  # by the argument's place, with the rows along its own token axis
 
     def __torch_dispatch__(
         self, op: OpOverload, types: Sequence[type], args: Positionals = (), kwargs: Keywords | None = None
     ) -> Any:
+        crossings = [scope.crossings for scope in self._scopes]
         with torch._C.DisableTorchFunctionSubclass():  # a weight's own class, such as GGUF's, has had its turn
             result = op(*args, **kwargs or {})
-        self.minds |= op in _READING
+        self.minds |= op in _READING or crossings != [scope.crossings for scope in self._scopes]
         if Split in types:
             operands = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
             for made in tree_leaves(result):

@@ -57,6 +57,7 @@ class DropinCalls:
             messages.Forward.answered_by(lambda call: self._models.forward(call)),
             messages.FetchStored.answered_by(lambda call: self._models.fetch(call)),
             messages.RunTiles.answered_by(self.tiles),
+            messages.RunBands.answered_by(self.bands),
         ]
         inferring = [Handler(kind, torch.inference_mode()(answer)) for kind, answer in handlers]
         return [ImportComfyUI.answered_by(self.import_comfyui), *inferring]
@@ -78,6 +79,11 @@ class DropinCalls:
         from .vae import run_tiles
 
         return run_tiles(call, self._rank, self._holdings)
+
+    def bands(self, call: messages.RunBands) -> messages.BandDone:
+        from .bands import run_band
+
+        return run_band(call, self._rank, self._holdings)
 
     @torch.inference_mode()
     def end(self) -> None:

@@ -4,7 +4,7 @@ import comfy.model_management as management
 from torch import Tensor
 
 from ...common.errors import Cancelled
-from ...common.messages import RunTiles, TilesDone
+from ...common.messages import RunBands, RunTiles, TilesDone
 from ...common.switches import switched
 from ...dropin.contents import STATE
 from ...dropin.worker.reflection import Visit
@@ -18,8 +18,7 @@ def run_tiles(call: RunTiles, rank: Rank, holdings: Holdings) -> TilesDone:
     reflection, outputs = holdings.reflection, dict[int, Tensor]()
     kernels.CHOICES.kernel = None  # the config's is for the diffusion model
     try:
-        if holdings.placed != holdings.opened:
-            _place(call, rank, holdings)
+        place_vae(call, rank, holdings)
         with reflection.visiting(call.parcel) as visit, switched(call.switches):
             with holdings.guarding_weights(visit) as guard:
                 method = getattr(holdings.opened[0].patcher.model, call.method)
@@ -45,7 +44,9 @@ def _trouble_with(visit: Visit, holdings: Holdings, weights_changed: bool) -> st
     return ""
 
 
-def _place(call: RunTiles, rank: Rank, holdings: Holdings) -> None:
+def place_vae(call: RunTiles | RunBands, rank: Rank, holdings: Holdings) -> None:
+    if holdings.placed == holdings.opened:
+        return
     held = holdings.opened[0]
     held.patch(call.patches, holdings.use(call.patches))
     if rank.device.type == "cuda":  # ComfyUI's manager knows nothing of shards or pipelines

@@ -1,12 +1,15 @@
 """Random chains of operations on split tensors, against the same chains on plain tensors. Ranks are threads here."""
 
 import random
+from functools import partial
 
 import comfy_kitchen
 import pytest
 import torch
 import torch.nn.functional as F
-from comfyui_lockstep.parallel.context.split.tensor import NeedsMemory, Split, cut, gathered
+from comfyui_lockstep.parallel.context.split.halo import spans_between, with_bands
+from comfyui_lockstep.parallel.context.split.rows import Rows
+from comfyui_lockstep.parallel.context.split.tensor import NeedsMemory, Split, cut, from_band, gathered
 from thread_ranks import on_ranks
 
 
@@ -89,6 +92,9 @@ class Chain:
             "where": lambda: torch.where(self.partner(x) > 0.3, x, 1.0),
             "sum": lambda: x.sum(dim, keepdim=pick([True, False])),
             "norm": lambda: x.norm(dim=dim, keepdim=True),
+            "mean": lambda: x.mean(self.random.sample(range(x.ndim), self.random.randint(1, x.ndim))),
+            "amax": lambda: pick([x.amax, x.amin])(dim, keepdim=pick([True, False])),
+            "var": lambda: pick(torch.var_mean(x, dim, correction=0)),
             "softmax": lambda: x.softmax(dim),
             "layer_norm": lambda: F.layer_norm(x, x.shape[-1:], eps=0.1),
             "linear": lambda: F.linear(x, self.whole(3, x.shape[-1]), self.whole(3)),
@@ -121,7 +127,7 @@ class Chain:
 @pytest.mark.parametrize("shares", [(1, 1), (1, 1, 1), (3, 1, 2, 1, 1)], ids=str)
 def test_random_chains_match_plain_tensors(shares):
     still_split = empty_shards = 0
-    for seed in range(1000 * len(shares), 1000 * len(shares) + 150):
+    for seed in range(1000 * len(shares), 1000 * len(shares) + 160):
         plain = Chain(seed, lambda x, start, stop: x)
         expected = plain.run()
 
@@ -133,8 +139,115 @@ def test_random_chains_match_plain_tensors(shares):
             torch.testing.assert_close(found, expected, msg=lambda text: f"{seed} {plain.history}: {text}")  # noqa: B023
             still_split += len(held)
             empty_shards += held.count(0)
-    assert still_split > 150 * len(shares) * 4, "most chains must test the rules, and not the gather"
+    assert still_split > 160 * len(shares) * 4, "most chains must test the rules, and not the gather"
     assert empty_shards > 100
+
+
+class PictureChain(Chain):
+    """What a VAE or a UNet does to [batch, channels, ...], cut along one side into bands of any length, also none."""
+
+    def picture(self):
+        sides = [self.random.choice([1, 2, 3, 5, 8, 13]) for _ in range(self.random.randint(2, 3))]
+        x = self.whole(self.random.randint(1, 2), 4, *sides)
+        if self.random.random() < 0.5:
+            x = x.movedim(1, -1).contiguous().movedim(-1, 1)
+        return self.split(x, self.random.randrange(2, x.ndim), self.random.random())
+
+    def each_side(self, x, *choices):
+        return [self.random.choice(choices) for _ in x.shape[2:]]
+
+    def convolved(self, x):
+        groups = self.random.choice([1, 1, 4])
+        weight = self.whole(4, 4 // groups, *self.each_side(x, 1, 2, 3, 3, 4)) / 4
+        settings = self.each_side(x, 1, 1, 2, 3), self.each_side(x, 0, 1, 1, 2), self.each_side(x, 1, 1, 1, 2)
+        return getattr(F, f"conv{x.ndim - 2}d")(x, weight, self.random.choice([None, self.whole(4)]), *settings, groups)
+
+    def residual(self, x):
+        """Its sum needs the bands to be where they were."""
+        mode = self.random.choice(["constant", "replicate", "reflect", "circular"])
+        weight = self.whole(4, 4, *[3] * (x.ndim - 2)) / 8
+        return x + getattr(F, f"conv{x.ndim - 2}d")(F.pad(x, [1, 1] * (x.ndim - 2), mode), weight)
+
+    def padded(self, x):
+        amounts = self.each_side(x, 0, 1, 2) + self.each_side(x, 0, 1, 3)
+        mode = self.random.choice(["constant", "replicate", "reflect", "circular"])
+        return F.pad(x, amounts, mode, 0.5 if mode == "constant" else None)
+
+    def pooled(self, x):
+        pool = getattr(F, f"{self.random.choice(['avg', 'max'])}_pool{x.ndim - 2}d")
+        return pool(x, self.each_side(x, 1, 2, 3), self.random.choice([None, self.each_side(x, 1, 2)]))
+
+    def resampled(self, x):
+        sizes = {"size": self.each_side(x, 1, 4, 7, 16)}
+        factors = {"scale_factor": self.each_side(x, 1.0, 2.0, 2.0, 1.5)}
+        mode = self.random.choice(["nearest", "nearest-exact"])
+        return F.interpolate(x, mode=mode, **self.random.choice([sizes, factors]))
+
+    def shuffled(self, x):
+        larger = F.pixel_shuffle(torch.cat([x, x.cos(), -x, x * x], 1).movedim(1, -3), 2).sin()
+        return (F.pixel_unshuffle(larger, 2)[..., :4, :, :] if self.random.random() < 0.5 else larger).movedim(-3, 1)
+
+    def normed(self, x):
+        affine = self.random.choice([(None, None), (self.whole(4), self.whole(4))])
+        return F.group_norm(x + 10, self.random.choice([1, 2]), *affine, eps=self.random.choice([0.1, 0.01]))
+
+    def reduced(self, x):
+        reduce = self.random.choice([torch.sum, torch.mean, torch.amax, torch.amin, torch.std, torch.var])
+        return x - reduce(x, list(range(1, x.ndim)), keepdim=True).tanh()
+
+    def run(self):
+        steps = [self.convolved] * 3 + [self.residual, self.padded, self.pooled, self.resampled, self.shuffled]
+        steps += [self.normed, self.reduced, lambda x: F.batch_norm(x, self.whole(4), self.whole(4).exp())]
+        tensors = [self.picture()]
+        for _ in range(6):
+            step = self.random.choice(steps)
+            self.history.append(step.__name__)
+            state = self.random.getstate(), self.generator.get_state()
+            try:
+                size = step(torch.zeros(tensors[-1].shape, dtype=torch.float64)).numel()
+            except (RuntimeError, ValueError):  # such as a kernel that is larger than the picture
+                continue
+            if 0 < size < 20_000:
+                self.random.setstate(state[0])
+                self.generator.set_state(state[1])
+                tensors.append(step(tensors[-1]))
+        return tensors
+
+
+def in_bands(scope, whole, axis, seed):
+    draw = random.Random(seed)
+    cuts = sorted(draw.randint(0, whole.shape[axis]) for _ in scope.seat.shares[1:])
+    bands = spans_between([0, *cuts, whole.shape[axis]])
+    mine = bands[scope.seat.index]
+    rows = with_bands(Rows(axis, (), (), scope.seat), bands)
+    return from_band(whole.narrow(axis, mine.start, len(mine)).clone(), rows, whole.dim_order(), scope)
+
+
+SEEDS = [range(25), pytest.param(range(25, 500), marks=pytest.mark.long)]
+
+
+@pytest.mark.parametrize("seeds", SEEDS, ids=len)
+@pytest.mark.parametrize("ranks", [2, 3, pytest.param(5, marks=pytest.mark.long)])
+def test_random_chains_on_pictures_match_plain_tensors_without_a_gather(ranks, seeds):
+    for seed in seeds:
+        plain = PictureChain(ranks * 1000 + seed, lambda x, *_: x)
+        expected = plain.run()
+
+        def run(scope, seed=seed):
+            tensors = PictureChain(ranks * 1000 + seed, partial(in_bands, scope)).run()
+            return scope.gathers, [gathered(x) for x in tensors]
+
+        for gathers, found in on_ranks([1] * ranks, run):
+            torch.testing.assert_close(found, expected, msg=lambda text: f"{seed} {plain.history}: {text}")  # noqa: B023
+            assert gathers == 0, (seed, plain.history)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_group_norm_keeps_its_digits_far_from_zero(dtype):
+    x = (noise(2, 8, 33, 64) + 20).to(dtype)
+    exact = F.group_norm(x.double(), 4)
+    for found in on_ranks((1, 1, 1), lambda scope: gathered(F.group_norm(in_bands(scope, x, 2, 1), 4))):
+        assert (found - exact).abs().max() <= 2 * (F.group_norm(x, 4) - exact).abs().max()
 
 
 def noise(*shape, seed=0):

@@ -1,0 +1,161 @@
+"""Runs a plain VAE Decode or VAE Encode on all ranks, each with a band of the picture.
+
+ComfyUI's own method runs here, with its cropping, batches and scaling. Only its calls of the network go to the workers.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from comfy.sd import VAE
+from torch import Tensor
+
+from ...parallel.client.bands import VaeCall, cut_of, is_faster, repays_a_start
+from ...parallel.client.devices import resolve_devices
+from ...parallel.client.engine import ENGINE
+from ...parallel.common.errors import TooLarge, Trouble
+from ...parallel.common.layout import Layout
+from ...parallel.common.messages import BandDone, RunBands
+from ...parallel.common.report import StageReport
+from ...parallel.common.specs import Parallel
+from ...parallel.common.swapping import swapped
+from ...parallel.common.switches import read_switches
+from ...parallel.dropin.client.mirror import Letter
+from ...parallel.dropin.seams import Seam
+from ...parallel.dropin.writes import Untold
+from .vae_job import NothingToShare, VaeJob
+
+_MARGIN = 1.15  # on a rank's share of the memory, for halos and attention's keys
+
+
+def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> bool:
+    """`source` is the latent or the pixels. It waits for nothing."""
+    if parallel.decode == "whole" or not isinstance(source, Tensor) or source.ndim < 4 or source.is_nested:
+        return False
+    devices = resolve_devices(parallel)
+    kinds = {device.partition(":")[0] for device in devices}
+    if kinds != {vae.device.type} or (len(set(devices)) < 2 and devices.count("cpu") < 2):
+        return False
+    call = _described(vae, method, source)
+    if max(call.height, call.width) < 2 or not call.positions:
+        return False
+    pool = ENGINE.pool
+    suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
+    if pool and suits and ENGINE.state == "idle":
+        return is_faster(call, pool.hardware)
+    return repays_a_start(call, devices)
+
+
+def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:
+    space = round(vae.spacial_compression_decode())
+    time = vae.temporal_compression_decode() or 1
+    if method == "decode":
+        items, _, *frames, height, width = source.shape
+    else:
+        *counts, height, width, _ = source.shape
+        is_video = vae.latent_dim == 3 and not vae.not_video
+        items = 1 if is_video else math.prod(counts)
+        frames = [math.ceil(math.prod(counts) / time)] if is_video else []
+        height //= space
+        width //= space
+    shapes = [weight.shape for weight in vae.first_stage_model.parameters()]
+    weights = sum(shape.numel() for shape in shapes)
+    channels = [shape[1] for shape in shapes if len(shape) > 3 and shape[-1] > 1]
+    itemsize = vae.vae_dtype.itemsize
+    return VaeCall(method, weights, channels, itemsize, items, math.prod(frames), height, width, space, time)
+
+
+@contextmanager
+def in_bands(job: VaeJob) -> Iterator[None]:
+    """Surrounds a call of the VAE."""
+    vae = job.vae
+    network = _Network(job)
+    with ExitStack() as stack:
+        stack.enter_context(swapped(vae, "first_stage_model", network))
+        stack.enter_context(swapped(vae, "device", torch.device("cpu")))
+        stack.enter_context(Seam.BATCH_FREE_MEMORY.replaced(network.room, on=vae.patcher))
+        yield
+
+
+class _Network:
+    """Stands for the VAE's network in ComfyUI's process."""
+
+    def __init__(self, job: VaeJob) -> None:
+        self._job = job
+        self._model = job.vae.first_stage_model
+        job.share = min(1, _MARGIN / len(resolve_devices(job.parallel)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def room(self, *_: Any, **__: Any) -> float:
+        """The free memory by which ComfyUI sizes its batches. The ranks' weights are to stay where they are."""
+        job = self._job
+        if any(job.estimate * job.share > rank.total for rank in ENGINE.memory):
+            raise NothingToShare  # ComfyUI turns to tiles
+        free = min(rank.free + rank.ours - rank.held for rank in job.run.survey())
+        return max(0, free - job.vae.patcher.model_size()) / job.share
+
+    def encode(self, pixels: Tensor, **keywords: Any) -> Tensor:
+        if "device" in keywords:
+            keywords["device"] = self._job.vae.patcher.load_device
+        replies = self._run("encode", pixels, round(self._job.vae.spacial_compression_encode()), keywords)
+        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis)
+
+    def decode(self, latent: Tensor, **keywords: Any) -> Tensor:
+        buffer = keywords.get("output_buffer")
+        if buffer is not None:  # each rank makes a band of one
+            keywords["output_buffer"] = tuple(buffer.shape), buffer.dtype
+        replies = self._run("decode", latent, 1, keywords)
+        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis, out=buffer)
+
+    def _run(self, method: str, source: Tensor, step: int, keywords: dict[str, Any]) -> list[BandDone]:
+        """The bands are cut at multiples of `step`, so that they suit every stride."""
+        job = self._job
+        run = job.run
+        speeds = run.pool.hardware.flops
+        axis, steps = cut_of(source.shape[-2] // step, source.shape[-1] // step, speeds)
+        lengths = [count * step for count in steps]
+        lengths[-1] += source.shape[axis] % step
+        layout = Layout(tuple(range(len(speeds))), ring=len(speeds), shares=speeds, gather=True)
+        letter = job.mirror.letter({}, [], keywords)
+        working = len(source) * job.estimate * job.share
+        order = list(source.dim_order())
+        call = RunBands(
+            patches=job.mirror.deliver_patches(),
+            parcel=letter.parcel,
+            working=working,
+            switches=read_switches(),
+            method=method,
+            layout=layout,
+            source=source.permute(order),
+            order=order,
+            axis=axis % source.ndim,
+            lengths=lengths,
+        )
+        try:
+            with run.timed(method):
+                replies = run.call(call)
+        except TooLarge as error:
+            raise Trouble(str(error)) from None
+        for reply in replies:
+            if reply.trouble:
+                raise Trouble(reply.trouble)
+        self._take_draws(replies[0], letter)
+        if not job.report.stages:
+            job.report.stages.append(StageReport(method, layout))
+        job.report.stages[0].count([reply.counts for reply in replies])
+        return replies
+
+    def _take_draws(self, reply: BandDone, letter: Letter) -> None:
+        """ComfyUI's generators go on from where the VAE has left the ranks'."""
+        try:
+            self._job.mirror.apply(reply.draws, letter, _no_stored_tensor, self._job.undo)
+        except Untold as untold:
+            raise Trouble(f"it draws {untold}") from None
+
+
+def _no_stored_tensor(*_: Any) -> NoReturn:
+    raise AssertionError("a generator's state is sent as it is")

@@ -1,0 +1,77 @@
+"""Whether a VAE's plain call is faster in bands than on one card, and how it is cut. No torch.
+
+The estimate knows only the VAE's size and the picture's. It is right to about a factor of two for the VAEs in use, so
+a call is shared only where that promises a clear gain.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..common.layout import split
+from .cost import Hardware
+
+# Operations for each weight and each position of the latent. Most layers run at a higher resolution than that.
+_OPERATIONS = {"decode": 7, "encode": 3.5}
+_EFFICIENCY = 0.4  # of a bare matrix product's speed, for a VAE spends much of its time on norms and copies
+_USUAL_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # of a device that no pool has measured
+_START_SECONDS = 20
+_CALL_SECONDS = 0.04  # to bring the workers' copy up to date
+_LAYER_SECONDS = 0.0006  # of a rank's host, for a convolution on split tensors and the layers around it
+_HANDOVER = 1e9  # bytes a second between ComfyUI's process and the workers
+_CLEAR_GAIN = 0.9
+
+
+@dataclass(frozen=True)
+class VaeCall:
+    method: str  # decode or encode
+    weights: int  # values, in the encoder and the decoder together
+    channels: Sequence[int]  # of the input of each of their convolutions
+    itemsize: int
+    items: int  # of the batch
+    frames: int  # this and the next two are the latent's
+    height: int
+    width: int
+    space: int  # pixels along a side of one position of the latent
+    time: int  # frames in one of the latent's
+
+    @property
+    def positions(self) -> int:
+        return self.items * self.frames * self.height * self.width
+
+    @property
+    def operations(self) -> float:
+        return _OPERATIONS[self.method] * self.weights * self.positions
+
+
+def cut_of(height: int, width: int, speeds: Sequence[float]) -> tuple[int, list[int]]:
+    """The axis, counted from the end, and each rank's length along it. It is the height, unless that is too short."""
+    if height < len(speeds) and width > height:
+        return -1, split(width, speeds)
+    return -2, split(height, speeds)
+
+
+def repays_a_start(call: VaeCall, devices: Sequence[str]) -> bool:
+    alone = call.operations / (_EFFICIENCY * _USUAL_FLOPS[devices[0].partition(":")[0]])
+    return alone / len(devices) + _START_SECONDS < _CLEAR_GAIN * alone
+
+
+def is_faster(call: VaeCall, hardware: Hardware) -> bool:
+    seconds = [call.operations / (_EFFICIENCY * flops) for flops in hardware.flops]  # of each rank alone
+    _, lengths = cut_of(call.height, call.width, hardware.flops)
+    computing = max(alone * length / sum(lengths) for alone, length in zip(seconds, lengths, strict=True))
+    return _shared_seconds(call, hardware, computing) < _CLEAR_GAIN * min(seconds)
+
+
+def _shared_seconds(call: VaeCall, hardware: Hardware, computing: float) -> float:
+    link = hardware.far
+    time = call.time if call.frames > 1 else 1
+    layers = len(call.channels) / 2 * call.frames  # a video goes through about a frame at a time
+    # A layer's rows are between the latent's and the picture's in size. A rank has up to two neighbours.
+    row = call.items * call.frames * call.width * math.sqrt(call.space) * time * call.itemsize
+    halos = min(2, len(hardware.flops) - 1) * row * sum(call.channels) / 2
+    keys = 2 * call.positions * max(call.channels, default=0) * call.itemsize
+    exchanging = 2 * layers * link.latency + (halos + keys) / link.bandwidth
+    pixels = 3 * call.positions * call.space**2 * time * call.itemsize
+    handover = pixels / min(_HANDOVER, link.bandwidth if hardware.crosses([range(len(hardware.flops))]) else math.inf)
+    return _CALL_SECONDS + handover + max(computing + exchanging, layers * _LAYER_SECONDS)
