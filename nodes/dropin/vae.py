@@ -45,17 +45,17 @@ def call_on_ranks(vae: VAE, parallel: Parallel, method: Function, name: str, *ar
         return method(*args, **kwargs)
     token = _inside.set(True)
     try:
-        return _call(vae, parallel, partial(method, *args, **kwargs), name)
+        return _call(vae, parallel, partial(method, *args, **kwargs), name, [*args, *kwargs.values()])
     finally:
         _inside.reset(token)
 
 
-def _call(vae: VAE, parallel: Parallel, call: partial[Tensor], name: str) -> Tensor:
+def _call(vae: VAE, parallel: Parallel, call: partial[Tensor], name: str, given: list[Any]) -> Tensor:
+    """`given` are the call's arguments."""
     job = None
     sharing: Sharing = by_tiles
     with features.guarded(Feature.VAE):
         has_pictures = vae.latent_dim > 1 and vae.extra_1d_channel is None and not vae.handles_tiling
-        given = [*call.args, *call.keywords.values()]
         if name == "decode" and has_pictures and parallel.decode == "tiled" and len(given) == 1:
             call = partial(_decode_by_usual_tiles, vae, *given)
             name = "decode_tiled"

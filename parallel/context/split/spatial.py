@@ -233,7 +233,15 @@ def _rescaling(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
     if any(band.stop * new % old for band in bands):
         return None
     results = spans_between([0, *(band.stop * new // old for band in bands)])
-    return first_alone(call, with_bands(rows, results))
+    shuffle = call.on_part()
+
+    def run(values: Values) -> Tensor:
+        local = values[0].local
+        if local.ndim > 4:  # a thin band may pass for channels last, which the kernel takes only in four dimensions
+            local = local.reshape(-1).view(local.shape)
+        return shuffle(local, values)
+
+    return Way(run, [with_bands(rows, results)])
 
 
 def _nearest(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:

@@ -184,7 +184,7 @@ class PictureChain(Chain):
         return F.interpolate(x, mode=mode, **self.random.choice([sizes, factors]))
 
     def shuffled(self, x):
-        larger = F.pixel_shuffle(torch.cat([x, x.cos(), -x, x * x], 1).movedim(1, -3), 2).sin()
+        larger = F.pixel_shuffle(torch.cat([x, x.cos(), -x, x * x], 1).movedim(1, -3).contiguous(), 2).sin()
         return (F.pixel_unshuffle(larger, 2)[..., :4, :, :] if self.random.random() < 0.5 else larger).movedim(-3, 1)
 
     def normed(self, x):
