@@ -45,7 +45,7 @@ def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> boo
     suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
     if pool and suits and ENGINE.state == "idle":
         return is_faster(call, pool.hardware)
-    return repays_a_start(call, devices)
+    return repays_a_start(call, len(devices))
 
 
 def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:
@@ -64,7 +64,9 @@ def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:
     weights = sum(shape.numel() for shape in shapes)
     channels = [shape[1] for shape in shapes if len(shape) > 3 and shape[-1] > 1]
     itemsize = vae.vae_dtype.itemsize
-    return VaeCall(method, weights, channels, itemsize, items, math.prod(frames), height, width, space, time)
+    return VaeCall(
+        method, vae.device.type, weights, channels, itemsize, items, math.prod(frames), height, width, space, time
+    )
 
 
 @contextmanager

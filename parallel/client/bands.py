@@ -13,7 +13,8 @@ from .cost import Hardware
 
 # Operations for each weight and each position of the latent. Most layers run at a higher resolution than that.
 _OPERATIONS = {"decode": 7, "encode": 3.5}
-_EFFICIENCY = 0.4  # of a bare matrix product's speed, for a VAE spends much of its time on norms and copies
+# Of a bare matrix product's speed, for a VAE spends much of its time on norms and copies.
+_EFFICIENCY = {"cuda": 0.25, "cpu": 0.6}
 _USUAL_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # of a device that no pool has measured
 _START_SECONDS = 20
 _CALL_SECONDS = 0.04  # to bring the workers' copy up to date
@@ -25,6 +26,7 @@ _CLEAR_GAIN = 0.9
 @dataclass(frozen=True)
 class VaeCall:
     method: str  # decode or encode
+    kind: str  # of device
     weights: int  # values, in the encoder and the decoder together
     channels: Sequence[int]  # of the input of each of their convolutions
     itemsize: int
@@ -39,9 +41,8 @@ class VaeCall:
     def positions(self) -> int:
         return self.items * self.frames * self.height * self.width
 
-    @property
-    def operations(self) -> float:
-        return _OPERATIONS[self.method] * self.weights * self.positions
+    def seconds_alone(self, flops: float) -> float:
+        return _OPERATIONS[self.method] * self.weights * self.positions / (_EFFICIENCY[self.kind] * flops)
 
 
 def cut_of(height: int, width: int, speeds: Sequence[float]) -> tuple[int, list[int]]:
@@ -51,13 +52,13 @@ def cut_of(height: int, width: int, speeds: Sequence[float]) -> tuple[int, list[
     return -2, split(height, speeds)
 
 
-def repays_a_start(call: VaeCall, devices: Sequence[str]) -> bool:
-    alone = call.operations / (_EFFICIENCY * _USUAL_FLOPS[devices[0].partition(":")[0]])
-    return alone / len(devices) + _START_SECONDS < _CLEAR_GAIN * alone
+def repays_a_start(call: VaeCall, ranks: int) -> bool:
+    alone = call.seconds_alone(_USUAL_FLOPS[call.kind])
+    return alone / ranks + _START_SECONDS < _CLEAR_GAIN * alone
 
 
 def is_faster(call: VaeCall, hardware: Hardware) -> bool:
-    seconds = [call.operations / (_EFFICIENCY * flops) for flops in hardware.flops]  # of each rank alone
+    seconds = [call.seconds_alone(flops) for flops in hardware.flops]
     _, lengths = cut_of(call.height, call.width, hardware.flops)
     computing = max(alone * length / sum(lengths) for alone, length in zip(seconds, lengths, strict=True))
     return _shared_seconds(call, hardware, computing) < _CLEAR_GAIN * min(seconds)

@@ -18,6 +18,7 @@ import comfyui  # noqa: F401
 import torch
 from scenarios import (
     apart,
+    bands,
     cards,
     edits,
     families,
@@ -35,10 +36,10 @@ from scenarios import (
 )
 
 # By rank count, so that each pool starts once.
-SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3)
+SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3) | bands.on(3)
 SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
 SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
-SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS
+SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS | bands.on(2) | bands.SCENARIOS
 SCENARIOS |= (
     files.SCENARIOS | faults.SCENARIOS | losses.SCENARIOS | newer.SCENARIOS | cards.SCENARIOS | machines.SCENARIOS
 )

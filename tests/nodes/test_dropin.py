@@ -18,6 +18,7 @@ PRODUCTS = {
     "fp8_e4m3fn": "addmm",
 }
 LONG = "family .* [12]$|pack 3|compiled|another machine|odd cards"
+LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|choice of bands"
 MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
@@ -236,6 +237,45 @@ def test_a_vae_without_tiles_to_share_runs_as_stock(results):
     for name, found in results.all("unshared", 1).items():
         assert found["difference"] == 0, name
         assert "on one GPU, because" in found["notes"][0], name
+
+
+def check_bands(found, name):
+    assert found["difference"] < 1e-4 < 0.1 < found["spread"], name
+    assert found["notes"] == [], name
+    assert sum(rows > 0 for rows in found["rows"]) > 1, name
+    assert found["loaded here"] == 0, "ComfyUI must evict nothing for it"
+    assert found["draws on alike"], name
+
+
+def test_plain_vae_nodes_give_stocks_result_in_bands(results):
+    """A gather would have given the call back to ComfyUI, with a note."""
+    for name, found in (results.all("bands 3", 12) | results.all("banded", 4)).items():
+        check_bands(found, name)
+
+
+@pytest.mark.long
+def test_every_vae_in_bands_at_every_size(long_results):
+    for ranks, count in ((2, 55), (3, 43)):
+        for name, found in long_results.all(f"bands {ranks}", count).items():
+            check_bands(found, name)
+            assert (0 in found["rows"]) == (ranks == 3 and name.endswith("two rows")), name
+
+
+def test_a_vae_that_would_gather_goes_back_to_comfyui(results):
+    found = results("unbanded without a rule")
+    (note,) = found["notes"]
+    assert "cumsum" in note
+    assert (found["difference"], found["rows"], found["loaded here"]) == (0, [], 1)
+
+
+@pytest.mark.long
+def test_a_vae_takes_bands_only_where_they_pay_and_starts_no_pool_for_little(long_results):
+    found = long_results("choice of bands")
+    check_bands(found["large"], "large")
+    for name in ("small", "whole", "no pool"):
+        assert (found[name]["difference"], found[name]["rows"], found[name]["notes"]) == (0, [], []), name
+    assert found["same pool"]
+    assert found["held"] == [2, 2], "the sampler's model stays beside the VAE"
 
 
 def test_the_step_cache_skips_only_below_its_threshold(results):

@@ -19,7 +19,7 @@ from ..exchange import Group, Team
 from ..kernels import Attended, Kernel, sdpa
 from .bare import bare
 from .rows import Rows, orders
-from .tensor import Form, Scope, Split, cut, find_form, from_band, gathered, settled, wrap
+from .tensor import Form, Scope, Split, cut, find_form, gathered, settled, wrap
 
 _TOKENS = 2  # their dimension
 _FEW_QUERIES = 4  # with this many keys for each query, the partial results travel in place of the keys
@@ -147,20 +147,6 @@ def _output_form(q: Form, width: int, dtype: torch.dtype) -> Form:
     batch, heads, tokens, _ = q.shape
     meta = torch.empty(batch, tokens, heads, width, device="meta").transpose(1, 2)
     return find_form(tuple(meta.shape), meta.stride(), dtype, q.device, q.rows)
-
-
-def within_a_picture(kernel: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    """A VAE's attention, on [batch, channels, ...]. With one head, a rank keeps its queries and gets all keys."""
-    q = settled(q)
-    if not isinstance(q, Split) or q.form.rows.start < 2 or len(q.form.rows.tokens) > 1:
-        return kernel(gathered(q), gathered(k), gathered(v))
-    gathers = q.scope.gathers
-    keys = gathered(k)
-    values = gathered(v)
-    q.scope.gathers = gathers  # this is attention's own exchange, and no want of a rule
-    own = kernel(q.local, keys, values) if q.form.rows.mine else q.local
-    channels_last = (0, *range(2, q.ndim), 1)  # as fused kernels leave it
-    return from_band(own, q.form.rows, channels_last, q.scope)
 
 
 def scaled_dot_product_attention(

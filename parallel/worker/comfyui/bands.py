@@ -22,8 +22,9 @@ from ...common.loose import Function
 from ...common.messages import BandDone, RunBands
 from ...common.swapping import swapped, wrapped
 from ...common.switches import switched
-from ...context.split.attention import scaled_dot_product_attention, within_a_picture
+from ...context.split.attention import scaled_dot_product_attention
 from ...context.split.halo import bands_of
+from ...context.split.picture_attention import within_a_picture
 from ...context.split.rows import Rows, joined
 from ...context.split.tensor import Scope, Split, WouldGather, from_band, gathered, settled
 from ...dropin.seams import VAE_ATTENTION, Seam

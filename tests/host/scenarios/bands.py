@@ -104,7 +104,7 @@ def by_itself():
     """Lockstep's own choice, with a pool that is running and then for a config that has none."""
     sample(split_on(core("wan"), 2), name="wan")
     choose = partial(compare, cache(partial(vaes.flux, 64)), decode, road=by_switch, forced=False)
-    found = {"large": choose((1, 32, 32)), "small": choose((1, 2, 2)), "whole": choose((1, 8, 8), decode="whole")}
+    found = {"large": choose((1, 32, 32)), "small": choose((1, 2, 2)), "whole": choose((1, 32, 32), decode="whole")}
     pool = ENGINE.pool
     found["no pool"] = choose((1, 32, 32), ranks=3)
     return found | {"same pool": ENGINE.pool is pool, "held": [len(rank.models) for rank in ENGINE.memory]}
