@@ -3,10 +3,11 @@
     python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
         [--link-rate 31e6] [--wire 8-bit] [--one-rank]
 
-Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or for `vae` a video's VAE Decode
-(Tiled). On CPU ranks (one thread each) the models are mid-size; on GPUs they have their full width. Weights are random
-and blocks are few. `wan_long` has four times the tokens, and runs only when it is named.
-COMFYUI_ARGUMENTS holds arguments for all contenders, such as "--fast --use-sage-attention".
+Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or a VAE's node: plain VAE Decode
+and VAE Encode of a picture (FLUX) and a video (Wan), and for `vae` a video's VAE Decode (Tiled). On CPU ranks (one
+thread each) the models are mid-size; on GPUs they have their full width. Weights are random and blocks are few.
+`wan_long` has four times the tokens, and runs only when it is named. COMFYUI_ARGUMENTS holds arguments for all
+contenders, such as "--fast --use-sage-attention".
 """
 
 import argparse
@@ -24,7 +25,8 @@ import torch
 from figures import ratio, ratios
 
 CUDA = torch.cuda.is_available()
-MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3", "vae")
+MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3", "sdxl", "vae")
+PLAIN_VAES = ("picture decode", "picture encode", "video decode", "video encode")
 
 
 class Contender:
@@ -75,16 +77,23 @@ def row(contenders, job, arguments):
     one = ratio(speeds["one"]) if "one" in speeds else ""
     cells = [ratio(ceiling), one, ratio(speeds["all"]), ratio(ratios(speeds["all"], ceiling))]
     stock, last = statistics.median(seconds["stock"]), rounds[-1]["all"]
-    return (
-        f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} | {last['sent'] / 2**20:.1f} MB | {last['layout']} |"
-    )
+    cells += [f"{last['sent'] / 2**20:.1f} MB", last["layout"], memory(contenders, job)]
+    return f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} |"
+
+
+def memory(contenders, job):
+    """The fullest rank's peak as a share of stock's, both without the weights. It is read from Linux, for CPU ranks."""
+    if job["model"] not in PLAIN_VAES or CUDA or sys.platform != "linux":
+        return ""
+    stock, rank = (contenders[name](job | {"weigh": True})["peak"] for name in ("stock", "all"))
+    return f"{rank / stock:.2f} of {stock / 2**20:.0f} MB"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--models", nargs="+", choices=(*MODELS, "wan_long"), default=MODELS)
+    parser.add_argument("--models", nargs="+", choices=(*MODELS, *PLAIN_VAES, "wan_long"), default=MODELS + PLAIN_VAES)
     parser.add_argument("--steps", type=int, default=8 if CUDA else 4)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--guided", action="store_true")
@@ -95,10 +104,9 @@ def main():
     arguments = parser.parse_args()
     os.environ["LOCKSTEP_LINK_RATE"] = str(arguments.link_rate)
     print(f"{processor()}, torch {torch.__version__}\n")
-    print(
-        f"| Model | Stock | Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling | Sent a step | Layout |"
-    )
-    print("|---" * 8 + "|", flush=True)
+    speeds = f"Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling"
+    print(f"| Model | Stock | {speeds} | Sent a step | Layout | A rank's peak memory |")
+    print("|---" * 9 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         contenders = {
             "stock": Contender(folder, arguments.limit),

@@ -3,11 +3,13 @@
 python dropin_job.py FOLDER RANKS
 """
 
+import importlib
 import json
+import os
 import sys
 import time
 from dataclasses import replace
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
@@ -52,6 +54,10 @@ LTX |= {
 }
 H3 = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "attention_head_dim": 128, "ffn_hidden_size": 3 * WIDTH}
 FRAMES = pick(4, 16)
+DEEPEST = pick(4, 10)
+SDXL = {"model_channels": pick(96, 320), "num_head_channels": pick(32, 64), "channel_mult": [1, 2, 4]}
+SDXL |= {"num_res_blocks": [2, 2, 2], "transformer_depth": [0, 0, *[pick(1, 2)] * 2, *[DEEPEST] * 2]}
+SDXL |= {"transformer_depth_output": [0, 0, 0, *[pick(1, 2)] * 3, *[DEEPEST] * 3], "transformer_depth_middle": DEEPEST}
 # These go through a file and ComfyUI's own loader.
 FILES = {
     "wan": Case("WAN21_T2V", core_files.WAN | WAN, (1, 16, FRAMES, 36, 36), (pick(64, 512), 32)),
@@ -77,6 +83,7 @@ BUILT = {
         resized("LTXAV", {"samples": NestedTensor((random(1, 128, FRAMES, 18, 18), random(1, 8, 26, 16)))}, **LTX),
         text=(8, WIDTH + 24),
     ),
+    "sdxl": resized("SDXL", (1, 4, SIDE, SIDE), **SDXL),
     "minimax_h3": replace(
         resized(
             "MiniMaxH3",
@@ -123,7 +130,65 @@ def decode(folder, ranks):
     }
 
 
-def run(folder, ranks, model, steps, batch, cfg, wire="exact"):
+flux_vae = lru_cache(maxsize=1)(vaes.flux)
+
+
+def plain_vae(folder, ranks, model, weigh):
+    """Lockstep chooses by itself whether to share it, as it does for a user whose workers are running."""
+    kind, method = model.split()
+    if kind == "picture":
+        vae, shape = flux_vae(pick(64, 128)), (1, 16, pick(32, 128), pick(32, 128))
+    else:
+        vae, shape = wan_vae(folder, pick(32, 96)), (1, 16, pick(3, 21), pick(32, 60), pick(10, 104))
+    if method == "decode":
+        node, source = nodes.VAEDecode().decode, {"samples": random(*shape)}
+    else:
+        frames = 4 * shape[2] - 3 if kind == "video" else 1
+        node, source = nodes.VAEEncode().encode, random(frames, 8 * shape[-2], 8 * shape[-1], 3).sigmoid()
+    if ranks:
+        start_pool(ranks)
+        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, config(devices(ranks)))
+    processes = [rank.pid for rank in ENGINE.pool.ranks] if ranks else [os.getpid()]
+    idle = [start_weighing(pid) for pid in processes] if weigh else []
+    ENGINE.report = None
+    start = time.perf_counter()
+    node(vae, source)
+    answer = {"seconds": time.perf_counter() - start, "sent": 0, "layout": "ComfyUI"}
+    if weigh:
+        answer["peak"] = max(peak_of(pid) - before for pid, before in zip(processes, idle, strict=True))
+    if ENGINE.report and ENGINE.report.stages:
+        stage = ENGINE.report.stages[0]
+        answer |= {"sent": max(stage.bytes_sent), "layout": f"bands {stage.tokens}"}
+    return answer
+
+
+@cache
+def start_pool(ranks):
+    CASES["Flux"].sample(spread(CASES["Flux"].load(), devices(ranks), ulysses=ranks))
+
+
+def memory_of(pid):
+    lines = (line.split() for line in Path(f"/proc/{pid}/status").read_text().splitlines())
+    return {words[0].rstrip(":"): 1024 * int(words[1]) for words in lines if words[-1] == "kB"}
+
+
+def start_weighing(pid):
+    """Gives freed memory back to the system, so that using it again shows. Gives the bytes that are left."""
+    ENGINE.unload()
+    importlib.import_module("a pack.parallel.common.heap").trim_heap()
+    Path(f"/proc/{pid}/clear_refs").write_text("5")
+    return memory_of(pid)["RssAnon"]
+
+
+def peak_of(pid):
+    """Without the libraries and the weights, which are mapped."""
+    memory = memory_of(pid)
+    return memory["VmHWM"] - memory["RssFile"] - memory["RssShmem"]
+
+
+def run(folder, ranks, model, steps, batch, cfg, wire="exact", weigh=False):
+    if model.endswith(("decode", "encode")):
+        return plain_vae(folder, ranks, model, weigh)
     if model == "vae":
         return decode(folder, ranks)
     case, patcher = load(folder, model)

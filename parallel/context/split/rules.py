@@ -21,6 +21,7 @@ from .rows import Rows, between, joined, unchanged
 
 Values = list[Any]  # an operation's arguments, with the values of its keywords last
 Step = Callable[[Values], Any]  # from those to its result
+OnPart = Callable[[Tensor, Values], Tensor]  # the same, with a plain tensor in place of the first
 _local = attrgetter("local")
 
 
@@ -64,7 +65,7 @@ class Call:
         """A float may be another in each call that the rule serves, so take one from that call's real `values`."""
         return (values or self.values)[self._names.index(name)] if name in self._names else self._defaults.get(name)
 
-    def on_part(self, **changes: Any) -> Callable[[Tensor, Values], Tensor]:
+    def on_part(self, **changes: Any) -> OnPart:
         """The operation with a plain tensor in place of its first value, and with those arguments changed."""
         names = self._names[1:]
         return lambda part, values: self.op(part, **dict(zip(names, values[1:], strict=True)) | changes)

@@ -8,6 +8,7 @@ import bisect
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from torch._prims_common import suggest_memory_format
 
 from .halo import Halo, RowsAtHand, bands_of, overlap, spans_between, with_bands
 from .rows import Rows
-from .rules import Answer, Call, Operand, Rule, Values, Way, first_alone
+from .rules import Answer, Call, OnPart, Operand, Rule, Values, Way, first_alone
 
 # A band that is this many times the size of the weight is not copied to put its halo around it. Its edges get a
 # convolution of their own, and the rest is computed while the halo travels.
@@ -113,7 +114,24 @@ def _convolution(call: Call, rows: Rows, bands: list[range], place: int) -> Answ
     paddings[place] = 0
     is_large = math.prod(rows.local_shape(x.shape)) > _LARGE * weight.meta.numel()
     result = _laid_out_like(call.results[0], x, weight)
-    return _by_windows(call, rows, bands, window, call.on_part(padding=paddings), result, is_large)
+    on_part = partial(_by_onednn, call) if _takes_onednn(call) else call.on_part
+    return _by_windows(call, rows, bands, window, on_part(), on_part(padding=paddings), result, is_large)
+
+
+def _takes_onednn(call: Call) -> bool:
+    """Whether a CPU would for the whole tensor. For a band, which is smaller, torch might choose a far slower way."""
+    x, weight, *_ = call.operands
+    if x.device.type != "cpu":
+        return False
+    whole, kernel = (torch.empty((), dtype=each.meta.dtype).expand(each.shape) for each in (x, weight))
+    return torch._C._select_conv_backend(whole, kernel, None, *call.values[3:]) == torch._C._ConvBackend.Mkldnn
+
+
+def _by_onednn(call: Call, padding: list[int] | None = None) -> OnPart:
+    sides = range(len(call.operands[0].shape) - 2)
+    settings = padding or call.argument("padding"), call.argument("stride"), call.argument("dilation")
+    each_side = [[_along(setting, place) for place in sides] for setting in settings]
+    return lambda part, values: torch.mkldnn_convolution(part, values[1], values[2], *each_side, values[-1])
 
 
 def _pooling(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
@@ -122,7 +140,7 @@ def _pooling(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
     size = _along(call.argument("kernel_size"), place)
     extent = (size - 1) * _along(call.argument("dilation") or 1, place) + 1
     window = _Window(extent, _along(call.argument("stride") or size, place), 0)
-    return _by_windows(call, rows, bands, window, call.on_part(), call.results[0], is_large=True)
+    return _by_windows(call, rows, bands, window, call.on_part(), call.on_part(), call.results[0], is_large=True)
 
 
 def _by_windows(
@@ -130,7 +148,8 @@ def _by_windows(
     rows: Rows,
     bands: list[range],
     window: _Window,
-    unpadded: Callable[[Tensor, Values], Tensor],
+    as_it_is: OnPart,
+    unpadded: OnPart,
     result: Tensor,
     is_large: bool,
 ) -> Way:
@@ -144,7 +163,6 @@ def _by_windows(
     inside = overlap(mine, window.inside(band, rows.tokens[0]))
     edges = [edge for edge in (range(mine.start, inside.start), range(inside.stop, mine.stop)) if edge]
     result_rows = with_bands(rows, results)
-    as_it_is = call.on_part()
 
     def in_one_piece(values: Values) -> Tensor:
         x = values[0]
@@ -186,7 +204,7 @@ def _padding(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
     band = bands[rows.seat.index]
     mine = results[rows.seat.index]
 
-    def padded_by(first: int, last: int) -> Callable[[Tensor, Values], Tensor]:
+    def padded_by(first: int, last: int) -> OnPart:
         return call.on_part(pad=[*amounts[:place], first, last, *amounts[place + 2 :]])
 
     wanted = [_runs_of(sources[own.start : own.stop]) for own in results]
