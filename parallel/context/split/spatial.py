@@ -124,14 +124,14 @@ def _takes_onednn(call: Call) -> bool:
     if x.device.type != "cpu":
         return False
     whole, kernel = (torch.empty((), dtype=each.meta.dtype).expand(each.shape) for each in (x, weight))
-    return torch._C._select_conv_backend(whole, kernel, None, *call.values[3:]) == torch._C._ConvBackend.Mkldnn
+    return str(torch._C._select_conv_backend(whole, kernel, None, *call.values[3:])).endswith(".Mkldnn")
 
 
 def _by_onednn(call: Call, padding: list[int] | None = None) -> OnPart:
     sides = range(len(call.operands[0].shape) - 2)
     settings = padding or call.argument("padding"), call.argument("stride"), call.argument("dilation")
     each_side = [[_along(setting, place) for place in sides] for setting in settings]
-    return lambda part, values: torch.mkldnn_convolution(part, values[1], values[2], *each_side, values[-1])
+    return lambda part, values: torch.ops.aten.mkldnn_convolution(part, values[1], values[2], *each_side, values[-1])
 
 
 def _pooling(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
