@@ -40,7 +40,7 @@ def step_seconds(model):
 
 
 def with_a_patch(model):
-    """It does nothing, but a patched model's blocks never take the shortcut."""
+    """It does nothing, but in a patched model each block must be looked at before it takes the shortcut."""
     model = model.clone()
     model.set_model_post_input_patch(lambda arguments: arguments)
     return model

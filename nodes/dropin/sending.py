@@ -83,7 +83,8 @@ class Sender:
             run, patcher = self.remote.run, self._patcher
             # Dynamic VRAM keeps on the card whatever fits, so it cannot be held to a placement or a limit.
             unlimited = run.parallel.weights in ("auto", "replicate") and not run.parallel.memory_gb
-            dynamic = patcher.is_dynamic() and unlimited and run.plan.placement != "shard"
+            captured = run.parallel.compile and run.plan.placement == "replicate"  # weights must then stay in place
+            dynamic = patcher.is_dynamic() and unlimited and run.plan.placement != "shard" and not captured
             with run.timed("load"):
                 mirror = Mirror(self.remote.workers, patcher, "model", name_of(patcher), dynamic)
                 try:

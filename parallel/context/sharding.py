@@ -19,6 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from ..common.layout import split_tokens
 from ..common.loose import Function, Keywords, Positionals
+from .compiling import attention_operator
 from .exchange import Team
 from .kernels import Kernel, sdpa
 from .plan import Attend, Beside, Cut, Gather, Plan, Share
@@ -103,9 +104,7 @@ def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, 
     return streams.attend(attend, q, k, v, mask, scale)
 
 
-# To a compiled block this is one opaque operator that reads the layout when it runs, so no graph can hold a stale one.
-_attend_op = torch.library.custom_op("lockstep::attend", _attend, mutates_args=())
-_attend_op.register_fake(lambda q, k, v, mask, scale, rule: q.new_empty(q.transpose(1, 2).shape))
+_attend_op = attention_operator("lockstep::attend", _attend)
 
 
 class _Intercept(TorchFunctionMode):

@@ -3,8 +3,8 @@
 import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from functools import cache, partial, reduce
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from ..common.survey import SCALARS
@@ -15,6 +15,13 @@ Address = tuple[str, str, str]  # a module, the path of a class in it or nothing
 ABSENT = "absent"
 STANDS_FOR = "lockstep_stands_for"  # an attribute of each function that a worker puts in the place of ComfyUI's
 _LONG = 64  # items
+
+
+@cache
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and the attributes that it uses."""
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant)]
+    return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
 def describe(value: Any, depth: int = 3) -> str:

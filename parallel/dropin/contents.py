@@ -6,9 +6,10 @@ ComfyUI's process and the workers both do, and so keep their copies of a model a
 import random
 import re
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import chain
 from types import CellType, MethodType, ModuleType
 from typing import Any
 
@@ -231,6 +232,13 @@ def is_lowvram_patch(function: Any) -> bool:
     return getattr(function, "is_lowvram_patch", False)
 
 
+def tables_of(layer: nn.Module) -> list[Iterable[Any]]:
+    """Live views of all that may change in it. The first shows when one of the others is replaced."""
+    own = vars(layer)
+    tables = own, own["_modules"], own["_forward_hooks"], own["_forward_pre_hooks"]
+    return [*map(dict.values, tables), own.get("weight_function", ()), own.get("bias_function", ())]
+
+
 class LayerHolder(Holder):
     """One of a model's modules, without its weights, its children and what the memory manager has noted on it."""
 
@@ -240,16 +248,7 @@ class LayerHolder(Holder):
         self._is_root, self._children = is_root, children
 
     def marks(self) -> list[Any]:
-        own = vars(self.value)
-        return [
-            type(self.value),
-            *own.values(),
-            *own["_modules"].values(),
-            *own["_forward_hooks"].values(),
-            *own["_forward_pre_hooks"].values(),
-            *own.get("weight_function", ()),
-            *own.get("bias_function", ()),
-        ]
+        return [type(self.value), *chain.from_iterable(tables_of(self.value))]
 
     def read(self) -> Contents:
         layer, own = self.value, vars(self.value)

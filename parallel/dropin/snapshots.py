@@ -3,23 +3,45 @@
 import random
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
+from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..common.survey import SCALARS
-from .contents import ITEMS, STATE, Change, Contents, Holder, holder_of
+from .contents import ITEMS, STATE, Change, Contents, Holder, LayerHolder, holder_of, tables_of
 from .parcels import belongs_to_a_process, is_ours
+
+_GROUP = 64  # layers
 
 
 def generators(device: torch.device) -> list[Any]:
     """Those that code draws from when it names none."""
     on_card = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.Generator()
     return [torch.default_generator, on_card, random._inst, np.random.mtrand._rand]
+
+
+class _Layers:
+    """A model has a thousand layers, and few ever change. Comparing many at once takes a fifth of the time."""
+
+    def __init__(self, numbers: list[int], layers: list[nn.Module]) -> None:
+        self.numbers, self._layers = numbers, layers
+        self.remember()
+
+    def remember(self) -> None:
+        self._tables = [table for layer in self._layers for table in tables_of(layer)]
+        self._marks = self._present_marks()
+
+    def may_have_changed(self) -> bool:
+        marks = self._present_marks()
+        return len(marks) != len(self._marks) or not all(map(is_, marks, self._marks))
+
+    def _present_marks(self) -> list[Any]:
+        return [*map(type, self._layers), *chain.from_iterable(self._tables)]
 
 
 class Snapshot:
@@ -29,12 +51,19 @@ class Snapshot:
         self.holders: dict[int, Holder] = {}
         self._contents: dict[int, Contents] = {}
         self._marks: dict[int, list[Any] | None] = {}
+        self._groups: list[_Layers] = []
+        self._single: list[int] = []  # the numbers that are in no group
         self.add(holders)
 
     def add(self, holders: Iterable[tuple[int, Holder]]) -> None:
+        layers: list[int] = []
         for number, holder in holders:
             self.holders[number], self._marks[number] = holder, holder.marks()
             self._contents[number] = holder.read()
+            (layers if type(holder) is LayerHolder else self._single).append(number)
+        for first in range(0, len(layers), _GROUP):
+            numbers = layers[first : first + _GROUP]
+            self._groups.append(_Layers(numbers, [self.holders[number].value for number in numbers]))
 
     def contents(self, number: int) -> Contents:
         return self._contents[number]
@@ -48,7 +77,19 @@ class Snapshot:
             self.holders[number].write(Change.between(now, self._contents[number]))
 
     def _changed(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[int, Contents, Change]]:
-        for number in self.holders if numbers is None else numbers:
+        if numbers is not None:
+            return self._changed_among(numbers)
+        found = list(self._changed_among(self._single))
+        for group in self._groups:
+            if group.may_have_changed():
+                changed = list(self._changed_among(group.numbers))
+                found += changed
+                if not changed:
+                    group.remember()
+        return iter(found)
+
+    def _changed_among(self, numbers: Iterable[int]) -> Iterator[tuple[int, Contents, Change]]:
+        for number in numbers:
             holder = self.holders[number]
             marks, known = holder.marks(), self._marks[number]
             if marks and known and len(marks) == len(known) and all(map(is_, marks, known)):

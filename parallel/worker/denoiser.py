@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..common.loose import Function, Keywords, Positionals
 from ..common.specs import Model, Parallel
+from ..context.compiling import Compiler
 from ..context.exchange import Group, Team
 from ..context.kernels import Kernel, find_kernel, sdpa
 from ..context.sharding import Sharding, argument_place, find_modules
@@ -40,7 +41,7 @@ class Denoiser:
         self._patched = Patched(self.module)
         self._kernel: Kernel = sdpa
         self._compile = False
-        self._compiled: dict[str, Function] = {}
+        self.compiler, self._loras = Compiler(self.device), ""
         self._cache: tuple[StepCache, Team] | None = None
         names = block_names(self.module, self.source)
         self._cached = [name for name in names if name.split(".")[0] not in self.family.refiners]
@@ -78,12 +79,16 @@ class Denoiser:
     def bind(self, key: str | None, routed: Sequence[Patch], resident: bool) -> None:
         """Replaces the patches that are on."""
         self._patched.remove()
+        self._loras = self._loras if key is None else key  # a stage's own LoRAs get compiled code of their own
         self._patched, self.bound = Patched(self.module), None  # frees the old before the new
         device = self.device if resident else None
         self._patched, self.bound = Patched(self.module, routed, self.dtype, device, self.source.block_of), key
 
     def predict(self, team: Team, arguments: Keywords, cache: StepCache | None = None) -> Latents:
         self._cache = (cache, team) if cache else None
+        if self._compile:
+            stay_in_place = self.model.placement == "replicate" and self._patched.stays_in_place
+            self.compiler.begin_forward((self.model, self._loras) if stay_in_place and not cache else None)
         with self._sharding.running(team, self._kernel), self._patched.swapped(""), self._shards.settling():
             predictions = self._root(lambda: self.family.predict(self.module, **arguments))
         self._cache = None
@@ -97,9 +102,7 @@ class Denoiser:
             return self._run_block(name, forward, args, kwargs)
 
     def _run_block(self, name: str, forward: Function, args: Positionals, kwargs: Keywords) -> BlockOutput:
-        if self._compile and name not in self._compiled:
-            self._compiled[name] = _compiled(forward)
-        forward = self._compiled[name] if self._compile else forward
+        forward = self.compiler.compiled(name, forward) if self._compile else forward
 
         def run() -> list[Tensor]:
             with self._patched.swapped(name):
@@ -116,8 +119,3 @@ class Denoiser:
             return run()
         cache, team = self._cache
         return cache.block(run, given, first=name == self._cached[0], last=name == self._cached[-1], group=team.context)
-
-
-def _compiled(forward: Function) -> Function:
-    torch._dynamo.config.recompile_limit = 64  # blocks share their code, and each set of LoRAs makes a new graph
-    return torch.compile(forward)

@@ -62,6 +62,7 @@ class Patched:
                 if patch.target not in self._swaps:
                     self._replace(module, method, self.swapped(patch.target)(forward))
                 self._swaps[patch.target].append(patch)
+        self.stays_in_place = not self._swaps and (device is not None or not patches)  # all that a block reads
 
     def _replace(self, module: nn.Module, method: str, forward: Function) -> None:
         """Not a hook: torch.compile notices a new forward, but would replay its graph past a new hook."""

@@ -73,6 +73,8 @@ class Residents:
         self.make_room(self.budget - self.nbytes + size, spare=0)
 
     def unload(self) -> None:
+        for denoiser in self.denoisers.values():
+            denoiser.compiler.drop_graphs()
         self.denoisers, self._base = {}, ()
         if self.parts:
             self.parts.drop()
@@ -84,7 +86,7 @@ class Residents:
             torch.cuda.empty_cache()
 
     def _evict(self, model: Model) -> None:
-        del self.denoisers[model]
+        self.denoisers.pop(model).compiler.drop_graphs()
         self._collect()
 
     def _collect(self) -> None:

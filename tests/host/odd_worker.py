@@ -1,10 +1,10 @@
 """A real worker whose CPU acts as a card would in the ways that are named after this script.
 
-    python odd_worker.py pins | slow RANK | old RANK | small RANK | faults FILE
+    python odd_worker.py pins | slow RANK | old RANK | small RANK | faults FILE | graphs FOLDER
 
 `pins`: pinning writes to each page, as CUDA's does. `slow`: another kind of card, whose linear layers take
 longer while its bare products do not. `old`: it has no bf16. `small`: it has next to no memory free. `faults`: it
-has the one that the file names at that moment.
+has the one that the file names at that moment. `graphs`: replaying.py stands for CUDA graphs.
 """
 
 import os
@@ -80,6 +80,14 @@ if __name__ == "__main__":
     _after(DropinCalls, "import_comfyui", _when_comfyui_is_there)
     _after(Group, "exchange", _link)
     _after(Attention, "_local", _merge)
+    if sys.argv[1] == "graphs":
+        import replaying
+        import torch
+        from comfyui_lockstep.parallel.context import compiling
+
+        compiling.can_capture = lambda device: True
+        compiling._GRAPHS = {"backend": lambda *both: replaying.backend(sys.argv[2], *both)}
+        torch.compiler.cudagraph_mark_step_begin = replaying.next_forward
     if _is("slow"):
         _after(Service, "introduce", lambda about: replace(about, name="a slow card"))
     if _is("old"):

@@ -25,6 +25,7 @@ from scenarios import (
     faults,
     files,
     generated,
+    graphs,
     losses,
     machines,
     newer,
@@ -41,7 +42,13 @@ SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.
 SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
 SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS | bands.on(2) | bands.SCENARIOS
 SCENARIOS |= (
-    files.SCENARIOS | faults.SCENARIOS | losses.SCENARIOS | newer.SCENARIOS | cards.SCENARIOS | machines.SCENARIOS
+    files.SCENARIOS
+    | faults.SCENARIOS
+    | losses.SCENARIOS
+    | newer.SCENARIOS
+    | cards.SCENARIOS
+    | graphs.SCENARIOS
+    | machines.SCENARIOS
 )
 
 if __name__ == "__main__":

@@ -87,6 +87,28 @@ def test_the_blocks_of_most_families_take_the_shortcut(results, job):
     assert results(f"family {job} 3")["shortcuts"] > 0
 
 
+@pytest.mark.long
+def test_no_stale_graph_is_replayed_and_each_block_traces_whole(long_results):
+    runs = long_results("odd cards with graphs")
+    for name, found in runs.items():
+        assert on_workers(found), name
+        assert found["difference"] < 1e-4, name
+        assert len(found["traces"]) <= {"again": 0, "layout": 0, "flux": 2, "z_image": 3}.get(name, 1), name
+        for operations in found["traces"]:
+            assert "lockstep.comfyui_attention.default" in operations, name
+            assert not {"item", "tolist", "cpu", "nonzero"} & set(operations), name
+    assert all(runs[name]["traces"] for name in runs.keys() - {"again", "layout"})
+
+
+def test_a_patched_block_takes_the_shortcut_only_while_no_patch_reaches_inside_it(results):
+    """Two blocks run in four forwards, and the second is touched in the last two."""
+    for way, found in results.all("inside by", 5).items():
+        assert on_workers(found), way
+        assert found["difference"] < 1e-4, way
+        assert found["shortcuts"] == (8 if way == "nothing" else 6), way
+        assert way == "nothing" or found["effect"] > 0.01
+
+
 def test_patches_run_split_on_three_ranks(results):
     for name, found in results.all("patch", 22).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name

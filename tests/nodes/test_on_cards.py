@@ -62,7 +62,7 @@ def test_the_switch_matches_stock_in_the_cards_dtype(users, settings, weight_dty
 
 @pytest.mark.gpu
 def test_a_rank_needs_little_more_than_half_of_stocks_working_memory(tmp_path):
-    found = run(tmp_path, "^on a card", device="cuda")("on a card: working memory")
+    found = run(tmp_path, "^on a card: working", device="cuda")("on a card: working memory")
     assert on_workers(found)
     assert len(found["ranks"]) == 2
     assert max(found["ranks"]) <= 0.65 * found["stock"]
@@ -88,6 +88,13 @@ def test_the_most_used_models_match_stock_in_fp32_and_keep_their_products(tmp_pa
         assert on_workers(int8)
         assert int8["ranks"] == [int8["stock"]] * 2
         assert int8["difference"] < 2e-2  # a last bit's difference can round an activation the other way
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_match_stock_as_the_loras_the_size_and_the_layout_change(tmp_path):
+    for name, found in run(tmp_path, "^on a card: graphs", device="cuda")("on a card: graphs").items():
+        assert on_workers(found), name
+        assert found["difference"] < 0.04, name
 
 
 @pytest.mark.gpu

@@ -7,7 +7,7 @@ import inspect
 import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
@@ -127,6 +127,8 @@ class Splitter:
         self.scope: Scope | None = None
         self.tally, self._model, self._prepare, self._is_setting = Tally(), model, prepare, is_setting
         self.layers_edited = False  # whether a node has replaced code that stock layers may run
+        # Surrounds the next block where it takes the shortcut, given its arguments. With None, it may not.
+        self.around_shortcut: Callable[[Positionals], AbstractContextManager] | None = nullcontext
         self._stream_ndim = 0  # inside a block
         self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
         self._proved: set[Hashable] = set()
@@ -150,11 +152,12 @@ class Splitter:
             if is_linear(layer):
                 self._forwards[layer] = self.forward_of(layer)
             elif _treats_tokens_alone(layer):
-                self._forwards[layer] = partial(self._on_own_rows, layer)
+                self._forwards[layer] = partial(Splitter._on_own_rows, self, layer)
 
     def forward_of(self, layer: nn.Module) -> Layer:
         """Of a linear layer. A patch that has replaced it gets this for the one that was there."""
-        return partial(self._linear, layer, partial(_class_forward, layer))
+        # With a bound method, which is another object for each layer, the compiler would trace every block anew.
+        return partial(Splitter._linear, self, layer, partial(_class_forward, layer))
 
     @contextmanager
     def running(self, scope: Scope | None, occasion: Occasion | None = None) -> Iterator[Tally]:
@@ -177,7 +180,7 @@ class Splitter:
     @property
     def repeats_blocks(self) -> bool:
         """Whether the present forward runs some blocks twice, for the proof or for a trial."""
-        return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_fresh))
+        return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_learning))
 
     def _recall(self, occasion: Occasion, team: Team) -> None:
         key, self._room = (occasion.key, team.layout), occasion.room
@@ -246,7 +249,7 @@ class Splitter:
     def _call(self, ways: "_Ways", arguments: Positionals) -> Outputs:
         if self.scope is None:
             return ways.on_plain_tensors(ways.on_plain, arguments, self.tally)
-        if self._shortcuts is None or ways.block not in self._kinds:
+        if self._shortcuts is None or self.around_shortcut is None or ways.block not in self._kinds:
             return ways.split(arguments)
         kind = self._kinds[ways.block], ways.keywords
         return self._shortcuts.run(kind, ways, arguments, self.scope)
@@ -335,14 +338,19 @@ class _Ways:
 
     def trial(self, arguments: Positionals) -> tuple[Outputs, Work]:
         tally = Tally()
-        return self.on_plain_tensors(self.block._call_impl, arguments, tally), Work(tally.done, self._whole)
+        return self._shortcut(self.block._call_impl, arguments, tally), Work(tally.done, self._whole)
 
     def plain(self, arguments: Positionals, work: Work) -> Outputs:
         tally = self.splitter.tally
         tally.done += work.done
         tally.whole += work.whole
         tally.shortcuts += 1
-        return self.on_plain_tensors(self.on_plain, arguments, Tally())
+        return self._shortcut(self.on_plain, arguments, Tally())
+
+    def _shortcut(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
+        assert self.splitter.around_shortcut
+        with self.splitter.around_shortcut(arguments):
+            return self.on_plain_tensors(block, arguments, tally)
 
     def on_plain_tensors(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
         splitter = self.splitter

@@ -133,21 +133,23 @@ class Shortcuts:
     def __init__(self, room: Room = lambda: math.inf) -> None:
         self._room = room
         self._recipes: dict[Hashable, _Recipe | None] = {}
-
-    @property
-    def is_fresh(self) -> bool:
-        return not self._recipes
+        self.is_learning = True  # whether the present forward may run a block twice, for its trial
+        self._has_met_new_blocks = True
 
     def agree(self, team: Team) -> None:
         """Comes before a forward. If the ranks have not learnt the same, all start afresh."""
-        most, minus_least = team.agree([len(self._recipes), -len(self._recipes)])
+        most, minus_least, met_new = team.agree([len(self._recipes), -len(self._recipes), self._has_met_new_blocks])
         if most != -minus_least:
             self._recipes.clear()
+        self.is_learning, self._has_met_new_blocks = bool(met_new) or most != -minus_least, False
 
     def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
         """`kind` is equal for blocks that do the same with the same arguments."""
         tensors: list[Tensor] = []
         key = kind, _tensors(arguments, tensors)
+        if key not in self._recipes and not self.is_learning:
+            self._has_met_new_blocks = True
+            return ways.split(arguments)
         if key not in self._recipes:
             if len(self._recipes) >= _MAX_KNOWN:
                 self._recipes.clear()

@@ -24,6 +24,7 @@ from ...common.heap import paused_collector
 from ...common.loose import Options
 from ...common.messages import Call, Dress, OpenModel, Parcel
 from ...common.patcher import Patcher
+from ...common.survey import find_blocks
 from ..code import Address, Edit
 from ..contents import CLASS, Change, holder_of
 from ..parcels import Reference
@@ -94,8 +95,12 @@ class Mirror:
         root = self._roots[id(patcher.model)]
         self._layers = range(root + (role == "model"), root + len(self.main.layers))  # those that the workers run
         # Whether a node's code may run inside those. Once it may, that holds for the rest of the run.
-        self.is_patched = any(self._is_patched(number, self._snapshot.contents(number)) for number in self._layers)
-        self.is_patched |= any(callable(value) for _, _, value in self.edits())
+        self.is_patched = False
+        self._blocks_are_patched = False  # the same for the blocks alone
+        self._in_blocks = {id(layer) for _, block in find_blocks(patcher.model) for layer in block.modules()}
+        for number in self._layers:
+            self._note_layer(number, self._snapshot.contents(number))
+        self._note_edits(self.edits())
 
     def close(self) -> None:
         self.main.history.reach.end_run()
@@ -136,8 +141,17 @@ class Mirror:
             self._open(model, None, "helper", type(model).__name__)
         return "patcher" if is_patcher else "known", self._roots[id(model)]
 
-    def _is_patched(self, number: int, contents: dict[str, Any]) -> bool:
-        return is_patched(contents, is_leaf=not self._table.objects[number]._modules)
+    def _note_layer(self, number: int, contents: dict[str, Any]) -> None:
+        layer = self._table.objects[number]
+        if is_patched(contents, is_leaf=not layer._modules):
+            self.is_patched = True
+            self._blocks_are_patched |= id(layer) in self._in_blocks
+
+    def _note_edits(self, edits: list[Edit]) -> None:
+        for owner, _, value in edits:
+            if callable(value):
+                self.is_patched = True
+                self._blocks_are_patched |= owner is not type(getattr(self._patcher.model, "diffusion_model", None))
 
     def weights_changed(self) -> bool:
         return any(replica.weights.changed() for replica in self._replicas)
@@ -183,19 +197,20 @@ class Mirror:
         """
         changes = self._snapshot.changes()
         for number in filter(self._layers.__contains__, changes):
-            self.is_patched |= self._is_patched(number, self._snapshot.holders[number].read())
+            self._note_layer(number, self._snapshot.holders[number].read())
         classes = [change.new[CLASS] for change in changes.values() if CLASS in change.new]
         drawing = {number: Change(holder.read(), []) for number, holder in enumerate(self._generators) if holder}
         while True:  # a patch's code may reach edits, and those have code of their own
             edits, models = self.edits(classes), len(self._replicas)
-            self.is_patched |= any(callable(value) for _, _, value in edits)
+            self._note_edits(edits)
             packer = Packer(self._device, self._table, self._model_of, kept)
             packer.changing, packer.passing = set(changing), {id(options)}
             with packing("one of its patches"):
                 objects, _ = packer.numbered((changes, edits, options, tuple(latents)))
                 has_foreign_code = self.is_patched or any(map(is_foreign, packer.code))
-                packer.dump((rest, drawing, self.is_patched, has_foreign_code))
-            if len(self.edits(packer.code)) == len(edits) and len(self._replicas) == models:
+                packer.dump((rest, drawing, self._blocks_are_patched, has_foreign_code))
+            has_new_edits = packer.code and len(self.edits(packer.code)) != len(edits)
+            if not has_new_edits and len(self._replicas) == models:
                 return Letter(packer.parcel(), objects, has_foreign_code)
 
     def matter(self, writes: list[Description], letter: Letter) -> bool:

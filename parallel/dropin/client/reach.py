@@ -8,14 +8,14 @@ import dis
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from functools import cache, partial
+from functools import partial
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 from ...common.swapping import is_our_wrapper
-from ..code import Address, Edit, Owner, describe
+from ..code import Address, Edit, Owner, describe, names_in
 from ..parcels import is_ours
 from .foreign import goes_by_name, home_of, is_foreign, is_foreign_module
 
@@ -37,13 +37,6 @@ _OWN_TO_A_PROCESS = (
 )
 _NOT_IN_A_FORWARD = re.compile(r"__init__|__[gs]etstate__|_apply|reset_parameters|.*state_dict.*")  # of a layer
 _MISSING = object()
-
-
-@cache
-def names_in(code: CodeType) -> tuple[str, ...]:
-    """The globals and the attributes that it uses."""
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant)]
-    return tuple(dict.fromkeys([*code.co_names, *inner]))
 
 
 def _reads(code: CodeType, name: str) -> bool:

@@ -48,7 +48,7 @@ class Visit:
     options: Options
     rest: Any
     edits: list[Edit]
-    is_patched: bool  # whether a node's code may run inside the model's layers
+    is_patched: bool  # whether a node's code may run inside the model's blocks
     has_foreign_code: bool  # there, or in any patch
     changed: list[Any]  # the known objects that are not as they were when the run began
     objects: list[Any]  # that only this call has

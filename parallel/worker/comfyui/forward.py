@@ -14,6 +14,7 @@ from ...common.closeness import rounding_of
 from ...common.heap import paused_collector
 from ...common.loose import Function, Keywords, Options, Positionals
 from ...common.survey import outline
+from ...context.compiling import Compiler
 from ...context.exchange import Team
 from ...context.split.model import Layer, Occasion, Outputs, Splitter, Tally
 from ...context.split.proof import Proof
@@ -26,11 +27,11 @@ from ...dropin.writes import Description
 from ..rank import Rank
 from . import free_memory, kernels
 from .block_cache import BlockCache, Place, cached_places
+from .block_guard import OVERRIDE, BlockCode, BlockGuard, without_patches
 from .held import Held
 from .meeting import Meeting
 from .overrides import Nature, Override
 
-_OVERRIDE = "optimized_attention_override"
 _ROUGH = 0.05  # the error that 8-bit keys and values explain
 
 
@@ -85,16 +86,19 @@ class _Now:
     company: Company
     cache: BlockCache | None
     abridging: _Abridging | None
+    guard: BlockGuard | None  # if a patch's code runs in this forward, and its blocks may take the shortcut
 
 
 class Runner:
     def __init__(self, held: Held, rank: Rank) -> None:
         self.held, self._device, self._tick = held, rank.device, rank.connection.tick
-        self.splitter = Splitter(held.patcher.model.diffusion_model, self._prepare_linear, is_sent)
+        self._unused: set[str] = set()  # the names of numbers on a block that its code never reads, such as its place
+        self.splitter = Splitter(held.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
+        self.compiler = Compiler(rank.device)
+        self._blocks: dict[nn.Module, tuple[list[nn.Module], BlockCode]] = {}
         self._digest = ""
         self._places: dict[str, Place] = {}
         self._in_blocks: set[int] = set()
-        self._compiled: dict[tuple[nn.Module, str], Function] = {}
         self._now: _Now | None = None
         self._compile_options: Keywords | None = None
 
@@ -104,12 +108,24 @@ class Runner:
         if held.digest == self._digest:
             return
         self._digest, self._places = held.digest, cached_places(held.blocks)
-        self._in_blocks = {id(layer) for _, block in held.blocks for layer in block.modules()}
+        self._survey_blocks()
         self.splitter.survey()
         for layer in held.layers:
             vars(layer).pop(SEAM, None)
         for number, (name, block) in enumerate(held.blocks):
             vars(block)[SEAM] = partial(self._block, number, name, block)
+
+    def _survey_blocks(self) -> None:
+        layers = {block: list(block.modules()) for _, block in self.held.blocks}
+        kinds = {block: frozenset(map(type, members)) for block, members in layers.items()}
+        code = {classes: BlockCode(classes) for classes in set(kinds.values())}
+        self._blocks = {block: (layers[block], code[kinds[block]]) for block in layers}
+        self._in_blocks = {id(layer) for members in layers.values() for layer in members}
+        numbers = {name for block in layers for name, value in vars(block).items() if type(value) is int}
+        self._unused = numbers.difference(*(own.names for own in code.values()))
+
+    def _is_setting(self, name: str) -> bool:
+        return is_sent(name) and name not in self._unused
 
     def run(
         self, visit: Visit, reflection: Reflection, company: Company, cache: BlockCache | None, abridged: bool
@@ -118,19 +134,23 @@ class Runner:
         scope.gathers, splitting = 0, company.team.context.size > 1
         self.splitter.layers_edited = any(map(_is_below_the_models, visit.edits))
         override = None
-        if splitting and _OVERRIDE in call.options:
-            override = call.options[_OVERRIDE] = Override(
-                call.options[_OVERRIDE], scope, Nature(kernels.CHOICES.override)
+        if splitting and OVERRIDE in call.options:
+            override = call.options[OVERRIDE] = Override(
+                call.options[OVERRIDE], scope, Nature(kernels.CHOICES.override)
             )
         occasion = self._occasion(call, visit, reflection, company.team) if splitting and not abridged else None
+        is_patched = visit.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
+        if call.compile_options is not None:
+            self.compiler.begin_forward(None if is_patched or cache else self.held.fixed_weights)
         with ExitStack() as stack:
-            stack.enter_context(
-                self._running(_Now(company, cache, _Abridging() if abridged else None), call.compile_options)
-            )
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, occasion))
+            stack.enter_context(free_memory.agreeing(self.splitter))
+            guard = BlockGuard(self._blocks) if is_patched and occasion and occasion.setting is not None else None
+            now = _Now(company, cache, _Abridging() if abridged else None, guard)
+            # A graph is captured for its place in a forward, and one that repeats blocks goes another way.
+            stack.enter_context(self._running(now, None if self.splitter.repeats_blocks else call.compile_options))
             # A prefetched weight gets its LoRA in place, and so once more each time that its block runs.
             call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.splitter.repeats_blocks
-            stack.enter_context(free_memory.agreeing(self.splitter))
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.held.patcher.model.diffusion_model
@@ -147,10 +167,10 @@ class Runner:
         options, layout = call.options, team.layout
         shapes = tuple(leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor))
         edits = tuple(f"{name} {describe(value)}" for _, name, value in visit.edits)
-        kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), _OVERRIDE in options
+        kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), OVERRIDE in options
         may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
-        may_differ = may_differ or options.get("patches") or options.get("patches_replace") or _OVERRIDE in options
-        rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or _OVERRIDE in options))
+        may_differ = may_differ or OVERRIDE in options
+        rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
         rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
         proof = Proof(_ROUGH if rough else rounding, partial(reflection.undoing, visit))
         return Occasion(
@@ -184,7 +204,9 @@ class Runner:
     ) -> Outputs:
         shards = self.held.shards
         self._tick()
-        now.company.meeting.before(number)
+        is_touched = bool(now.guard and not now.guard.is_untouched(block, (*args, *kwargs.values())))
+        is_touched = now.company.meeting.before(number, is_touched)
+        self.splitter.around_shortcut = None if is_touched else without_patches if now.guard else nullcontext
         run = partial(self.splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
         self._now = None
         try:
@@ -197,19 +219,18 @@ class Runner:
 
     def _prepare_linear(self, layer: nn.Module, forward: Layer, x: Split) -> Layer:
         """The compiler cannot see through a split tensor, so a block without a shortcut compiles these alone."""
-        return kernels.with_agreed_scale(layer, self._compiled_if_asked(layer, forward), x)
+        return kernels.with_agreed_scale(layer, self._compiled_if_asked(layer, forward, {"mode": "default"}), x)
 
-    def _compiled_if_asked(self, module: nn.Module, call: Function) -> Function:
+    def _compiled_if_asked(self, module: nn.Module, call: Function, otherwise: Keywords | None = None) -> Function:
+        """`otherwise` are the options to use if the user has given none."""
         options = self._compile_options
         if options is None:
             return call
-        if self.splitter.scope:
-            options = options | {"fullgraph": False}  # the exchange for attention breaks the graph
-        key = module, repr([options.get(name) for name in ("backend", "mode", "fullgraph", "dynamic")])
-        if key not in self._compiled:
-            torch._dynamo.config.recompile_limit = 64  # layers share their code, and each size makes a new graph
-            self._compiled[key] = torch.compile(call, **options)
-        return self._compiled[key]
+        if options.get("backend") == "cudagraphs":  # it would capture the exchange too
+            options = {}
+        if options and self.splitter.scope:
+            options = options | {"fullgraph": False}  # the exchange for a kernel that we do not know breaks the graph
+        return self.compiler.compiled(module, call, options or otherwise)
 
 
 def _is_below_the_models(edit: Edit) -> bool:

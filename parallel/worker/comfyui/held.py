@@ -1,7 +1,7 @@
 """One of ComfyUI's models in a worker: built from its skeleton, and patched and placed by ComfyUI's own manager."""
 
 import uuid
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import ExitStack
 
 import comfy.hooks
@@ -69,6 +69,12 @@ class Held:
         """Of the weights as they have been placed."""
         self._watch = self._watch or WeightWatch.of(self.layers)
         return self._watch
+
+    @property
+    def fixed_weights(self) -> Hashable:
+        """Names the weights while all of them stay at their places on the card. Otherwise it is None."""
+        move = self.patcher.is_dynamic() or self.patcher.model.model_lowvram or self.shards or self._hook_groups
+        return None if move else (self.key, self.patcher.patches_uuid)
 
     def room(self) -> float:
         """Bytes that a forward could still use. Dynamic VRAM gives up weights for them."""

@@ -170,6 +170,8 @@ class Holdings:
         for held in sorted(self.held, key=lambda held: held.role != "vae"):
             if size > 0 and held is not spare:
                 before = held.nbytes
+                if held in self.runners:
+                    self.runners[held].compiler.drop_graphs()
                 held.free(size)
                 size -= before - held.nbytes
                 self.placed = [other for other in self.placed if other is not held]
@@ -182,7 +184,8 @@ class Holdings:
 
     def _evict(self, identities: list[str]) -> None:
         for identity in identities:
-            self.runners.pop(self._held[identity], None)
+            if runner := self.runners.pop(self._held[identity], None):
+                runner.compiler.drop_graphs()
             self._held.pop(identity).unload()
         if identities:
             gc.collect()  # hooks make cycles

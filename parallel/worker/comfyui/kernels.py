@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from ...common.loose import Keywords
 from ...common.swapping import swapped
+from ...context.compiling import attention_operator
 from ...context.kernels import KERNELS, Kernel, sage_merges, sdpa
 from ...context.split.attention import Kernels, attend
 from ...context.split.model import Layer
@@ -35,6 +36,9 @@ _OTHER_DENSE = (
     "attention_comfy_kitchen_int8",
     "attention_chunked",
 )
+_SETTINGS = ("scale", "attn_precision", "enable_gqa", "low_precision_attention")  # which those read
+_UNREAD = ("transformer_options", "_inside_attn_wrapper")
+_STOCK: dict[str, Attention] = {}  # ComfyUI's own functions, by name
 _NVFP4_LARGEST = 448.0 * 6.0  # a block's scale times a value
 
 
@@ -56,6 +60,7 @@ def install() -> None:
         for name, function in list(table.items()):
             if hasattr(function, "container_function") and hasattr(function, "__wrapped__"):
                 if function not in replaced:
+                    _STOCK[function.__name__] = function.__wrapped__
                     replaced[function] = comfy_attention.wrap_attn(spread(function.__wrapped__))
                     setattr(replaced[function], STANDS_FOR, function)
                 table[name] = replaced[function]
@@ -87,8 +92,8 @@ def spread(function: Attention, is_override: bool = False, is_dense: bool = Fals
     ) -> Tensor:
         options["attn_precision"] = attn_precision
         scope = next((x.scope for x in (q, k, v) if isinstance(x, Split)), None)
-        detour = DETOUR.attend
-        if not (scope or detour or CHOICES.kernel) or q.ndim != (4 if skip_reshape else 3):
+        is_ours = torch.compiler.is_compiling() or scope or DETOUR.attend or CHOICES.kernel
+        if not is_ours or q.ndim != (4 if skip_reshape else 3):
             options |= {"skip_reshape": skip_reshape, "skip_output_reshape": skip_output_reshape}
             return function(gathered(q), gathered(k), gathered(v), heads, mask=mask, **options)
         if not skip_reshape:
@@ -96,7 +101,10 @@ def spread(function: Attention, is_override: bool = False, is_dense: bool = Fals
             if len(k) != len(q):  # ComfyUI then deals the keys out among the queries' batch, which HyperTile relies on
                 k, v = (x.reshape(len(q), -1, x.shape[-1]) for x in (k, v))
             q, k, v = (x.unflatten(-1, (-1, width)).transpose(1, 2) for x in (q, k, v))
-        kernels = _kernels(function, is_override, is_dense, options)
+        if torch.compiler.is_compiling() and _is_plain_call(function, is_override, options):
+            out = _attend_operator(q, k, v, mask, function.__name__, *map(options.get, _SETTINGS)).transpose(1, 2)
+            return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
+        kernels, detour = _kernels(function, is_override, is_dense, options), DETOUR.attend
         if detour:
             out = detour(q, k, v, mask, kernels)
         else:
@@ -104,6 +112,33 @@ def spread(function: Attention, is_override: bool = False, is_dense: bool = Fals
         return out if skip_output_reshape else out.transpose(1, 2).flatten(2)
 
     return attention
+
+
+def _is_plain_call(function: Attention, is_override: bool, options: Keywords) -> bool:
+    is_known = not is_override and function.__name__ in (*_EXACT, *_OTHER_DENSE)
+    return is_known and all(name in _SETTINGS or name in _UNREAD for name in options)
+
+
+def _attend_by_name(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None,
+    name: str,
+    scale: float | None,
+    attn_precision: torch.dtype | None,
+    enable_gqa: bool | None,
+    low_precision_attention: bool | None,
+) -> Tensor:
+    """What a compiled block calls. It takes the `_SETTINGS` last."""
+    values = scale, attn_precision, enable_gqa, low_precision_attention
+    options = {setting: value for setting, value in zip(_SETTINGS, values, strict=True) if value is not None}
+    kernels = _kernels(_STOCK[name], False, False, options | {"_inside_attn_wrapper": True})
+    out = DETOUR.attend(q, k, v, mask, kernels) if DETOUR.attend else kernels.plain(q, k, v, mask)
+    return out.transpose(1, 2).contiguous()
+
+
+_attend_operator = attention_operator("lockstep::comfyui_attention", _attend_by_name)
 
 
 def _kernels(function: Attention, is_override: bool, is_dense: bool, options: Keywords) -> Kernels:

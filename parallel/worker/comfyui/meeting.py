@@ -32,32 +32,34 @@ class Meeting:
         self._exchanges = group.traffic.exchanges
         self._queued: deque[torch.cuda.Event] = deque()
 
-    def before(self, block: int) -> None:
+    def before(self, block: int, is_touched: bool = False) -> bool:
+        """Gives whether any rank has found that a patch has touched the block."""
         if self._device.type == "cuda":
             # Left to itself the host queues dozens of blocks, and a cancel would wait for them all.
             self._queued.append(torch.cuda.current_stream().record_event())
             if len(self._queued) > 1:
                 self._queued.popleft().synchronize()
-        cancelled, failed, last, minus_first = self._meet(self._cancelled(), False, block, None)
+        cancelled, failed, last, minus_first, touched = self._meet(self._cancelled(), False, block, is_touched, None)
         if cancelled:
             raise Cancelled
         if failed:
             raise Stopped
         if last != -minus_first:
             raise Stopped("its guidance branches run different blocks, which sharded weights do not allow")
+        return bool(touched)
 
     def after_error(self) -> bool:
         """Whether the other ranks have stopped too."""
         try:
-            self._meet(False, True, END, _PATIENCE)
+            self._meet(False, True, END, False, _PATIENCE)
         except LinkError:
             return False
         return True
 
-    def _meet(self, cancelled: bool, failed: bool, block: int, patience: timedelta | None) -> list[int]:
+    def _meet(self, cancelled: bool, failed: bool, block: int, touched: bool, patience: timedelta | None) -> list[int]:
         made = self._group.traffic.exchanges - self._exchanges
-        largest = self._group.largest([cancelled, failed, block, -block, made, -made], patience)
-        any_failed, most, minus_least = largest[1], largest[4], largest[5]
+        largest = self._group.largest([cancelled, failed, block, -block, touched, made, -made], patience)
+        any_failed, most, minus_least = largest[1], largest[5], largest[6]
         if (any_failed or self._in_step) and most != -minus_least:
             raise LinkError("the ranks stopped at different places")
-        return largest[:4]
+        return largest[:5]

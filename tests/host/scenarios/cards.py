@@ -28,11 +28,10 @@ def ours(module):
 
 
 @contextmanager
-def odd_workers(words):
+def odd_workers(*words):
     ENGINE.stop()
-    with mock.patch.object(
-        ENGINE, "command", (sys.executable, str(Path(__file__).parents[1] / "odd_worker.py"), words)
-    ):
+    command = sys.executable, str(Path(__file__).parents[1] / "odd_worker.py"), *map(str, words)
+    with mock.patch.object(ENGINE, "command", command):
         yield
         ENGINE.stop()
 

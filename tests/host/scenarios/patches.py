@@ -1,9 +1,11 @@
 """Nodes that change a model, on three ranks. `effect` is how far a patch moves stock ComfyUI's own result."""
 
+from contextlib import nullcontext
 from functools import partial
 from unittest import mock
 
 import comfy.hooks
+import comfy.ldm.wan.model
 import comfy.ldm.wan.vae
 import comfy.model_management
 import comfy.model_patcher
@@ -34,6 +36,59 @@ def patched(name, patch, **job):
         return sample(patch(model), name, **job)
 
     return compare(model, run) | {"effect": difference(run(model), sample(model, name, **job))}
+
+
+def _later(touch):
+    """A patch around Wan's second block, which reaches inside it only from the third forward on."""
+    calls = []
+
+    def around(arguments, extra):
+        calls.append(None)
+        with touch(arguments) if len(calls) > 2 else nullcontext():
+            return extra["original_block"](arguments)
+
+    def patch(model):
+        calls.clear()
+        model = model.clone()
+        model.set_model_patch_replace(around, "dit", "double_block", 1)
+        return model
+
+    return patch
+
+
+def _by_place(x):
+    """What a shortcut would get wrong."""
+    return x * torch.linspace(0.5, 1.5, x.shape[1])[:, None]
+
+
+def reaching_inside(way):
+    block = JOBS["wan"].load().model.diffusion_model.blocks[1]
+
+    def forward(arguments):
+        return mock.patch.object(block.ffn, "forward", lambda x: _by_place(type(block.ffn).forward(block.ffn, x)))
+
+    def function(arguments):
+        rope = comfy.ldm.wan.model.apply_rope1
+        return mock.patch.object(
+            comfy.ldm.wan.model, "apply_rope1", lambda x, table: _by_place(rope(x, table).flatten(2)).view_as(x)
+        )
+
+    def hook(arguments):
+        return block.ffn.register_forward_hook(lambda layer, given, result: _by_place(result))
+
+    def option(arguments):
+        patches = {"attn1_patch": [lambda found: _by_place(found["x"])]}
+        return mock.patch.dict(arguments["transformer_options"], patches=patches)
+
+    ways = {
+        "nothing": lambda arguments: nullcontext(),
+        "forward": forward,
+        "function": function,
+        "hook": hook,
+        "option": option,
+    }
+    patched("wan", _later(ways["nothing"]), steps=1, cfg=1.0)  # for the trials
+    return patched("wan", _later(ways[way]), steps=4, cfg=1.0)
 
 
 def conditioned(name, positive):
@@ -148,3 +203,6 @@ _LEFT_TO_COMFYUI = {
 }
 SCENARIOS = {f"patch {name}": run for name, run in _SPLIT.items()}
 SCENARIOS |= {f"left {name}": partial(edited, "wan", edit, 3, steps=3) for name, edit in _LEFT_TO_COMFYUI.items()}
+SCENARIOS |= {
+    f"inside by {way}": partial(reaching_inside, way) for way in ("nothing", "forward", "function", "hook", "option")
+}
