@@ -33,6 +33,15 @@ def with_node_before_the_sampler(prompt, kind, title="", **inputs):
     return prompt
 
 
+def with_real_vae(prompt):
+    samples = prompt["save"]["inputs"]["samples"]
+    return prompt | {
+        "real vae": {"class_type": "VAELoader", "inputs": {"vae_name": "wan vae 8.safetensors"}},
+        "decode": {"class_type": "VAEDecode", "inputs": {"samples": samples, "vae": ["real vae", 0]}},
+        "frames": {"class_type": "SaveImage", "inputs": {"images": ["decode", 0], "filename_prefix": "frames"}},
+    }
+
+
 def latent_file(server, job):
     event, details, _ = server.outcome(job)
     assert event == "execution_success", details

@@ -77,7 +77,8 @@ def on_canvas(page):
 class Visit:
     """A page on a server, with the sidebar open."""
 
-    def __init__(self, server, page):
+    def __init__(self, server, page, folder=None):
+        self.folder = folder  # for screenshots
         self.server = server
         self.page = page
         self.sidebar = page.locator("div.lockstep")

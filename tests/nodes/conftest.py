@@ -85,9 +85,9 @@ def visit(request, server, tmp_path):
     """On each front end and in each theme. The page's last look is left in the test's folder."""
     front_end, theme = request.param.split("-")
     if front_end == "pinned":
-        visit = Visit(server, request.getfixturevalue("page"))
+        visit = Visit(server, request.getfixturevalue("page"), tmp_path)
     else:
-        visit = Visit(*request.getfixturevalue("newest"))
+        visit = Visit(*request.getfixturevalue("newest"), tmp_path)
     visit.page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme)
     settings = visit.server.call("/lockstep/settings")
     open_sidebar(visit.page)

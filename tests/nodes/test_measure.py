@@ -6,7 +6,7 @@ import pytest
 from comfy_home import needs_comfy
 from comfy_server import until
 from graphs import inputs_of
-from plain_graphs import PAIR, latent, plain
+from plain_graphs import PAIR, latent, plain, with_real_vae
 from playwright.sync_api import expect
 from visitor import Visit, demo, held, in_steps, open_page, open_sidebar
 
@@ -19,15 +19,6 @@ def sized(prompt, width):
     """Each test has a width of its own, for `auto` learns from Measure."""
     inputs_of(prompt, "Empty")[0].update(width=width, length=5)
     return prompt
-
-
-def with_real_vae(prompt):
-    samples = prompt["save"]["inputs"]["samples"]
-    return prompt | {
-        "real vae": {"class_type": "VAELoader", "inputs": {"vae_name": "wan vae 8.safetensors"}},
-        "decode": {"class_type": "VAEDecode", "inputs": {"samples": samples, "vae": ["real vae", 0]}},
-        "frames": {"class_type": "SaveImage", "inputs": {"images": ["decode", 0], "filename_prefix": "frames"}},
-    }
 
 
 def table(text):

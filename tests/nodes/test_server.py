@@ -94,6 +94,7 @@ def test_dropped_workflow_gives_its_twins_prompt(page, name):
     assert page.evaluate("kinds => kinds.filter(kind => !LiteGraph.registered_node_types[kind])", kinds) == []
     loaded = on_canvas(page)
     assert loaded["output"] == graphs.api(name)
+    page.wait_for_function("!app.canvas.low_quality")  # at which no text is drawn
     assert graphs.overlapping(loaded["workflow"]) == []  # the page enlarges a node that its widgets do not fit
 
 
@@ -115,29 +116,54 @@ def test_missing_models_panel_offers_every_file(page, name):
     close_side_panel(page)
 
 
-def test_help_page_opens(page):
+def test_help_pages_open_with_nothing_cut_off(visit):
+    page = visit.page
     drop(page, START)
     page.evaluate("app.canvas.selectItems(app.rootGraph.findNodesByType('LockstepParallelConfig'))")
     page.get_by_test_id("info-button").click()
     first_sentence = (ROOT / "js/docs/LockstepParallelConfig.md").read_text("utf-8").split(". ")[0]
-    expect(page.get_by_text(first_sentence)).to_be_visible()
+    opening = page.get_by_text(first_sentence)
+    expect(opening).to_be_visible()
+    too_wide = """opening => [opening.parentElement, ...opening.parentElement.children]
+        .filter(part => part.scrollWidth > part.clientWidth + 1 || part.getBoundingClientRect().right > innerWidth)
+        .map(part => part.tagName)"""
+    assert opening.evaluate(too_wide) == []
+    page.screenshot(path=visit.folder / "help.png")
     close_side_panel(page)
+    tables = [path.name for path in (ROOT / "js/docs").glob("*.md") if "|---" in path.read_text("utf-8")]
+    assert tables == [], "the panel is too narrow for a table"
 
 
-def test_templates_browser_lists_the_workflows(page):
-    size = page.viewport_size
-    page.set_viewport_size({"width": 1780, "height": 860})  # a narrow dialog has no room for Sort by
+def test_templates_list_the_demo_first_and_a_wide_workflow_opens_readable(visit):
+    page, wide = visit.page, "drop-in-flux1-dev"
     page.locator(".templates-tab-button").click()
     dialog = page.get_by_role("dialog")
     dialog.get_by_role("button", name="lockstep").click()
-    dialog.get_by_role("combobox", name="Sort by").click()  # by default, in the file system's order
-    page.get_by_role("option", name="A → Z").click()
     cards = dialog.locator("[data-testid^='template-workflow-'] h3")
     expect(cards.first).to_have_text(START)
     expect(dialog.get_by_role("img", name=START)).to_have_js_property("naturalWidth", 320)
+    page.screenshot(path=visit.folder / "templates.png")
     cards.last.scroll_into_view_if_needed()  # it shows 24 at first
     expect(cards).to_have_count(len(NAMES))
-    assert sorted(title.strip() for title in cards.all_text_contents()) == NAMES
-    dialog.get_by_role("button", name="Close dialog").click()
+    assert [title.strip() for title in cards.all_text_contents()] == NAMES
+    dialog.get_by_test_id(f"template-workflow-{wide}").click()
     expect(dialog).to_be_hidden()
-    page.set_viewport_size(size)
+    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=wide)
+    page.wait_for_function("app.canvas.ds.scale > 0.8 && !app.canvas.low_quality")
+    expect(page.get_by_role("heading", name="Files")).to_be_in_viewport()
+    assert "lockstep_template" not in on_canvas(page)["workflow"]["extra"], "a saved copy keeps the user's own view"
+
+
+@pytest.mark.long
+def test_a_pipeline_workflow_links_to_its_model_and_takes_a_hub_id(visit):
+    page = visit.page
+    drop(page, "pipeline-z-image-turbo")
+    link = "https://huggingface.co/Tongyi-MAI/Z-Image-Turbo"
+    expect(page.get_by_role("link", name="its page")).to_have_attribute("href", link)
+    with page.expect_response("**/prompt") as refusal:
+        page.get_by_test_id("queue-button").click()
+    assert link in refusal.value.text()
+    page.get_by_test_id("error-overlay-see-errors").click()
+    page.wait_for_timeout(1000)
+    page.screenshot(path=visit.folder / "refusal.png")
+    close_side_panel(page)

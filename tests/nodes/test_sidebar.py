@@ -8,10 +8,11 @@ import graphs
 import PIL.Image
 import psutil
 import pytest
+import records
 from comfy_home import needs_comfy
 from comfy_server import serve, until
 from graphs import START, inputs_of
-from plain_graphs import PAIR, latent, plain, with_node_before_the_sampler
+from plain_graphs import PAIR, latent, plain, with_node_before_the_sampler, with_real_vae
 from playwright.sync_api import expect
 from visitor import MARKUP, Visit, blank, demo, drop, gated, held, in_steps, on_canvas, open_page, open_sidebar
 
@@ -367,3 +368,48 @@ def test_it_says_when_lockstep_needs_an_update(visit):
     finally:
         visit.server.call("/hiding", {})
     visit.shows(".notices").to_have_count(0)
+
+
+@long
+def test_compile_the_step_cache_and_the_8_bit_wire_set_in_settings_reach_a_job_with_a_real_vae(visit):
+    server, prompt = visit.server, with_real_vae(plain(steps=12, cfg=1.0, sampler_name="euler"))
+
+    def run():
+        job, found = records.run(server, prompt, ["decode"])
+        return server.call(f"/lockstep/jobs/{job}")["runs"], found["decode"]
+
+    def set_to(name, value):
+        field = visit.field(name)
+        if isinstance(value, bool):
+            field.set_checked(value)
+        elif name == "wire":
+            field.select_option(value)
+        else:
+            visit.type(name, str(value))
+        until(lambda: server.call("/lockstep/settings")[name] == value, 10)
+
+    prompt["decode"]["inputs"]["unread"] = time.time()
+    _, expected = run()
+    set_to("enabled", True)
+    set_to("ulysses", 2)
+    (exact,), found = run()
+    assert records.difference(found, expected) < 1e-4
+
+    set_to("wire", "8-bit")
+    (narrow,), found = run()
+    assert 1e-5 < records.difference(found, expected) < 0.1
+    assert narrow["stages"][0]["bytes"] < 0.6 * exact["stages"][0]["bytes"]
+
+    set_to("step_cache", 0.5)
+    set_to("compile", True)
+    server.call("/lockstep/unload", {})
+    (lossy,), found = run()
+    (stage,) = lossy["stages"]
+    assert records.difference(found, expected) < 0.5
+    assert stage["bytes"] < 0.9 * narrow["stages"][0]["bytes"], "steps that the cache cuts short exchange less"
+    assert (lossy["notes"], lossy["at_home"]) == ([], 0)
+    for worker in map(psutil.Process, server.workers()):
+        assert any("torchinductor" in mapped.path for mapped in worker.memory_maps()), "it has no compiled kernel"
+    visit.shows(".headline").to_contain_text("Ran on 2 CPUs in")
+    visit.shows(".stage").to_contain_text(["Layout: ulysses 2, 8-bit wire"])
+    visit.fold_settings()
