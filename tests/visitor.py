@@ -6,6 +6,7 @@ from graphs import START, WORKFLOWS, inputs_of
 from plain_graphs import plain
 from playwright.sync_api import expect
 
+TAB = ".lockstep-tab-button, [data-testid=lockstep-tab-button]"  # on older and newer front ends
 MARKUP = "<img src=x onerror=window.injected=1>"
 
 
@@ -54,13 +55,13 @@ def open_page(browser, server):
 
 
 def wait_for_load(page):
-    page.locator(".lockstep-tab-button").wait_for(timeout=120_000)
+    page.locator(TAB).wait_for(timeout=120_000)
     page.wait_for_function("app.extensionManager.workflow.activeWorkflow && !app.extensionManager.spinner")
 
 
 def open_sidebar(page):
     if page.evaluate("app.extensionManager.sidebarTab.activeSidebarTabId") != "lockstep":
-        page.locator(".lockstep-tab-button").click()
+        page.locator(TAB).click()
     page.locator("div.lockstep").wait_for()
     return page.locator("div.lockstep")
 

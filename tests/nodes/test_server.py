@@ -1,5 +1,7 @@
 """The workflows, memory and the front end, in one real ComfyUI with one pool of two ranks."""
 
+import re
+
 import av
 import graphs
 import numpy as np
@@ -160,10 +162,14 @@ def test_a_pipeline_workflow_links_to_its_model_and_takes_a_hub_id(visit):
     drop(page, "pipeline-z-image-turbo")
     link = "https://huggingface.co/Tongyi-MAI/Z-Image-Turbo"
     expect(page.get_by_role("link", name="its page")).to_have_attribute("href", link)
-    with page.expect_response("**/prompt") as refusal:
-        page.get_by_test_id("queue-button").click()
-    assert link in refusal.value.text()
+    page.get_by_test_id("queue-button").click()
     page.get_by_test_id("error-overlay-see-errors").click()
-    page.wait_for_timeout(1000)
+    page.get_by_role("button", name=re.compile("details.*model|info.*model", re.I)).first.click()
+    expect(page.get_by_text(f"get it from {link}").first).to_be_visible()
     page.screenshot(path=visit.folder / "refusal.png")
     close_side_panel(page)
+
+    loader = "app.rootGraph.findNodesByType('LockstepLoadPipeline')[0]"
+    page.evaluate(f"{loader}.widgets.find(widget => widget.name === 'hub_id').value = 'no id'")  # so none is fetched
+    page.get_by_test_id("queue-button").click()
+    visit.shows(".job .error").to_contain_text("hub_id is 'no id'")

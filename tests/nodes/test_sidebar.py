@@ -14,7 +14,7 @@ from comfy_server import serve, until
 from graphs import START, inputs_of
 from plain_graphs import PAIR, latent, plain, with_node_before_the_sampler, with_real_vae
 from playwright.sync_api import expect
-from visitor import MARKUP, Visit, blank, demo, drop, gated, held, in_steps, on_canvas, open_page, open_sidebar
+from visitor import MARKUP, TAB, Visit, blank, demo, drop, gated, held, in_steps, on_canvas, open_page, open_sidebar
 
 pytestmark = [pytest.mark.host, needs_comfy]
 long = pytest.mark.long
@@ -146,7 +146,7 @@ def test_a_fallback_raises_one_toast_which_names_the_node_at_fault(visit):
         prompt = with_node_before_the_sampler(plain(steps=1), "LockedPatch", title)
         latent(server, server.queue(with_node_before_the_sampler(prompt, "HarmlessPatch", "Innocent")))
 
-    page.locator(".lockstep-tab-button").click()
+    page.locator(TAB).click()
     expect(visit.sidebar).to_be_hidden()
     visit.switch_on(ulysses=2)
     run()
