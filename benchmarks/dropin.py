@@ -1,7 +1,7 @@
 """The drop-in route against stock ComfyUI on the same file, interleaved in one run. Run it with ComfyUI's Python.
 
     python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
-        [--link-rate 31e6] [--wire 8-bit] [--one-rank]
+        [--link-rate 31e6] [--wire 8-bit] [--one-rank] [--vae-memory]
 
 Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or a VAE's node: plain VAE Decode
 and VAE Encode of a picture (FLUX) and a video (Wan), and for `vae` a video's VAE Decode (Tiled). On CPU ranks (one
@@ -32,7 +32,7 @@ PLAIN_VAES = ("picture decode", "picture encode", "video decode", "video encode"
 class Contender:
     """One or more ComfyUIs that run a job at the same time. With no ranks, they run it as stock ComfyUI does."""
 
-    def __init__(self, folder, limit, ranks=0, copies=1):
+    def __init__(self, folder, limit, ranks=0, copies=1, weighing=False):
         self.limit, self._threads = limit, ThreadPoolExecutor(copies)
         command = [sys.executable, Path(__file__).with_name("dropin_job.py"), folder, str(ranks)]
         self.processes = []
@@ -41,6 +41,8 @@ class Contender:
             environment["LOCKSTEP_TIMINGS"] = str(Path(folder) / f"timings {ranks}.json")
             # As in a CPU rank, or stock ComfyUI's time would depend on what it happened to allocate before.
             environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
+            if weighing:  # freed memory then goes back at once, so the process holds only what is in use
+                environment["GLIBC_TUNABLES"] = "glibc.malloc.mmap_threshold=65536"
             environment.setdefault("COMFYUI_ARGUMENTS", "--use-pytorch-cross-attention")  # the fastest on a CPU too
             if CUDA and not ranks:
                 environment["CUDA_VISIBLE_DEVICES"] = str(copy % torch.cuda.device_count())
@@ -77,16 +79,24 @@ def row(contenders, job, arguments):
     one = ratio(speeds["one"]) if "one" in speeds else ""
     cells = [ratio(ceiling), one, ratio(speeds["all"]), ratio(ratios(speeds["all"], ceiling))]
     stock, last = statistics.median(seconds["stock"]), rounds[-1]["all"]
-    cells += [f"{last['sent'] / 2**20:.1f} MB", last["layout"], memory(contenders, job)]
+    cells += [f"{last['sent'] / 2**20:.1f} MB", last["layout"]]
     return f"| {job['model']} | {stock:.2f} s | {' | '.join(cells)} |"
 
 
-def memory(contenders, job):
-    """The fullest rank's peak as a share of stock's, both without the weights. It is read from Linux, for CPU ranks."""
-    if job["model"] not in PLAIN_VAES or CUDA or sys.platform != "linux":
-        return ""
-    stock, rank = (contenders[name](job | {"weigh": True})["peak"] for name in ("stock", "all"))
-    return f"{rank / stock:.2f} of {stock / 2**20:.0f} MB"
+def weigh(arguments):
+    """Peak memory above idle, without the weights."""
+    print("| Model | Stock | The fullest rank | Share | Layout |\n|---|---|---|---|---|", flush=True)
+    with tempfile.TemporaryDirectory() as folder:
+        contenders = [Contender(folder, arguments.limit, ranks, weighing=True) for ranks in (0, arguments.ranks)]
+        try:
+            for model in filter(PLAIN_VAES.__contains__, arguments.models):
+                job = {"model": model, "steps": 0, "batch": 1, "cfg": 1.0, "weigh": True}
+                stock, rank = (contender(job) for contender in contenders)
+                sizes = " | ".join(f"{found['peak'] / 2**20:.0f} MB" for found in (stock, rank))
+                print(f"| {model} | {sizes} | {rank['peak'] / stock['peak']:.2f} | {rank['layout']} |", flush=True)
+        finally:
+            for contender in contenders:
+                contender.close()
 
 
 def main():
@@ -100,13 +110,16 @@ def main():
     parser.add_argument("--wire", default="exact")
     parser.add_argument("--link-rate", type=float, default=0, help="bytes a second to slow shared memory down to")
     parser.add_argument("--one-rank", action="store_true", help="also time a pool of one rank")
+    parser.add_argument("--vae-memory", action="store_true", help="weigh the plain VAEs on CPU ranks, on Linux")
     parser.add_argument("--limit", type=float, default=180, help="seconds that one job may take")
     arguments = parser.parse_args()
     os.environ["LOCKSTEP_LINK_RATE"] = str(arguments.link_rate)
     print(f"{processor()}, torch {torch.__version__}\n")
+    if arguments.vae_memory:
+        return weigh(arguments)
     speeds = f"Ceiling | 1 rank | {arguments.ranks} ranks | Share of the ceiling"
-    print(f"| Model | Stock | {speeds} | Sent a step | Layout | A rank's peak memory |")
-    print("|---" * 9 + "|", flush=True)
+    print(f"| Model | Stock | {speeds} | Sent a step | Layout |")
+    print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         contenders = {
             "stock": Contender(folder, arguments.limit),

@@ -3,7 +3,6 @@
 python dropin_job.py FOLDER RANKS
 """
 
-import importlib
 import json
 import os
 import sys
@@ -149,6 +148,8 @@ def plain_vae(folder, ranks, model, weigh):
         start_pool(ranks)
         (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, config(devices(ranks)))
     processes = [rank.pid for rank in ENGINE.pool.ranks] if ranks else [os.getpid()]
+    if weigh:
+        node(vae, source)  # so that the first call's imports and kernels do not count
     idle = [start_weighing(pid) for pid in processes] if weigh else []
     ENGINE.report = None
     start = time.perf_counter()
@@ -173,9 +174,7 @@ def memory_of(pid):
 
 
 def start_weighing(pid):
-    """Gives freed memory back to the system, so that using it again shows. Gives the bytes that are left."""
-    ENGINE.unload()
-    importlib.import_module("a pack.parallel.common.heap").trim_heap()
+    """Forgets the process's peak so far, and gives the bytes that it holds."""
     Path(f"/proc/{pid}/clear_refs").write_text("5")
     return memory_of(pid)["RssAnon"]
 

@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import save_file
 from zoo.case import random, random_weights
 
-_WAN = {"z_dim": 16, "dim_mult": [1, 2, 4, 4], "attn_scales": [], "temperal_downsample": [False, True, True]}
+WAN = {"z_dim": 16, "dim_mult": [1, 2, 4, 4], "attn_scales": [], "temperal_downsample": [False, True, True]}
 _LAYERS = "comfy.ldm.modules.diffusionmodules.model"
 _MEAN = {"target": "comfy.ldm.models.autoencoder.DiagonalGaussianRegularizer"}
 
 
-def _loaded(model, constructor, buffers=None):
+def loaded(model, constructor, buffers=None):
     """ComfyUI takes these VAEs to be full size, so its loader is handed one that has been built small."""
     weights = {key: 1 + weight if key.endswith("gamma") else weight for key, weight in random_weights(model).items()}
     with mock.patch(constructor, lambda *_, **__: model):
@@ -39,7 +39,7 @@ def _engine(layers, config):
     halves = {
         f"{half.lower()}_config": {"target": f"{layers}.{half}", "params": config} for half in ("Encoder", "Decoder")
     }
-    return _loaded(comfy.sd.AutoencodingEngine(regularizer_config=_MEAN, **halves), "comfy.sd.AutoencodingEngine")
+    return loaded(comfy.sd.AutoencodingEngine(regularizer_config=_MEAN, **halves), "comfy.sd.AutoencodingEngine")
 
 
 def flux(width=32):
@@ -50,12 +50,12 @@ def flux(width=32):
 def flux2(width=32):
     model = comfy.sd.AutoencoderKL(ddconfig=_autoencoder(32, width, batch_norm_latent=True), embed_dim=32)
     statistics = {"bn.running_mean": random(128), "bn.running_var": random(128).exp()}
-    return _loaded(model, "comfy.sd.AutoencoderKL", statistics)
+    return loaded(model, "comfy.sd.AutoencoderKL", statistics)
 
 
 def hunyuan_video(width=32):
     model = comfy.sd.AutoencoderKL(ddconfig=_autoencoder(16, width, conv3d=True, time_compress=4), embed_dim=16)
-    return _loaded(model, "comfy.sd.AutoencoderKL")
+    return loaded(model, "comfy.sd.AutoencoderKL")
 
 
 def hunyuan_video_15(width=16):
@@ -65,14 +65,14 @@ def hunyuan_video_15(width=16):
 
 
 def wan22(width=8):
-    model = comfy.ldm.wan.vae2_2.WanVAE(dim=width, dec_dim=width, **_WAN | {"z_dim": 48})
-    return _loaded(model, "comfy.ldm.wan.vae2_2.WanVAE")
+    model = comfy.ldm.wan.vae2_2.WanVAE(dim=width, dec_dim=width, **WAN | {"z_dim": 48})
+    return loaded(model, "comfy.ldm.wan.vae2_2.WanVAE")
 
 
 def wan(folder, width=8):
     path = Path(folder) / f"wan vae {width}.safetensors"
     if not path.exists():
-        weights = random_weights(comfy.ldm.wan.vae.WanVAE(dim=width, **_WAN))
+        weights = random_weights(comfy.ldm.wan.vae.WanVAE(dim=width, **WAN))
         save_file({key: 1 + weight if key.endswith("gamma") else weight for key, weight in weights.items()}, path)
     return comfy.sd.VAE(comfy.utils.load_torch_file(str(path)))
 

@@ -46,3 +46,15 @@ def test_at_full_size(tmp_path, model):
     released, few, many = measure(tmp_path, model, f"{model}/4", f"{model}/40")
     check_memory(released)
     check_growth(few, many)
+
+
+@pytest.mark.long
+def test_a_vaes_band_needs_no_gather_and_about_half_the_memory_with_any_of_comfyuis_kernels(tmp_path):
+    script, output = Path(__file__).parents[1] / "host" / "released_vaes.py", tmp_path / "results.json"
+    subprocess.run([COMFYUI_PYTHON, script, output, ""], check=True, timeout=1800)
+    results = json.loads(output.read_text())
+    assert len(results) == 42
+    for name, found in results.items():
+        assert (found["gathers"], found["more syncs"], found["share of the result"]) == (0, 0, 0.5), name
+        assert found["memory"] <= 0.6, name
+        assert (found["calls of cuDNN"] > 0) == ("cuDNN" in name and "FLUX" not in name), name

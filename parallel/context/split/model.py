@@ -1,4 +1,5 @@
 """Where a model's tokens are cut: as they enter a block, and at any linear layer inside one that gets them whole.
+A UNet's picture is cut sooner, at its convolutions (unet.py).
 
 Linear layers then run their own forward on plain rows, so whatever product they use on one GPU they use here too.
 """
@@ -23,6 +24,7 @@ from .proof import Proof
 from .rowwise import on_rows
 from .shortcut import Room, Shortcuts, Work, has_room, tensors_in
 from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
+from .unet import UNet
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
 _MAX_SETTINGS = 64
@@ -38,6 +40,7 @@ class Tally:
 
     picture: int = 0  # the tokens of the longest stream that has come first among a block's
     tokens: int = 0  # this rank's, of those
+    height: int = 0  # of a UNet's picture, at its first convolution
     longest: int = 0  # of any stream
     done: int = 0  # multiplications in linear layers, on this rank
     whole: int = 0  # and on one GPU
@@ -153,6 +156,8 @@ class Splitter:
                 self._forwards[layer] = self.forward_of(layer)
             elif _treats_tokens_alone(layer):
                 self._forwards[layer] = partial(Splitter._on_own_rows, self, layer)
+        self._unet = UNet(self._model, self._in_blocks)
+        self._forwards |= {layer: partial(self._convolution, layer) for layer in self._unet.convolutions}
 
     def forward_of(self, layer: nn.Module) -> Layer:
         """Of a linear layer. A patch that has replaced it gets this for the one that was there."""
@@ -276,6 +281,13 @@ class Splitter:
         return (
             on_rows(partial(forward, layer), x) if type(x) is Split and self._is_trusted(layer) else forward(layer, x)
         )
+
+    def _convolution(self, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        x = settled(x)
+        if self.scope and not isinstance(x, Split) and x.ndim == 4:
+            self.tally.height = self.tally.height or x.shape[2]
+            x = self._unet.cut(x, self.tally.height, self.scope)
+        return _class_forward(layer, x, *args, **kwargs)
 
     def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
         if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):

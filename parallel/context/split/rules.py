@@ -8,7 +8,7 @@ whole first; or with None, for no rule. spatial.py and reductions.py have the ru
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from operator import attrgetter
 from typing import Any
 
@@ -348,7 +348,10 @@ def noise_like(call: Call) -> Answer:
     """Every rank draws all of it, as one GPU would. What it is added to then takes its own tokens."""
     (x,) = call.operands
     draw = call.on_part()
-    return Instead(lambda values: draw(torch.empty_like(x.meta, device=x.device), values))
+    blank = partial(
+        torch.empty_strided, x.shape, torch.empty_like(x.meta).stride(), dtype=x.meta.dtype, device=x.device
+    )
+    return Instead(lambda values: draw(blank(), values))
 
 
 RULES: dict[Rule, str] = {

@@ -193,7 +193,11 @@ def gathered(x: Tensor) -> Tensor:
         everyone = everyone.index_select(0, orders(rows, x.device)[1])
     whole = everyone.view(-1).view(x.dtype).view(-1, *row_shape).movedim(0, rows.start).reshape(x.shape)
     # Results take their layout from their operands', so the copy keeps the order of the dimensions in memory.
-    return torch.empty_like(_meta(x), device=x.device).copy_(whole) if not x.is_contiguous() else whole.contiguous()
+    if x.is_contiguous():
+        return whole.contiguous()
+    return torch.empty_strided(x.shape, torch.empty_like(_meta(x)).stride(), dtype=x.dtype, device=x.device).copy_(
+        whole
+    )
 
 
 def join(x: Split) -> Tensor:

@@ -72,7 +72,7 @@ def _run(call: RunBands, model: nn.Module, keywords: dict[str, Any], scope: Scop
     first = [0, *accumulate(call.lengths)][scope.seat.index]
     band = whole.narrow(call.axis, first, call.lengths[scope.seat.index])
     band = band.to("cpu" if "device" in keywords else device, copy=True)
-    source = from_band(band, _rows(call.axis, call.lengths, scope), tuple(call.order), scope)
+    source = from_band(band, rows_of(call.axis, call.lengths, scope), tuple(call.order), scope)
     if keywords.get("output_buffer"):
         shape, dtype = keywords["output_buffer"]
         keywords["output_buffer"] = _buffer(call, shape, dtype, scope)
@@ -81,13 +81,13 @@ def _run(call: RunBands, model: nn.Module, keywords: dict[str, Any], scope: Scop
     return keywords["output_buffer"] if result is None else result
 
 
-def _rows(axis: int, lengths: Sequence[int], scope: Scope) -> Rows:
+def rows_of(axis: int, lengths: Sequence[int], scope: Scope) -> Rows:
     return Rows(axis, (sum(lengths),), joined(enumerate(lengths)), scope.seat)
 
 
 def _buffer(call: RunBands, shape: Sequence[int], dtype: torch.dtype, scope: Scope) -> Split:
     """In RAM, for the frames that a decoder has finished."""
-    rows = _rows(call.axis, [length * shape[call.axis] // sum(call.lengths) for length in call.lengths], scope)
+    rows = rows_of(call.axis, [length * shape[call.axis] // sum(call.lengths) for length in call.lengths], scope)
     return from_band(torch.empty(rows.local_shape(shape), dtype=dtype), rows, tuple(range(len(shape))), scope)
 
 
