@@ -55,6 +55,7 @@ H3 = {"hidden_size": WIDTH, "num_attention_heads": HEADS, "attention_head_dim": 
 FRAMES = pick(4, 16)
 DEEPEST = pick(4, 10)
 SDXL = {"model_channels": pick(96, 320), "num_head_channels": pick(32, 64), "channel_mult": [1, 2, 4]}
+SDXL |= {"context_dim": pick(608, 2048)}
 SDXL |= {"num_res_blocks": [2, 2, 2], "transformer_depth": [0, 0, *[pick(1, 2)] * 2, *[DEEPEST] * 2]}
 SDXL |= {"transformer_depth_output": [0, 0, 0, *[pick(1, 2)] * 3, *[DEEPEST] * 3], "transformer_depth_middle": DEEPEST}
 # These go through a file and ComfyUI's own loader.
@@ -82,7 +83,7 @@ BUILT = {
         resized("LTXAV", {"samples": NestedTensor((random(1, 128, FRAMES, 18, 18), random(1, 8, 26, 16)))}, **LTX),
         text=(8, WIDTH + 24),
     ),
-    "sdxl": resized("SDXL", (1, 4, SIDE, SIDE), **SDXL),
+    "sdxl": replace(resized("SDXL", (1, 4, SIDE, SIDE), **SDXL), text=(77, SDXL["context_dim"])),
     "minimax_h3": replace(
         resized(
             "MiniMaxH3",

@@ -36,10 +36,14 @@ def is_on_the_stream(name: str) -> bool:
 
 
 def find_blocks(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """The outermost members of lists that have linear layers of their own, by name."""
+    """The outermost members of lists that have linear layers of their own, by name.
+
+    A UNet's transformer norms its whole picture and then runs a list of its own. The members of that are the blocks.
+    """
     for name, child in module.named_children():
         listed = isinstance(module, _CONTAINERS) and not isinstance(child, _CONTAINERS)
-        if listed and sum(map(is_linear, child.modules())) > 1:
+        norms_a_picture = any(isinstance(part, nn.GroupNorm) for part in child.children())
+        if listed and sum(map(is_linear, child.modules())) > 1 and not (norms_a_picture and any(find_blocks(child))):
             yield prefix + name, child
         else:
             yield from find_blocks(child, f"{prefix}{name}.")

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..exchange import Group
-from .rows import Rows, joined
+from .rows import Rows, Shape, joined
 
 Piece = tuple[range, Tensor]  # some rows, and where they are in the whole tensor
 
@@ -41,35 +41,35 @@ def overlap(one: range, other: range) -> range:
 class RowsAtHand:
     """Pieces of a tensor that do not overlap."""
 
-    axis: int
+    rows: Rows
+    order: Shape  # of the tensor's dimensions in memory
     pieces: list[Piece]
 
     def take(self, *spans: range) -> Tensor:
-        """A copy of those rows, one span after another, in the first piece's layout. Rows that no piece has are 0."""
+        """A copy of those rows, one span after another. Rows past the tensor's edges are 0."""
+        axis = self.rows.start
         model = self.pieces[0][1]
         shape = list(model.shape)
-        shape[self.axis] = sum(map(len, spans))
-        result = torch.empty_permuted(shape, model.dim_order(), dtype=model.dtype, device=model.device)
-        for span, target in zip(spans, result.split(list(map(len, spans)), self.axis), strict=True):
-            self._fill(target, span)
+        shape[axis] = sum(map(len, spans))
+        result = torch.empty_permuted(shape, self.order, dtype=model.dtype, device=model.device)
+        done = 0
+        for span in spans:
+            for outside in (range(span.start, 0), range(self.rows.tokens[0], span.stop)):
+                if shared := overlap(outside, span):
+                    result.narrow(axis, done + shared.start - span.start, len(shared)).zero_()
+            for place, piece in self.pieces:
+                if shared := overlap(place, span):
+                    source = piece if shared == place else piece.narrow(axis, shared.start - place.start, len(shared))
+                    result.narrow(axis, done + shared.start - span.start, len(shared)).copy_(source)
+            done += len(span)
         return result
-
-    def _fill(self, target: Tensor, span: range) -> None:
-        missing = set(span)
-        for place, piece in self.pieces:
-            if shared := overlap(place, span):
-                source = piece.narrow(self.axis, shared.start - place.start, len(shared))
-                target.narrow(self.axis, shared.start - span.start, len(shared)).copy_(source)
-                missing.difference_update(shared)
-        for row in missing:
-            target.select(self.axis, row - span.start).zero_()
 
 
 class Halo:
     """One exchange. All ranks plan it from the same figures, and all must start it."""
 
-    def __init__(self, rows: Rows, wanted: Sequence[Sequence[range]]) -> None:
-        """`wanted` has the spans that each member needs. They may reach past the tensor's edges."""
+    def __init__(self, whole: Tensor, rows: Rows, wanted: Sequence[Sequence[range]]) -> None:
+        """`whole` is a meta tensor. `wanted` has the spans that each member needs, which may reach past its edges."""
         bands = bands_of(rows)
         assert bands is not None
 
@@ -79,30 +79,31 @@ class Halo:
 
         me = rows.seat.index
         members = range(len(bands))
-        self._axis = rows.start
+        row = whole.numel() // rows.tokens[0]
+        self._rows = rows
+        self._order = whole.dim_order()
         self._band = bands[me]
-        self._lent = [lent(me, member) for member in members]
-        self._borrowed = [lent(member, me) for member in members]
+        self._lent = [span for member in members for span in lent(me, member)]
+        self._borrowed = [span for member in members for span in lent(member, me)]
+        self._send = [row * sum(map(len, lent(me, member))) for member in members]
+        self._receive = [row * sum(map(len, lent(member, me))) for member in members]
+        self._sizes = [row * len(span) for span in self._borrowed]
         self.is_needed = any(lent(owner, borrower) for owner in members for borrower in members)
 
     def start(self, local: Tensor, group: Group) -> Callable[[], RowsAtHand]:
         """Calling the result waits for the borrowed rows, and gives them with this rank's own."""
-        own = [(self._band, local)]
+        pieces = [(self._band, local)]
+        at_hand = RowsAtHand(self._rows, self._order, pieces)
         if not self.is_needed:
-            return lambda: RowsAtHand(self._axis, own)
-        by_rows = local.movedim(self._axis, 0)
-        row_shape = by_rows.shape[1:]
-        first = self._band.start
-        parts = [by_rows[span.start - first : span.stop - first] for spans in self._lent for span in spans]
-        outgoing = torch.cat([part.reshape(-1) for part in parts]) if parts else local.new_empty(0)
-        send = [sum(map(len, spans)) * row_shape.numel() for spans in self._lent]
-        receive = [sum(map(len, spans)) * row_shape.numel() for spans in self._borrowed]
-        arrival = group.exchange(outgoing, send, receive)
+            return lambda: at_hand
+        axis = self._rows.start
+        parts = [local.narrow(axis, span.start - self._band.start, len(span)).reshape(-1) for span in self._lent]
+        arrival = group.exchange(torch.cat(parts) if parts else local.new_empty(0), self._send, self._receive)
 
         def wait() -> RowsAtHand:
-            spans = [span for spans in self._borrowed for span in spans]
-            lengths = [len(span) for span in spans]
-            arrived = arrival().view(sum(lengths), *row_shape).movedim(0, self._axis)
-            return RowsAtHand(self._axis, [*own, *zip(spans, arrived.split(lengths, self._axis), strict=True)])
+            arrived = arrival()
+            for span, flat in zip(self._borrowed, arrived.split(self._sizes) if self._sizes else (), strict=True):
+                pieces.append((span, flat.view(*local.shape[:axis], len(span), *local.shape[axis + 1 :])))
+            return at_hand
 
         return wait

@@ -262,6 +262,8 @@ class Splitter:
     def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:
         if block not in self._entries:
             names = list(inspect.signature(type(block).forward).parameters)[1:3]
+            if self._unet.convolutions:  # its prompt is short, and would cost an exchange in every block
+                names = names[:1]
             self._entries[block] = names, {vars(layer)["in_features"] for layer in block.modules() if is_linear(layer)}
         return self._entries[block]
 

@@ -17,24 +17,30 @@ def _wide(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-def _moments(local: Tensor, dims: list[int]) -> Tensor:
-    """The mean along those dimensions, stacked on the sum of the squared distances from it."""
+def _from_all(values: Values, own: Tensor) -> Tensor:
+    """Each member's tensor, stacked."""
+    group = values[0].scope.team.context
+    return group.share(own.reshape(-1), [own.numel()] * group.size)().view(group.size, *own.shape)
+
+
+def _sums(local: Tensor, dims: list[int]) -> Tensor:
+    """Of the values along those dimensions, stacked on that of their squares. In fp64, which a variance needs."""
     wide = _wide(local.dtype)
-    count = math.prod(local.shape[dim] for dim in dims)
-    mean = local.sum(dims, keepdim=True, dtype=wide) / max(1, count)
-    if local.dtype == wide:
-        squares = (local - mean).square_().sum(dims, keepdim=True)
-    else:  # a card does this without a wide copy, and fp32 has digits to spare for the difference
-        squares = torch.linalg.vector_norm(local, dim=dims, keepdim=True, dtype=wide).square() - count * mean.square()
-    return torch.stack([mean, squares.clamp_(min=0)])
+    total = local.sum(dims, keepdim=True, dtype=wide)
+    if local.dtype != wide:  # a card does this without a wide copy, and fp32 has digits to spare
+        norm = torch.linalg.vector_norm(local, dim=dims, keepdim=True, dtype=wide)
+        return torch.stack([total, norm.square_()]).double()
+    share = 1 / max(1, math.prod([local.shape[dim] for dim in dims]))
+    around_the_mean = torch.sub(local, total, alpha=share).square_().sum(dims, keepdim=True)
+    sums = torch.stack([total, around_the_mean]).double()
+    total, squares = sums.unbind()
+    squares.addcmul_(total, total, value=share)
+    return sums
 
 
-def _pooled(moments: Tensor, counts: list[int]) -> tuple[Tensor, Tensor]:
-    """The moments of all values, from each member's [members, 2, ...] and the numbers of values behind them."""
-    mean = sum(own[0] * (count / sum(counts)) for own, count in zip(moments, counts, strict=True))
-    squares = sum(own[1] + (own[0] - mean).square() * count for own, count in zip(moments, counts, strict=True))
-    assert isinstance(mean, Tensor) and isinstance(squares, Tensor)
-    return mean, squares
+def _mean_and_variance(sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    mean, of_squares = (sums / count).unbind()
+    return mean, torch.addcmul(of_squares, mean, mean, value=-1).clamp_(min=0)
 
 
 def _group_norm(call: Call) -> Answer:
@@ -48,25 +54,20 @@ def _group_norm(call: Call) -> Answer:
         return None
     batch, channels, *sides = x.shape
     groups = call.argument("num_groups")
-    positions = math.prod(sides)
-    counts = [size * positions // math.prod(rows.tokens) for size in rows.sizes]
+    count = math.prod(sides) * channels // groups
     by_channel = (batch, channels, *[1] * len(sides))
+    dims = list(range(2, len(x.shape)))
 
     def run(values: Values) -> Tensor:
-        split = values[0]
-        local = split.local
+        local = values[0].local
         weight, bias, eps = (call.argument(name, values) for name in ("weight", "bias", "eps"))
-        moments = split.scope.team.context.gather(_moments(local, list(range(2, local.ndim)))[None])
-        means, squares = _pooled(moments.view(len(counts), 2, batch, groups, -1), counts)
-        mean = means.mean(2, keepdim=True)
-        variance = (squares / positions + (means - mean).square()).mean(2, keepdim=True)
-        scale = (variance + eps).rsqrt().expand_as(means)
-        if weight is not None:
-            scale = scale * weight.view(groups, -1)
-        shift = -mean * scale
-        if bias is not None:
-            shift = shift + bias.view(groups, -1)
-        return torch.addcmul(shift.reshape(by_channel), local, scale.reshape(by_channel), out=torch.empty_like(local))
+        sums = _from_all(values, _sums(local, dims).view(2, batch, groups, -1))
+        mean, variance = _mean_and_variance(sums.sum((0, 4)).unsqueeze(-1), count)
+        scale = variance.add_(eps).rsqrt_()
+        scale = scale.expand(-1, -1, channels // groups) if weight is None else scale * weight.view(groups, -1)
+        shift = -mean * scale if bias is None else torch.addcmul(bias.view(groups, -1), mean, scale, value=-1)
+        shift, scale = torch.stack([shift, scale]).to(_wide(local.dtype)).view(2, *by_channel).unbind()
+        return torch.addcmul(shift, local, scale, out=torch.empty_like(local))
 
     return Way(run, [rows], results=[laid_out_as_on_its_device(call)], crosses=True)
 
@@ -102,10 +103,6 @@ def _reduction(reduce: Callable[[Call, Values, list[int]], list[Tensor]]) -> Rul
     return rule
 
 
-def _from_all(values: Values, own: Tensor) -> Tensor:
-    return values[0].scope.team.context.gather(own[None])
-
-
 def _sum(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
     local = values[0].local
     return [_from_all(values, local.sum(dims, dtype=_wide(local.dtype))).sum(0)]
@@ -119,14 +116,12 @@ def _mean(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
 def _spread(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
     """`var` and `std`, with or without the mean."""
     x = values[0]
-    rows = x.form.rows
     count = math.prod(x.shape[dim] for dim in dims)
-    counts = [size * count // math.prod(rows.tokens) for size in rows.sizes]
-    mean, squares = _pooled(_from_all(values, _moments(x.local, dims)), counts)
+    mean, variance = _mean_and_variance(_from_all(values, _sums(x.local, dims)).sum(0), count)
     correction = call.argument("correction", values)
     if correction is None:
         correction = call.argument("unbiased") is not False
-    variance = squares / max(0, count - correction)
+    variance = variance * count / max(0, count - correction)
     spread = variance.sqrt() if "std" in call.op._schema.name else variance
     return [spread, mean][: len(call.results)]
 

@@ -156,13 +156,14 @@ def _by_windows(
     """`unpadded` is the operation without its padding along the axis that is cut."""
     axis = rows.start
     results = window.results_of(bands, result.shape[axis])
-    halo = Halo(rows, [[window.read_for(band)] for band in results])
+    halo = Halo(call.operands[0].meta, rows, [[window.read_for(band)] for band in results])
     band = bands[rows.seat.index]
     mine = results[rows.seat.index]
     alone = window.run_alone(band)
     inside = overlap(mine, window.inside(band, rows.tokens[0]))
     edges = [edge for edge in (range(mine.start, inside.start), range(inside.stop, mine.stop)) if edge]
     result_rows = with_bands(rows, results)
+    order = result.dim_order()
 
     def in_one_piece(values: Values) -> Tensor:
         x = values[0]
@@ -179,7 +180,7 @@ def _by_windows(
         mended = [(edge, unpadded(at_hand.take(window.read_for(edge)), values)) for edge in edges]
         if alone != mine:
             kept = own.narrow(axis, inside.start - alone.start, len(inside))
-            return RowsAtHand(axis, [(inside, kept), *mended]).take(mine)
+            return RowsAtHand(result_rows, order, [(inside, kept), *mended]).take(mine)
         for edge, right in mended:
             own.narrow(axis, edge.start - mine.start, len(edge)).copy_(right)
         return own
@@ -208,7 +209,7 @@ def _padding(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
         return call.on_part(pad=[*amounts[:place], first, last, *amounts[place + 2 :]])
 
     wanted = [_runs_of(sources[own.start : own.stop]) for own in results]
-    halo = Halo(rows, [_runs_of(sorted(set(sources[own.start : own.stop]))) for own in results])
+    halo = Halo(call.operands[0].meta, rows, [_runs_of(sorted(set(sources[own.start : own.stop]))) for own in results])
     at_the_edges = padded_by(before if band.start == 0 else 0, after if band.stop == length else 0)
     across = padded_by(0, 0)
 
