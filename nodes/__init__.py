@@ -1,7 +1,11 @@
 """The nodes. They declare inputs, build specs and convert results; anything slow is imported when a node first runs."""
 
+import logging
+import sys
+
 from . import host, routes
 from .config import LockstepParallelConfig
+from .console import PlainSigns
 from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel, LockstepParallelModel, LockstepParallelVAE
 from .loaders import LockstepLoadLora, LockstepLoadPipeline
 from .samplers import LockstepImageSampler, LockstepVideoSampler
@@ -22,3 +26,5 @@ NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items
 
 if host.present():
     routes.install()
+    if sys.platform == "win32":
+        logging.getLogger(__name__.rpartition(".")[0]).addHandler(PlainSigns())

@@ -154,4 +154,5 @@ def _compare(model: Patcher, expected: Tensor, tolerance: float) -> str:
     error = error_of(found, expected)
     if not error <= tolerance:
         raise LockstepError(f"the result differs from stock ComfyUI's by {error:.1e}, and {tolerance:.1e} is allowed.")
-    return f"{report.stages[0].layout}: differs from stock by {error:.1e}"
+    layouts = ", then ".join(str(stage.layout) for stage in report.stages)
+    return " ".join([f"{layouts}: differs from stock by {error:.1e}.", *report.notes])

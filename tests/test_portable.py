@@ -41,7 +41,7 @@ def test_a_pool_starts_is_replaced_when_a_worker_dies_and_stops():
         first = start()
         assert start() == first
         psutil.Process(first[1]).kill()
-        until(lambda: engine.state == "stopped")
+        assert are_gone(first[1:])
         second = start()
         assert are_gone(first)
     assert are_gone(second)

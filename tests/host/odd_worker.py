@@ -23,7 +23,12 @@ def _is(kind):
 
 def _after(owner, name, change):
     real = getattr(owner, name)
-    setattr(owner, name, lambda *args, **kwargs: change(real(*args, **kwargs)))
+
+    def changed(*args, **kwargs):
+        return change(real(*args, **kwargs))
+
+    changed.lockstep_stands_for = real  # or it would count as a node's edit
+    setattr(owner, name, changed)
 
 
 def _pin(tensor):

@@ -22,6 +22,7 @@ _MANAGERS = (
     "comfy.model_prefetch",
     "comfy.pinned_memory",
     "comfy.ops",
+    __package__,
 )
 
 

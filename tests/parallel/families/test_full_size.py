@@ -46,6 +46,7 @@ def root(tmp_path_factory):
 def unpipelined(monkeypatch):
     """Fake tensors are slow, and further groups of heads would only repeat the same calls."""
     monkeypatch.setattr("comfyui_lockstep.parallel.client.layouts._CHUNKS", (1,))
+    monkeypatch.setattr("comfyui_lockstep.parallel.client.layouts._CHUNKS_OF_A_LARGE_STREAM", 1)
 
 
 def _steps():
