@@ -13,7 +13,7 @@ SOAK := tests/nodes/test_server_soak.py tests/parallel/client/test_soak.py tests
 PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/client/test_devices.py
 PORTABLE += tests/test_portable.py
 
-.PHONY: demo test test-all test-gpu test-windows lint soak sweep benchmark
+.PHONY: demo test test-all test-browser test-gpu test-windows lint soak sweep benchmark
 
 demo: .venv/installed
 	$(BIN)/lockstep demo
@@ -23,6 +23,15 @@ test: .venv/installed
 
 test-all: .venv/installed
 	$(BIN)/pytest -n 2 --dist loadgroup
+
+# In both themes: on ComfyUI's pinned front end, and then on the newest. Screenshots are left in out/browser/.
+test-browser: .venv/installed
+	mkdir -p out/browser
+	$(BIN)/pytest -m browser --basetemp out/browser/pinned tests/nodes
+	rm -rf .venv/front-end
+	$(BIN)/pip install --quiet --no-deps --target .venv/front-end comfyui-frontend-package
+	COMFYUI_FRONT_END=$(CURDIR)/.venv/front-end/comfyui_frontend_package/static \
+		$(BIN)/pytest -m browser --basetemp out/browser/newest tests/nodes
 
 # On every card that is there, the most telling first.
 test-gpu: .venv/installed

@@ -8,6 +8,7 @@ import pytest
 COMFYUI_DIR = Path(os.environ.get("COMFYUI_DIR") or Path.home() / "comfy" / "ComfyUI")
 _IN_VENV = "Scripts/python.exe" if os.name == "nt" else "bin/python"
 COMFYUI_PYTHON = Path(os.environ.get("COMFYUI_PYTHON") or COMFYUI_DIR / ".venv" / _IN_VENV)
+FRONT_END = os.environ.get("COMFYUI_FRONT_END")  # a folder to serve in the place of the pinned front end
 
 needs_comfy = pytest.mark.skipif(
     not (COMFYUI_DIR / "main.py").is_file() or not COMFYUI_PYTHON.is_file(),

@@ -10,7 +10,7 @@ from urllib.error import HTTPError, URLError
 from urllib.request import urlopen
 
 import psutil
-from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
+from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON, FRONT_END
 from graphs import ROOT
 
 
@@ -97,6 +97,7 @@ def serve(base, comfyui=COMFYUI_DIR, on_cards=False, arguments=(), port=0, **var
     command = [COMFYUI_PYTHON, "main.py", "--listen", "127.0.0.1", "--port", str(port), "--disable-api-nodes"]
     command += ["--base-directory", base, "--database-url", "sqlite:///:memory:", "--preview-method", "latent2rgb"]
     command += [] if on_cards else ["--cpu"]
+    command += ["--front-end-root", FRONT_END] if FRONT_END else []
     command += arguments
     environment = os.environ | ({} if on_cards else {"CUDA_VISIBLE_DEVICES": ""})
     server, log = Server(base, port), base / "comfyui.log"

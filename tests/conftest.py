@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
         # Tests that share the server, or the warm pools, run in one process; the others go file by file.
         shared = [name for name in ("server", "pools") if name in item.fixturenames]
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
+        if "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.browser)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
 

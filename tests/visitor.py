@@ -7,6 +7,7 @@ from plain_graphs import plain
 from playwright.sync_api import expect
 
 TAB = ".lockstep-tab-button, [data-testid=lockstep-tab-button]"  # on older and newer front ends
+TOAST = ".p-toast-message, [data-testid=toast]"
 MARKUP = "<img src=x onerror=window.injected=1>"
 
 

@@ -1,12 +1,8 @@
 """One real ComfyUI with one pool of two ranks, and one browser on it, for every test that asks.
 
-The browser tests also run on the newest front end, if COMFYUI_FRONT_END says where that is:
-
-    pip install --no-deps --target FOLDER comfyui-frontend-package
-    export COMFYUI_FRONT_END=FOLDER/comfyui_frontend_package/static
+It serves its pinned front end, unless COMFYUI_FRONT_END names the folder of another. `make test-browser` runs both.
 """
 
-import os
 import shutil
 import subprocess
 
@@ -23,6 +19,7 @@ from visitor import MARKUP, Visit, demo, open_page, open_sidebar
 
 # Playwright's own filter would hold each request back until the test's next call to the page.
 OFFLINE = ["--no-proxy-server", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+PLAIN_DRAWING = ["--disable-gpu"]  # an emulated GPU takes a core from the workers
 
 
 @pytest.fixture(scope="session")
@@ -53,7 +50,8 @@ def browser():
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
         pytest.skip("needs chromium on PATH")
     expect.set_options(timeout=30_000)
-    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=OFFLINE) as browser:
+    flags = OFFLINE + PLAIN_DRAWING
+    with sync_playwright() as playwright, playwright.chromium.launch(executable_path=chromium, args=flags) as browser:
         yield browser
 
 
@@ -62,36 +60,14 @@ def page(server, browser):
     return open_page(browser, server)
 
 
-@pytest.fixture(scope="session")
-def newest(server, browser, tmp_path_factory):
-    """A second ComfyUI with the same models and another front end, and a page on it."""
-    if not (root := os.environ.get("COMFYUI_FRONT_END")):
-        pytest.skip("set COMFYUI_FRONT_END to the static folder of the newest comfyui-frontend-package")
-    base = tmp_path_factory.mktemp("newest")
-    for folder in ("input", "models"):
-        (base / folder).symlink_to(server.base / folder)
-    with serve(base, arguments=["--front-end-root", root]) as other:
-        other.run(demo(seed=9))
-        page = open_page(browser, other)
-        yield other, page
-        page.context.close()
-
-
-LOOKS = ["pinned-dark", "pinned-light", "newest-dark", "newest-light"]
-
-
-@pytest.fixture(params=[LOOKS[0], *(pytest.param(look, marks=pytest.mark.long) for look in LOOKS[1:])])
-def visit(request, server, tmp_path):
-    """On each front end and in each theme. The page's last look is left in the test's folder."""
-    front_end, theme = request.param.split("-")
-    if front_end == "pinned":
-        visit = Visit(server, request.getfixturevalue("page"), tmp_path)
-    else:
-        visit = Visit(*request.getfixturevalue("newest"), tmp_path)
-    visit.page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", theme)
-    settings = visit.server.call("/lockstep/settings")
-    open_sidebar(visit.page)
-    yield visit
-    visit.page.screenshot(path=tmp_path / "page.png")
-    visit.server.call("/gate", {})
-    visit.server.call("/lockstep/settings", settings)
+@pytest.fixture(params=["dark", pytest.param("light", marks=pytest.mark.long)])
+def visit(request, server, page, tmp_path):
+    """In each theme. The page's last look is left in the test's folder."""
+    page.evaluate("theme => app.extensionManager.setting.set('Comfy.ColorPalette', theme)", request.param)
+    settings = server.call("/lockstep/settings")
+    open_sidebar(page)
+    yield Visit(server, page, tmp_path)
+    page.screenshot(path=tmp_path / "page.png")
+    page.keyboard.press("Escape")  # a dialog that a failed test has left open would fail the others
+    server.call("/gate", {})
+    server.call("/lockstep/settings", settings)

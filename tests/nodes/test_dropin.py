@@ -325,9 +325,17 @@ def test_an_all_in_one_file(results):
 
 
 def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
+    """But where stock passes on the reader's own error, our loader names the file."""
     for name, found in results.all("odd", 3).items():
         stock, ours = found["outcomes"]
-        assert ours == stock, name
+        if name == "not_a_model":
+            assert ours == stock
+        else:
+            assert stock.startswith("SafetensorError"), name
+            assert (
+                ours
+                == f"InputError: {name}.safetensors is truncated or damaged, or is no model file. Download it again."
+            )
         assert found["warm"], name
 
 

@@ -217,6 +217,35 @@ def test_memory_is_this_models_alone_and_both_of_wans_samplers_count(server):
 
 
 @long
+def test_the_parts_of_the_whole_job_add_up_to_comfyuis_time_for_it(server):
+    """The gate adds a known time to each step, and the same once more before the saving."""
+    steps, delay = 8, 0.6
+
+    def run():
+        prompt = with_real_vae(sized(in_steps(cfg=1.0, steps=steps), 256))
+        prompt["slow saving"] = {"class_type": "Gate", "inputs": {"value": ["decode", 0]}}
+        prompt["frames"]["inputs"]["images"] = ["slow saving", 0]
+        latent(server, server.queue(prompt))
+        return server.status()["prompt"]["total"]
+
+    with server.switched_on(ulysses=2):
+        run()
+        server.call("/gate", {"delay": delay})
+        seconds = run()
+        server.call("/lockstep/measure", {})
+        server.call("/gate", {})
+    found = measurement(server)
+    assert [job["label"] for job in found["whole_job"]] == ["1 CPU", "2 CPUs"]
+    for job in found["whole_job"]:
+        parts = dict(zip(found["parts"], job["seconds"], strict=True))
+        assert steps * delay < parts["Sampling"] < seconds * 1.2
+        assert min(parts["Loading"], parts["VAE"]) > 0
+        assert delay < parts["The rest"] < steps * delay / 2
+    assert sum(found["whole_job"][1]["seconds"]) == pytest.approx(seconds, rel=0.3)
+    assert "| Whole job | Loading | Sampling | VAE | The rest | Total |" in found["markdown"]
+
+
+@long
 def test_a_shared_vae_is_timed_both_ways(server):
     prompt = with_real_vae(sized(plain(cfg=1.0), 240))
     prompt["decode"]["class_type"] = "VAEDecodeTiled"

@@ -14,14 +14,9 @@ from playwright.sync_api import expect
 from visitor import blank, close_side_panel, demo, drop, held, on_canvas
 
 pytestmark = [pytest.mark.host, needs_comfy]
-QUICK = (
-    START,
-    "drop-in-flux1-dev",
-    "drop-in-ltx2-two-stage",
-    "drop-in-wan2.2-image-to-video",
-    "pipeline-ltx2-two-stage",
-)
-WORKFLOW_CASES = [pytest.param(name, marks=() if name in QUICK else pytest.mark.long) for name in NAMES]
+long = pytest.mark.long
+QUICK = ("drop-in-flux1-dev",)  # test_sidebar.py drops and runs the demo
+WORKFLOW_CASES = [pytest.param(name, marks=() if name in QUICK else long) for name in NAMES]
 
 
 @pytest.mark.parametrize("name", WORKFLOW_CASES)
@@ -50,8 +45,8 @@ def test_workflow_runs_on_two_ranks_and_saves(server, name):
         assert pixels.shape[:2] == (scale * sizes[0][0], scale * sizes[0][1])
 
 
-@pytest.mark.parametrize("cached", [True, False], ids=["cached", "left the cache"])
-@pytest.mark.parametrize("route", ["pipeline", "drop-in"])
+@pytest.mark.parametrize("cached", [pytest.param(True, marks=long), False], ids=["cached", "left the cache"])
+@pytest.mark.parametrize("route", [pytest.param("pipeline", marks=long), "drop-in"])
 def test_free_releases_the_workers_weights(server, route, cached):
     prompt = demo() if route == "pipeline" else graphs.on_tiny_files("drop-in-flux1-dev")
     inputs_of(prompt, "Sampler")[0]["seed"] = int(cached)
@@ -100,14 +95,8 @@ def test_dropped_workflow_gives_its_twins_prompt(page, name):
     assert graphs.overlapping(loaded["workflow"]) == []  # the page enlarges a node that its widgets do not fit
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        "drop-in-flux1-dev",
-        pytest.param("drop-in-ltx2-two-stage", marks=pytest.mark.long),
-        pytest.param("pipeline-ltx2-two-stage", marks=pytest.mark.long),
-    ],
-)
+@long
+@pytest.mark.parametrize("name", ["drop-in-flux1-dev", "drop-in-ltx2-two-stage", "pipeline-ltx2-two-stage"])
 def test_missing_models_panel_offers_every_file(page, name):
     drop(page, name)
     page.get_by_test_id("error-overlay-see-errors").click()
@@ -118,11 +107,13 @@ def test_missing_models_panel_offers_every_file(page, name):
     close_side_panel(page)
 
 
+@long
 def test_help_pages_open_with_nothing_cut_off(visit):
     page = visit.page
     drop(page, START)
     page.evaluate("app.canvas.selectItems(app.rootGraph.findNodesByType('LockstepParallelConfig'))")
-    page.get_by_test_id("info-button").click()
+    page.evaluate("app.extensionManager.setting.set('Comfy.RightSidePanel.IsOpen', true)")
+    page.get_by_role("tab", name="Info").click()
     first_sentence = (ROOT / "js/docs/LockstepParallelConfig.md").read_text("utf-8").split(". ")[0]
     opening = page.get_by_text(first_sentence)
     expect(opening).to_be_visible()
@@ -136,6 +127,7 @@ def test_help_pages_open_with_nothing_cut_off(visit):
     assert tables == [], "the panel is too narrow for a table"
 
 
+@long
 def test_templates_list_the_demo_first_and_a_wide_workflow_opens_readable(visit):
     page, wide = visit.page, "drop-in-flux1-dev"
     page.locator(".templates-tab-button").click()
@@ -149,14 +141,19 @@ def test_templates_list_the_demo_first_and_a_wide_workflow_opens_readable(visit)
     expect(cards).to_have_count(len(NAMES))
     assert [title.strip() for title in cards.all_text_contents()] == NAMES
     dialog.get_by_test_id(f"template-workflow-{wide}").click()
+    is_open = "name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)"
+    without_downloads = dialog.get_by_role("button", name="Just open")  # newer front ends offer the files first
+    until(lambda: without_downloads.is_visible() or dialog.is_hidden(), 30)
+    if without_downloads.is_visible():
+        without_downloads.click()
     expect(dialog).to_be_hidden()
-    page.wait_for_function("name => app.extensionManager.workflow.activeWorkflow.filename.startsWith(name)", arg=wide)
+    page.wait_for_function(is_open, arg=wide)
     page.wait_for_function("app.canvas.ds.scale > 0.8 && !app.canvas.low_quality")
     expect(page.get_by_role("heading", name="Files")).to_be_in_viewport()
     assert "lockstep_template" not in on_canvas(page)["workflow"]["extra"], "a saved copy keeps the user's own view"
 
 
-@pytest.mark.long
+@long
 def test_a_pipeline_workflow_links_to_its_model_and_takes_a_hub_id(visit):
     page = visit.page
     drop(page, "pipeline-z-image-turbo")

@@ -14,7 +14,21 @@ from comfy_server import serve, until
 from graphs import START, inputs_of
 from plain_graphs import PAIR, latent, plain, with_node_before_the_sampler, with_real_vae
 from playwright.sync_api import expect
-from visitor import MARKUP, TAB, Visit, blank, demo, drop, gated, held, in_steps, on_canvas, open_page, open_sidebar
+from visitor import (
+    MARKUP,
+    TAB,
+    TOAST,
+    Visit,
+    blank,
+    demo,
+    drop,
+    gated,
+    held,
+    in_steps,
+    on_canvas,
+    open_page,
+    open_sidebar,
+)
 
 pytestmark = [pytest.mark.host, needs_comfy]
 long = pytest.mark.long
@@ -71,7 +85,8 @@ def test_a_wrong_setting_is_kept_with_its_message_until_it_is_mended(visit):
     visit.fold_settings()
 
 
-@pytest.mark.parametrize("route", [pytest.param("pipeline", marks=long), "drop-in"])
+@long
+@pytest.mark.parametrize("route", ["pipeline", "drop-in"])
 def test_a_running_job_shows_its_model_and_step_and_a_cancel_its_true_time(visit, route):
     server = visit.server
     server.call("/lockstep/unload", {})
@@ -151,13 +166,11 @@ def test_a_fallback_raises_one_toast_which_names_the_node_at_fault(visit):
     visit.switch_on(ulysses=2)
     run()
     run()
-    toasts = page.get_by_text(f"To use all GPUs, try the graph without “{title}”.").and_(
-        page.locator(":not(.headline)")
-    )
-    expect(toasts.first).to_be_visible()
+    toasts = page.locator(TOAST, has_text=f"To use all GPUs, try the graph without “{title}”.")
+    expect(toasts).to_be_visible()
     open_sidebar(page)
     visit.shows(".headline").to_contain_text(f"without “{title}”.")
-    expect(toasts.locator("visible=true")).to_have_count(1)
+    expect(toasts).to_have_count(1)
     headline = visit.sidebar.locator(".headline").text_content()
     assert headline.startswith("Ran on 1 CPU, because one of its patches")
     assert not re.search("Innocent|patches_replace|_thread|pickle|ModelSampling", headline)
@@ -266,10 +279,8 @@ def test_unload_frees_the_weights_and_a_dead_worker_takes_the_others_with_it(vis
 
 
 @long
-def test_a_restart_of_comfyui_takes_every_message_away(visit, browser, tmp_path):
-    arguments = psutil.Process(visit.server.pid).cmdline()
-    arguments = arguments[arguments.index("--front-end-root") :] if "--front-end-root" in arguments else []
-    with serve(tmp_path, arguments=arguments) as server:
+def test_a_restart_of_comfyui_takes_every_message_away(browser, tmp_path):
+    with serve(tmp_path) as server:
         own = Visit(server, open_page(browser, server))
         open_sidebar(own.page)
         own.type("ring", "5")
@@ -277,7 +288,7 @@ def test_a_restart_of_comfyui_takes_every_message_away(visit, browser, tmp_path)
         own.press("Measure")
         own.shows(".message").to_contain_text("no finished job")
     own.shows(".hint").to_have_text("ComfyUI does not answer.")
-    with serve(tmp_path, arguments=arguments, port=server.port):
+    with serve(tmp_path, port=server.port):
         own.shows(".state").to_have_text("stopped")
         own.shows(".message").to_be_empty()
         own.shows(".ring .refusal").to_be_empty()
@@ -285,6 +296,7 @@ def test_a_restart_of_comfyui_takes_every_message_away(visit, browser, tmp_path)
     own.page.context.close()
 
 
+@long
 def test_interrupt_cancels_and_the_next_job_runs(server):
     server.call("/lockstep/start", {})
     job = server.queue(demo(steps=1000, batch_size=8))

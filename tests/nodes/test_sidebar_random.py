@@ -8,7 +8,7 @@ import random
 import time
 
 import pytest
-from comfy_home import needs_comfy
+from comfy_home import FRONT_END, needs_comfy
 from comfy_server import until
 from plain_graphs import plain, with_node_before_the_sampler
 from visitor import blank, demo, in_steps
@@ -153,7 +153,7 @@ class User:
 
 def test_the_page_agrees_with_the_processes_the_queue_and_the_history(visit, request):
     """Each front end and theme has a seed of its own."""
-    user = User(visit, request.node.callspec.id)
+    user = User(visit, f"{request.node.callspec.id} {bool(FRONT_END)}")
     visit.server.call("/history", {"clear": True})
     visit.switch_on()
     try:

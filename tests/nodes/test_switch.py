@@ -10,6 +10,7 @@ from comfy_server import serve, until
 from comfyui_lockstep import Parallel
 from plain_graphs import PAIR, difference, latent, latent_file, plain, with_node_before_the_sampler
 from safetensors import safe_open
+from visitor import in_steps
 
 pytestmark = [pytest.mark.host, needs_comfy]
 
@@ -34,8 +35,10 @@ def test_flipping_it_in_mid_queue_gives_no_stale_result(server):
     expected = latent(server, server.queue(prompt))
     with server.switched_on(wire="8-bit", ulysses=2):
         lossy = latent(server, server.queue(prompt))
-        running, waiting = server.queue(plain(steps=40)), server.queue(prompt)
-        until(lambda: server.runs(running))
+        server.call("/gate", {"passes": 0})
+        running, waiting = server.queue(in_steps()), server.queue(prompt)
+        until(lambda: server.call("/gate"))
+    server.call("/gate", {})
     assert 1e-5 < difference(lossy, expected) < 0.1
     assert difference(latent(server, waiting), expected) == 0
     assert server.runs(waiting) == []

@@ -11,7 +11,7 @@ ON, OFF = {"enabled": True, "ulysses": 2}, {"enabled": False, "ulysses": 0}
 SAMPLERS = ("KSampler", "KSamplerAdvanced", "SamplerCustomAdvanced")
 # Each template, and the tiny file that each of its samplers runs.
 TEMPLATES = [
-    pytest.param("image_z_image_turbo", ["z_image"], id="Z-Image Turbo"),
+    pytest.param("image_z_image_turbo", ["z_image"], id="Z-Image Turbo", marks=pytest.mark.long),
     pytest.param("video_wan2_2_14B_i2v", ["wan22_i2v", "wan22_i2v_low"], id="Wan 2.2"),
     pytest.param("image_qwen_image_edit_2511", ["qwen_2511"], id="Qwen-Image-Edit", marks=pytest.mark.long),
     pytest.param("video_ltx2_3_i2v", ["ltx23", "ltx23"], id="LTX-2.3", marks=pytest.mark.long),
