@@ -108,6 +108,11 @@ class Visit:
         wait_for_load(self.page)
         open_sidebar(self.page)
 
+    def queue(self, prompt):
+        """In the page's name, as its Run button does, so that the page hears when the job ends."""
+        client = self.page.evaluate("app.api.clientId")
+        return self.server.call("/prompt", {"prompt": prompt, "client_id": client})["prompt_id"]
+
     def switch_on(self, **settings):
         assert self.server.call("/lockstep/settings", {"enabled": True} | settings)["enabled"]
 

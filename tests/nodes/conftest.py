@@ -68,6 +68,7 @@ def visit(request, server, page, tmp_path):
     open_sidebar(page)
     yield Visit(server, page, tmp_path)
     page.screenshot(path=tmp_path / "page.png")
-    page.keyboard.press("Escape")  # a dialog that a failed test has left open would fail the others
+    page.keyboard.press("Escape")  # what a failed test has left open or running would fail the others
+    server.call("/lockstep/cancel", {})
     server.call("/gate", {})
     server.call("/lockstep/settings", settings)

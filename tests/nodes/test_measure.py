@@ -63,9 +63,10 @@ def test_it_ends_in_a_verdict_a_chart_and_the_whole_job_which_can_be_copied(visi
 def test_it_waits_its_turn_takes_the_last_finished_job_and_comfyuis_cancel_ends_it(visit):
     server = visit.server
     visit.switch_on()
-    latent(server, server.queue(sized(in_steps(cfg=1.0), 96)))
+    visit.reload()  # newer front ends keep their Cancel aimed at an API's job, of whose end they never hear
+    latent(server, visit.queue(sized(in_steps(cfg=1.0), 96)))
     visit.hold()
-    running, waiting = server.queue(in_steps(steps=50)), server.queue(plain())
+    running, waiting = visit.queue(in_steps(steps=50)), visit.queue(plain())
     visit.wait_at_gate()
     visit.press("Measure")
     visit.shows(".busy").to_contain_text("Measure: waiting its turn")
@@ -101,8 +102,9 @@ def test_its_result_outlasts_a_reload_a_second_tab_other_buttons_and_a_cancelled
     server = visit.server
 
     def layout():
-        latent(server, job := server.queue(sized(in_steps(cfg=3.0), 80)))
-        return server.runs(job)[0]["stages"][0]["layout"]
+        latent(server, job := server.queue(sized(in_steps(cfg=3.0, sampler_name="euler"), 80)))
+        stages = server.runs(job)[0]["stages"]
+        return stages[0]["layout"] if stages else "one rank"  # which is left to ComfyUI
 
     visit.switch_on()
     layout()
