@@ -128,6 +128,12 @@ class Buttons:
             parallel = self._controls.settings.parallel
             if reason := why_one_card(parallel, host.own_device()):
                 raise InputError(f"No workers are needed. Jobs run on one GPU, because {reason}.")
+            ENGINE.start_ahead(parallel)
+            try:
+                ENGINE.wait_for_start(errand)
+            except Cancelled:
+                ENGINE.give_up_starting()
+                raise
             report = Report(kind="start")
             with ENGINE.job(report):
                 pool = ENGINE.pool_for(parallel, errand, report)

@@ -5,10 +5,12 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from ..parallel.client.devices import why_one_card
 from ..parallel.client.engine import ENGINE
 from ..parallel.common.dependencies import DROP_IN, check_dependencies
 from ..parallel.common.errors import InputError, LockstepError
 from ..parallel.common.protocol import Json
+from ..parallel.common.specs import Parallel
 from ..parallel.dropin.seams import Feature
 from . import features, host, notices
 from .config import checked
@@ -29,6 +31,18 @@ _SHOWN = 5  # wrong settings
 class Refusal(NamedTuple):
     value: Json
     error: str
+
+
+def _pool_of(settings: Settings) -> tuple[bool, str, str]:
+    """Any other setting may change without starting workers that Stop has ended."""
+    return settings.enabled, settings.parallel.devices, settings.parallel.transport
+
+
+def _start_workers(parallel: Parallel) -> None:
+    with suppress(LockstepError):  # a job or the Start button then says why not
+        check_dependencies(DROP_IN)
+        if not why_one_card(parallel, host.own_device()):
+            ENGINE.start_ahead(parallel)
 
 
 class Controls:
@@ -55,6 +69,8 @@ class Controls:
             break
         if wrong:
             notices.post(Settings, " ".join(wrong[:_SHOWN]))
+        if self.settings.enabled or self.settings.start_with_comfyui:
+            _start_workers(self.settings.parallel)
 
     def change(self, changes: Json) -> None:
         """All or nothing. Raises LockstepError."""
@@ -98,7 +114,10 @@ class Controls:
             self._switch.enter_context(switch.switched_on(settings.parallel))
         if self.settings.enabled and not settings.enabled:
             notices.withdraw(Feature.SWITCH)
+            ENGINE.give_up_starting()
             self._leaving = asyncio.create_task(self._leave())
+        if save and settings.enabled and _pool_of(settings) != _pool_of(self.settings):
+            _start_workers(settings.parallel)
         self.settings = settings
 
     async def _leave(self) -> None:

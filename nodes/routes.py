@@ -26,7 +26,6 @@ class _Routes:
         self._server = server
         self._controls = Controls(path)
         self._buttons = Buttons(self._controls)
-        self._background: asyncio.Task | None = None
 
     def install(self) -> None:
         routes = self._server.routes
@@ -48,8 +47,6 @@ class _Routes:
 
     async def _on_startup(self, app: "web.Application") -> None:
         self._controls.load()
-        if self._controls.settings.start_with_comfyui:
-            self._background = asyncio.create_task(self._buttons.press("start"))
 
     async def _get_status(self, request: "web.Request") -> "web.Response":
         if ENGINE.pool and ENGINE.state == "stopped":  # a worker has died while idle, and the others must go too

@@ -53,9 +53,14 @@ class Server:
         before = self.call("/lockstep/settings")
         assert self.call("/lockstep/settings", {"enabled": True} | settings)["enabled"]
         try:
+            self.wait_for_start()
             yield
         finally:
             self.call("/lockstep/settings", before)
+
+    def wait_for_start(self):
+        """A short job would not wait for workers that are starting."""
+        until(lambda: self.status()["state"] != "starting")
 
     def workers(self):
         """The ids of the processes that are alive."""

@@ -1,5 +1,6 @@
 """Where more cards would not help, ComfyUI runs the model itself, and the planner hears how long its steps take."""
 
+import math
 import time
 from typing import Any
 
@@ -7,12 +8,19 @@ import torch
 from comfy.patcher_extension import WrapperExecutor
 from torch import Tensor
 
-from ...parallel.client.devices import needs_a_worker
+from ...parallel.client.ahead import USUAL_FLOPS, is_worth_waiting
+from ...parallel.client.cost import Costs, Hardware
+from ...parallel.client.devices import needs_a_worker, resolve_devices
+from ...parallel.client.engine import ENGINE
 from ...parallel.client.layouts import is_automatic
+from ...parallel.client.planner import Job
 from ...parallel.client.run import PlannedRun
-from ...parallel.common.work import Work
+from ...parallel.common.layout import Layout
+from ...parallel.common.specs import Parallel
+from ...parallel.common.work import Link, Work
 
 _NO_GAIN = "more cards would be no faster for this job"
+_STARTING = "the workers were still starting, and waiting for them would have taken longer"
 
 
 class OneCard(Exception):
@@ -23,11 +31,27 @@ class OneCard(Exception):
         self.run = run
 
 
+def _is_free_choice(parallel: Parallel, ranks: int) -> bool:
+    return is_automatic(parallel) and not needs_a_worker(parallel) and ranks > 1 and ENGINE.timings.trial is None
+
+
+def leave_to_comfyui_if_sooner(job: Job, parallel: Parallel, own: torch.device) -> None:
+    """Raises OneCard if the job would not repay a wait for the workers. They then start beside it, for later jobs."""
+    wait = ENGINE.seconds_to_wait(parallel)
+    devices = resolve_devices(parallel)
+    if not wait or not _is_free_choice(parallel, len(devices)) or str(own) not in devices:
+        return
+    link = Link(math.inf, 0)
+    costs = Costs(job.shape, job.itemsize, Hardware((USUAL_FLOPS[own.type],), ("",), link, link))
+    if not is_worth_waiting(costs.job_seconds([Layout((0,))], job.works), len(devices), wait):
+        ENGINE.start_ahead(parallel)
+        raise OneCard(_STARTING)
+
+
 def leave_to_comfyui_if_alone(run: PlannedRun, own: torch.device) -> None:
     """Raises OneCard if the plan has a single rank, and ComfyUI's `own` card is as fast as that one."""
     ranks, devices, flops = run.plan.layouts[0].ranks, run.pool.supervisor.devices, run.plan.costs.hardware.flops
-    is_free_choice = is_automatic(run.parallel) and not needs_a_worker(run.parallel) and len(devices) > 1
-    if len(ranks) > 1 or not is_free_choice or run.engine.timings.trial is not None:
+    if len(ranks) > 1 or not _is_free_choice(run.parallel, len(devices)):
         return
     if str(own) in devices and flops[devices.index(str(own))] >= flops[ranks[0]]:
         raise OneCard(run=run)

@@ -43,7 +43,7 @@ from ...parallel.dropin.writes import Untold
 from .. import features, host
 from .advice import advice_on
 from .falling_back import as_trouble
-from .one_card import OneCard, StepTimer, leave_to_comfyui_if_alone
+from .one_card import OneCard, StepTimer, leave_to_comfyui_if_alone, leave_to_comfyui_if_sooner
 from .resting import hooks_applied, overrule_placing, resting, with_loras_merged
 from .sending import ModelCall, Output, Sender, Stale
 from .sizing import name_of, planner_job
@@ -58,8 +58,10 @@ Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 class Sampling(ExitStack):
     """Whatever makes the model rest or go to the workers is on this stack, so closing it gives the model back."""
 
-    def __init__(self, parallel: Parallel, guider: CFGGuider, watcher: Watcher, report: Report) -> None:
+    def __init__(self, parallel: Parallel, waits: bool, guider: CFGGuider, watcher: Watcher, report: Report) -> None:
         super().__init__()
+        self._waits = waits
+        self._has_used_workers = False
         self._parallel, self._patcher, self._watcher, self._report = parallel, guider.model_patcher, watcher, report
         self._model_options = guider.model_options  # a copy, for this run
         self.is_comfyuis = False  # whether the run has been given back
@@ -86,6 +88,10 @@ class Sampling(ExitStack):
             self.undo_forwards()
         if self._report.stages:
             log.info("Lockstep: %s", self._report)
+
+    def tidy(self) -> None:
+        if self._has_used_workers:
+            ENGINE.tidy()
 
     def undo_forwards(self) -> None:
         """Takes back what the workers' forwards have changed in patches and layers."""
@@ -159,9 +165,12 @@ class Sampling(ExitStack):
         # With context windows, ComfyUI has cut the noise's shape down to one window by now.
         shapes = self._latent_shapes if len(self._latent_shapes) > 1 else [noise_shape]
         job = self._job = planner_job(patcher, shapes, self._work, parallel, working)
+        if not self._waits:
+            leave_to_comfyui_if_sooner(job, parallel, patcher.load_device)
         pool = ENGINE.pool_unless_failing(parallel, self._watcher, self._report)
         run = Run(ENGINE, pool, parallel, self._watcher, self._report)
         leave_to_comfyui_if_alone(plan_on_empty_cards(run, job), patcher.load_device)
+        self._has_used_workers = True
         with run.timed("load"):
             workers = Workers(run, patcher.load_device)
             planned = plan_job(run, job)

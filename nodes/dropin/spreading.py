@@ -32,6 +32,7 @@ from .steps import KEY
 @dataclass(frozen=True)
 class Spread:
     parallel: Parallel
+    waits: bool = True  # for the workers to start, even if ComfyUI would have finished by then
 
     def __call__(
         self,
@@ -57,7 +58,7 @@ class Spread:
                     report = Report("a model", self.parallel)
                     watcher = job.enter_context(host.job(DROP_IN))
                     job.enter_context(ENGINE.job(report))
-                    sampling = Sampling(self.parallel, executor.class_obj, watcher, report)
+                    sampling = Sampling(self.parallel, self.waits, executor.class_obj, watcher, report)
             if sampling is None:
                 return sample(callback)
 
@@ -70,7 +71,7 @@ class Spread:
             try:
                 with ExitStack() as ending:
                     rewinding.callback(_rewinder(guider))
-                    ending.callback(ENGINE.tidy)
+                    ending.callback(sampling.tidy)
                     ending.callback(sampling.end)
                     work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
                     sampling.begin(work, kwargs.get("latent_shapes") or [noise.shape])

@@ -10,12 +10,14 @@ from typing import Any
 
 import nodes
 
-from ...parallel.client.devices import resolve_devices
+from ...parallel.client.devices import resolve_devices, why_one_card
+from ...parallel.common.errors import LockstepError
 from ...parallel.common.loose import Config, Function, Options
 from ...parallel.common.patcher import Patcher
 from ...parallel.common.specs import Parallel
 from ...parallel.dropin.seams import Feature, Seam
-from .. import features
+from .. import features, host, prompts
+from .reading_ahead import Reader
 
 _VAE_SEAMS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)
 
@@ -24,9 +26,14 @@ def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
     """Surrounds the time in which prompts may start. One that has started keeps its settings to its end."""
 
     async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
-        with spreading(parallel):
+        with spreading(parallel), ExitStack() as stack:
+            with suppress(AttributeError, LookupError, TypeError, LockstepError):  # an odd graph is not read ahead
+                job = prompts.running()
+                if job and not why_one_card(parallel, host.own_device()):
+                    stack.enter_context(reader.ahead_of(job))
             return await stock(*args, **kwargs)
 
+    reader = Reader()
     for feature in (Feature.SAMPLER, Feature.VAE):  # so that the sidebar says at once if one is missing
         features.load(feature)
     return Seam.RUN_PROMPT.wrapped(execute)
@@ -59,7 +66,7 @@ def _prepare(
 
     prepared = stock(model, conds, model_options, *args, **kwargs)
     with features.guarded(Feature.SAMPLER):
-        add_to_options(Spread(parallel), model_options)
+        add_to_options(Spread(parallel, waits=False), model_options)
     return prepared
 
 
@@ -69,7 +76,7 @@ def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args:
     devices = resolve_devices(parallel)
     if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
         return stock(vae, *args, **kwargs)
-    return call_on_ranks(vae, parallel, partial(stock, vae), name, *args, **kwargs)
+    return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
 
 
 async def _key_with_settings(

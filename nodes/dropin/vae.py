@@ -10,13 +10,14 @@ from typing import Any
 from comfy.sd import VAE
 from torch import Tensor
 
+from ...parallel.client.devices import why_one_card
 from ...parallel.client.engine import ENGINE
 from ...parallel.common.loose import Function
 from ...parallel.common.specs import Parallel
 from ...parallel.dropin.seams import Feature
-from .. import features
+from .. import features, host
 from .falling_back import as_trouble
-from .vae_bands import in_bands, pays_in_bands
+from .vae_bands import in_bands, pays_in_bands, repays_waiting
 from .vae_job import NothingToShare, VaeJob
 from .vae_tiles import by_tiles, tiles_itself
 
@@ -30,7 +31,7 @@ def spread_vae(vae: VAE, parallel: Parallel) -> VAE:
     clone = copy.copy(stock)
     clone.lockstep_stock = stock
     for name in METHODS:
-        setattr(clone, name, partial(call_on_ranks, stock, parallel, _looked_up(stock, name), name))
+        setattr(clone, name, partial(call_on_ranks, stock, parallel, True, _looked_up(stock, name), name))
     return clone
 
 
@@ -39,28 +40,33 @@ def _looked_up(vae: VAE, name: str) -> Function:
     return lambda *args, **kwargs: getattr(vae, name)(*args, **kwargs)
 
 
-def call_on_ranks(vae: VAE, parallel: Parallel, method: Function, name: str, *args: Any, **kwargs: Any) -> Tensor:
-    """What the VAE's method of that name gives."""
+def call_on_ranks(
+    vae: VAE, parallel: Parallel, waits: bool, method: Function, name: str, *args: Any, **kwargs: Any
+) -> Tensor:
+    """What the VAE's method of that name gives. Unless it `waits`, only a long call waits for the workers to start."""
     if ENGINE.busy_here or _inside.get():  # a sampler has the pool, or a node has been before the switch
         return method(*args, **kwargs)
     token = _inside.set(True)
     try:
-        return _call(vae, parallel, partial(method, *args, **kwargs), name, [*args, *kwargs.values()])
+        return _call(vae, parallel, waits, partial(method, *args, **kwargs), name, [*args, *kwargs.values()])
     finally:
         _inside.reset(token)
 
 
-def _call(vae: VAE, parallel: Parallel, call: partial[Tensor], name: str, given: list[Any]) -> Tensor:
+def _call(vae: VAE, parallel: Parallel, waits: bool, call: partial[Tensor], name: str, given: list[Any]) -> Tensor:
     """`given` are the call's arguments."""
     job = None
     sharing: Sharing = by_tiles
+    if why_one_card(parallel, host.own_device()):
+        return call()
     with features.guarded(Feature.VAE):
         has_pictures = vae.latent_dim > 1 and vae.extra_1d_channel is None and not vae.handles_tiling
         if name == "decode" and has_pictures and parallel.decode == "tiled" and len(given) == 1:
             call = partial(_decode_by_usual_tiles, vae, *given)
             name = "decode_tiled"
         if tiles_itself(vae) or (has_pictures and name.endswith("_tiled")):
-            job = VaeJob(vae, parallel)
+            if waits or (given and repays_waiting(vae, parallel, name, given[0])):
+                job = VaeJob(vae, parallel)
         elif has_pictures and given and pays_in_bands(vae, parallel, name, given[0]):
             job = VaeJob(vae, parallel)
             sharing = in_bands

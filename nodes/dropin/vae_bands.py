@@ -32,7 +32,7 @@ _MARGIN = 1.15  # on a rank's share of the memory, for halos and attention's key
 
 def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> bool:
     """`source` is the latent or the pixels. It waits for nothing."""
-    if parallel.decode == "whole" or not isinstance(source, Tensor) or source.ndim < 4 or source.is_nested:
+    if parallel.decode == "whole" or not _is_plain(source):
         return False
     devices = resolve_devices(parallel)
     kinds = {device.partition(":")[0] for device in devices}
@@ -41,11 +41,21 @@ def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> boo
     call = _described(vae, method, source)
     if max(call.height, call.width) < 2 or not call.positions:
         return False
-    pool = ENGINE.pool
-    suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
-    if pool and suits and ENGINE.state == "idle":
+    if pool := ENGINE.running_pool(parallel):
         return is_faster(call, pool.hardware)
     return repays_a_start(call, len(devices))
+
+
+def repays_waiting(vae: VAE, parallel: Parallel, method: str, source: Any) -> bool:
+    """Whether a call by tiles would end sooner on the workers, if it has to wait for them."""
+    wait = ENGINE.seconds_to_wait(parallel)
+    if not wait or not _is_plain(source):
+        return not wait
+    return repays_a_start(_described(vae, method.removesuffix("_tiled"), source), len(resolve_devices(parallel)), wait)
+
+
+def _is_plain(source: Any) -> bool:
+    return isinstance(source, Tensor) and source.ndim >= 4 and not source.is_nested
 
 
 def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:

@@ -9,14 +9,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..common.layout import split
+from .ahead import START_SECONDS, USUAL_FLOPS, is_worth_waiting
 from .cost import Hardware
 
 # Operations for each weight and each position of the latent. Most layers run at a higher resolution than that.
 _OPERATIONS = {"decode": 7, "encode": 3.5}
+_OPERATIONS_A_PIXEL = {"decode": 2e5, "encode": 1e5}  # what its passes over the picture cost, however narrow it is
 # Of a bare matrix product's speed, for a VAE spends much of its time on norms and copies.
 _EFFICIENCY = {"cuda": 0.25, "cpu": 0.6}
-_USUAL_FLOPS = {"cuda": 1e14, "cpu": 1e11}  # of a device that no pool has measured
-_START_SECONDS = 20
 _CALL_SECONDS = 0.04  # to bring the workers' copy up to date
 _LAYER_SECONDS = 0.0006  # of a rank's host, for a convolution on split tensors and the layers around it
 _HANDOVER = 1e9  # bytes a second between ComfyUI's process and the workers
@@ -41,8 +41,13 @@ class VaeCall:
     def positions(self) -> int:
         return self.items * self.frames * self.height * self.width
 
+    @property
+    def pixels(self) -> int:
+        return self.positions * self.space**2 * (self.time if self.frames > 1 else 1)
+
     def seconds_alone(self, flops: float) -> float:
-        return _OPERATIONS[self.method] * self.weights * self.positions / (_EFFICIENCY[self.kind] * flops)
+        products = _OPERATIONS[self.method] * self.weights * self.positions
+        return (products + _OPERATIONS_A_PIXEL[self.method] * self.pixels) / (_EFFICIENCY[self.kind] * flops)
 
 
 def cut_of(height: int, width: int, speeds: Sequence[float]) -> tuple[int, list[int]]:
@@ -52,9 +57,8 @@ def cut_of(height: int, width: int, speeds: Sequence[float]) -> tuple[int, list[
     return -2, split(height, speeds)
 
 
-def repays_a_start(call: VaeCall, ranks: int) -> bool:
-    alone = call.seconds_alone(_USUAL_FLOPS[call.kind])
-    return alone / ranks + _START_SECONDS < _CLEAR_GAIN * alone
+def repays_a_start(call: VaeCall, ranks: int, wait: float = START_SECONDS) -> bool:
+    return is_worth_waiting(call.seconds_alone(USUAL_FLOPS[call.kind]), ranks, wait)
 
 
 def is_faster(call: VaeCall, hardware: Hardware) -> bool:
@@ -73,6 +77,6 @@ def _shared_seconds(call: VaeCall, hardware: Hardware, computing: float) -> floa
     halos = min(2, len(hardware.flops) - 1) * row * sum(call.channels) / 2
     keys = 2 * call.positions * max(call.channels, default=0) * call.itemsize
     exchanging = 2 * layers * link.latency + (halos + keys) / link.bandwidth
-    pixels = 3 * call.positions * call.space**2 * time * call.itemsize
+    pixels = 3 * call.pixels * call.itemsize
     handover = pixels / min(_HANDOVER, link.bandwidth if hardware.crosses([range(len(hardware.flops))]) else math.inf)
     return _CALL_SECONDS + handover + max(computing + exchanging, layers * _LAYER_SECONDS)

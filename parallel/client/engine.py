@@ -7,15 +7,16 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from ..common.errors import Cancelled, LockstepError, WorkerError
-from ..common.messages import Call, End, Free, Memory, Status, Unload
+from ..common.messages import Call, End, Free, ImportComfyUI, Memory, Status, Unload
 from ..common.report import Report
 from ..common.settings import Deadlines, read_deadlines
 from ..common.specs import Parallel
 from ..common.watcher import Watcher
+from .ahead import START_SECONDS, Ahead, Wanted
 from .devices import resolve_devices
 from .process import COMMAND
 from .startup import Pool, start_pool
@@ -44,7 +45,7 @@ class Progress(NamedTuple):
 
 
 class _FailedStart(NamedTuple):
-    wanted: tuple[tuple[str, ...], str]  # the devices and the transport
+    wanted: Wanted
     error: str
     until: float
 
@@ -59,8 +60,12 @@ class _OrStopped(Watcher):
         return self._stopping.is_set() or self._watcher.cancelled()
 
 
+def _wanted_by(parallel: Parallel) -> Wanted:
+    return resolve_devices(parallel), parallel.transport
+
+
 class Engine:
-    """Runs one job at a time. It starts no process until a job needs one. Others only read its attributes."""
+    """Runs one job at a time. It starts no process until it is asked to. Others only read its attributes."""
 
     def __init__(self, command: Sequence[str] = COMMAND, deadlines: Deadlines | None = None) -> None:
         self.command, self.deadlines = command, deadlines
@@ -74,6 +79,7 @@ class Engine:
         self._lock, self._stopping = threading.RLock(), threading.Event()
         self._job_thread: int | None = None
         self._failed_start: _FailedStart | None = None
+        self._ahead: Ahead | None = None  # the last start in the background
         self._told = 0.0  # when the listeners last heard of progress
         atexit.register(self.stop)
 
@@ -85,7 +91,13 @@ class Engine:
 
     @property
     def state(self) -> str:
+        if self._starting:
+            return "starting"
         return self._activity or ("idle" if self.pool and not self.pool.supervisor.closed else "stopped")
+
+    @property
+    def _starting(self) -> Ahead | None:
+        return self._ahead if self._ahead and self._ahead.is_running else None
 
     @property
     def stopping(self) -> bool:
@@ -146,25 +158,99 @@ class Engine:
         if self.listeners:  # they learn what the ranks hold once those have stopped, which the caller need not wait for
             threading.Thread(target=self.tidy, daemon=True).start()
 
+    def running_pool(self, parallel: Parallel) -> Pool | None:
+        """The pool, if it is one that the config could use at once."""
+        pool = self.pool
+        if pool is None or pool.supervisor.closed:
+            return None
+        return pool if (tuple(pool.supervisor.devices), pool.asked_for) == _wanted_by(parallel) else None
+
+    def seconds_to_wait(self, parallel: Parallel) -> float:
+        """About how long `pool_unless_failing` would take."""
+        ahead = self._starting
+        if ahead and ahead.wanted == _wanted_by(parallel):
+            return ahead.seconds_left
+        return 0 if self.running_pool(parallel) or self._failure(parallel) else START_SECONDS
+
+    def start_ahead(self, parallel: Parallel) -> None:
+        """Starts workers for ComfyUI's models, and returns at once. It takes no pool from another thread's job."""
+        wanted = _wanted_by(parallel)
+        before = self._starting
+        is_under_way = before and before.wanted == wanted and not before.cancelled()
+        if is_under_way or self.running_pool(parallel) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self.give_up_starting()
+            self.error = ""
+            self._ahead = Ahead(wanted, partial(self._start_in_background, before, self.pool))
+            self.pool = None
+            self.memory = []
+            self._ahead.begin()
+        finally:
+            self._lock.release()
+        self.changed()
+
+    def _start_in_background(self, before: Ahead | None, old: Pool | None, ahead: Ahead) -> None:
+        """Nobody else sees the pool until it is ready, so this needs no lock."""
+        try:
+            if before:
+                before.wait(Watcher())
+                self._close()
+            if old:
+                old.supervisor.close()
+            with contextlib.ExitStack() as unless_ready:
+                pool = self._new_pool(ahead.wanted, ahead)
+                unless_ready.callback(pool.supervisor.close)
+                pool.supervisor.call(ImportComfyUI(), ahead)  # a job hears of any trouble when it asks again
+                self.memory = pool.supervisor.call(Status(), ahead)
+                unless_ready.pop_all()
+            self.pool = pool
+        except Cancelled:
+            pass
+        except Exception as error:
+            log.info("Lockstep's workers did not start: %s", error)
+            ahead.error = str(error)
+            self.error = f"The workers did not start. {error}"
+            self._failed_start = _FailedStart(ahead.wanted, str(error), time.monotonic() + _RETRY_SECONDS)
+        finally:
+            ahead.is_running = False
+            self.changed()
+
+    def give_up_starting(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+
+    def wait_for_start(self, watcher: Watcher) -> None:
+        """For the one in the background, if any. Raises WorkerError if that fails."""
+        if ahead := self._starting:
+            ahead.wait(watcher)
+            if ahead.error:
+                raise WorkerError(ahead.error)
+
     def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
-        devices, pool = resolve_devices(parallel), self.pool
-        suits = pool and pool.supervisor.devices == list(devices) and pool.asked_for == parallel.transport
-        if not (pool and suits and pool.supervisor.alive()):
-            pool = self._start(devices, parallel, watcher, report)
+        pool = None if self._starting else self.running_pool(parallel)
+        if pool is None or not pool.supervisor.alive():
+            pool = self._start(parallel, watcher, report)
         report.cards = ["cpu" if rank.device == "cpu" else rank.card for rank in pool.ranks]
         return pool
 
-    def _start(self, devices: tuple[str, ...], parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+    def _start(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
         if watcher.cancelled():
             raise Cancelled
-        self._close()
+        wanted = _wanted_by(parallel)
+        if self._ahead and self._ahead.wanted != wanted:
+            self.give_up_starting()
         pool = None
         self._activity, start = "starting", time.perf_counter()
         self.advance("start")
-        deadlines = self.deadlines or read_deadlines(os.environ)
+        watcher = _OrStopped(watcher, self._stopping)
         try:
-            pool = start_pool(devices, parallel.transport, self.command, deadlines, _OrStopped(watcher, self._stopping))
-            self.pool, self._failed_start = pool, None
+            self.wait_for_start(watcher)
+            pool = self.running_pool(parallel)
+            if pool is None:
+                self._close()
+                pool = self._new_pool(wanted, watcher)
+                self.pool = pool
         except Cancelled:
             if not self._stopping.is_set():
                 raise
@@ -174,20 +260,30 @@ class Engine:
             self._close()
             raise WorkerError("The workers were stopped while they were starting. Queue the job again to start them.")
         report.add("start", time.perf_counter() - start)
-        log.info("Lockstep started %d rank(s) on %s.", len(devices), pool.transport.name)
         self.advance("load")
         return pool
 
+    def _new_pool(self, wanted: Wanted, watcher: Watcher) -> Pool:
+        pool = start_pool(*wanted, self.command, self.deadlines or read_deadlines(os.environ), watcher)
+        self._failed_start = None
+        log.info("Lockstep started %d rank(s) on %s.", len(pool.ranks), pool.transport.name)
+        return pool
+
+    def _failure(self, parallel: Parallel) -> str:
+        """Why a start of the same pool has just failed, if one has."""
+        failed = self._failed_start
+        is_recent = failed and failed.wanted == _wanted_by(parallel) and time.monotonic() < failed.until
+        return failed.error if failed and is_recent and not self._starting else ""
+
     def pool_unless_failing(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
         """For a job that can do without. It does not wait for a start that has just failed in the same way."""
-        wanted, failed = (resolve_devices(parallel), parallel.transport), self._failed_start
-        if failed and failed.wanted == wanted and time.monotonic() < failed.until:
-            raise WorkerError(f"They did not start a short while ago. To try again now, press Start. {failed.error}")
+        if failure := self._failure(parallel):
+            raise WorkerError(f"They did not start a short while ago. To try again now, press Start. {failure}")
         try:
             return self.pool_for(parallel, watcher, report)
         except WorkerError as error:
             if not self.stopping:
-                self._failed_start = _FailedStart(wanted, str(error), time.monotonic() + _RETRY_SECONDS)
+                self._failed_start = _FailedStart(_wanted_by(parallel), str(error), time.monotonic() + _RETRY_SECONDS)
             raise
 
     def show(self, report: Report) -> None:
@@ -225,13 +321,16 @@ class Engine:
             if (pool := self.pool) and pool.supervisor.alive():
                 pool.supervisor.call(call, Watcher(), ranks)
                 self.survey(pool, Watcher())
-            else:
+            elif pool:
                 self._close()  # one dead worker leaves the others of no use
         self.changed()
 
     def stop(self) -> None:
         """Ends the workers at once, also if they are starting. A job that is running fails."""
         self._stopping.set()
+        self.give_up_starting()
+        if self._ahead:
+            self._ahead.wait(Watcher())
         self._close()
 
     def _close(self) -> None:

@@ -144,10 +144,15 @@ class SharedMemory:
         self.size, self.key = size, secrets.token_hex(8)  # a name may be used again, and a key never is
         self.name, self.bytes = _new_memory(size)
 
-    def filled(self) -> None:
-        """Keeps its pages from being counted twice in this process."""
-        if sys.platform == "linux":
-            self.bytes.madvise(mmap.MADV_DONTNEED)
+    def write(self, offset: int, data: memoryview) -> None:
+        """Linux is faster if it need not map each page, and then does not count it twice in this process."""
+        if sys.platform == "win32":
+            self.bytes[offset : offset + len(data)] = data
+            return
+        while data:
+            done = os.pwrite(self.bytes.descriptor, data, offset)  # type: ignore[attr-defined]
+            offset += done
+            data = data[done:]
 
 
 def map_file(path: str, is_writable: bool = True) -> mmap.mmap:

@@ -34,6 +34,7 @@ from scenarios import (
     proofs,
     samplers,
     tiles,
+    waits,
 )
 
 # By rank count, so that each pool starts once.
@@ -46,6 +47,7 @@ SCENARIOS |= (
     | faults.SCENARIOS
     | losses.SCENARIOS
     | newer.SCENARIOS
+    | waits.SCENARIOS
     | cards.SCENARIOS
     | graphs.SCENARIOS
     | machines.SCENARIOS

@@ -18,7 +18,7 @@ PRODUCTS = {
     "fp8_e4m3fn": "addmm",
 }
 LONG = "family .* [12]$|pack 3|compiled|another machine|odd cards"
-LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|choice of bands"
+LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|choice of bands|starting"
 MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
@@ -423,6 +423,51 @@ def test_where_one_card_is_fastest_comfyui_runs_the_model_and_the_planner_learns
     assert "no faster" in found["why"]
     assert found["stages"] == found["difference"] == len(found["notes"]) == 0
     assert found["learnt"] == ["one rank, replicate"] * 2
+
+
+def test_a_new_prompt_or_seed_moves_no_weights_and_a_new_strength_merges_once(results):
+    for name, found in results("changes").items():
+        assert on_workers(found), name
+        assert found["difference"] < 1e-4, name
+        assert found["delivered"] == (["patches"] if name == "strength" else []), name
+        assert found["copied"] == found["merged here"] == 0, name
+        assert (found["merged in stock"] > 0) == (name == "strength"), name
+
+
+def test_files_are_read_ahead_in_the_order_of_need_and_within_the_ram(results):
+    assert results("read ahead") == {"order": ["wan22_i2v", "wan22_i2v_low"], "chunks": [3, 1, 0]}
+
+
+@pytest.mark.long
+def test_under_the_switch_only_a_long_job_waits_for_the_workers(long_results):
+    found = long_results("starting")
+    assert found["short"] == {"why": found["short"]["why"], "stages": 0, "state": "starting", "tiles": []}
+    assert "still starting" in found["short"]["why"]
+    assert on_workers(found["long"])
+    assert found["starts"] == 1
+
+
+@pytest.mark.long
+def test_a_start_that_fails_in_the_background_is_the_next_jobs_reason(long_results):
+    found = long_results("starting in vain")
+    assert "did not start" in found["error"]
+    assert "press Start" in found["notes"][0]
+    assert found["difference"] == 0
+
+
+def test_no_vae_goes_to_cpu_ranks_from_another_kind_of_device(results):
+    found = results("other devices")
+    assert len(found) == 24
+    for name, case in found.items():
+        assert case == {"difference": 0, "took the pool": False}, name
+
+
+def test_room_for_a_vae_is_made_on_visible_cards_and_leaves_the_shards(results):
+    for name, found in results("room for a shared vae").items():
+        assert found["asked"] == ["cuda:0"], name
+        assert found["on the workers"], name
+        assert found["difference"] < 1e-4, name
+        assert found["kept"] >= 1, name
 
 
 def test_making_room_takes_only_the_shards_that_it_needs(results):

@@ -127,5 +127,6 @@ def test_comfyui_starts_with_a_name_changed_throughout(server, expected, tmp_pat
     (base / "user").mkdir()
     (base / "user/lockstep.json").write_text(json.dumps({"enabled": True}))
     with serve(base, comfy_copy.renamed(tmp_path, names)) as other:
+        other.wait_for_start()
         assert check(other, expected, "renamed") == on_workers
         assert "Lockstep needs an update" in other.status()["notices"][0]

@@ -97,6 +97,7 @@ class Soak:
         prompt, config = copy.deepcopy(prompt), self.chance.choice(CONFIGS) | {"transport": link}
         settings = {"enabled": True, "ulysses": 0, "ring": 0, "weights": "auto"} | config
         assert "error" not in self.server.call("/lockstep/settings", settings)
+        self.server.wait_for_start()
         for inputs in inputs_of(prompt, "ParallelConfig"):
             inputs |= config
         for inputs in inputs_of(prompt, "Sampler"):

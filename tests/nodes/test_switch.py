@@ -1,13 +1,17 @@
 """The switch and its settings, through a real ComfyUI's API."""
 
 import json
+import shutil
+import sys
 from urllib.error import HTTPError
 from urllib.request import urlopen
 
+import psutil
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import serve, until
 from comfyui_lockstep import Parallel
+from graphs import inputs_of
 from plain_graphs import PAIR, difference, latent, latent_file, plain, with_node_before_the_sampler
 from safetensors import safe_open
 from visitor import in_steps
@@ -91,13 +95,75 @@ def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, b
 
 
 @pytest.mark.long
-def test_it_is_off_at_first_is_remembered_and_can_start_the_workers_with_comfyui(tmp_path):
+def test_it_is_off_at_first_is_remembered_and_starts_the_workers(tmp_path):
     with serve(tmp_path) as server:
         assert (server.call("/lockstep/settings")["enabled"], server.status()["state"]) == (False, "stopped")
         assert "queue your graph" in server.call("/lockstep/measure", {})["text"]
-        settings = server.call("/lockstep/settings", {"enabled": True, "start_with_comfyui": True, "wire": " 8-Bit"})
-        assert (settings["wire"], server.status()["state"]) == ("8-bit", "stopped")
+        settings = server.call("/lockstep/settings", {"enabled": True, "wire": " 8-Bit"})
+        assert (settings["wire"], server.status()["state"]) == ("8-bit", "starting")
     with serve(tmp_path) as server:
         assert server.call("/lockstep/settings") == settings
         until(lambda: server.status()["state"] == "idle")
         assert [rank["device"] for rank in server.status()["ranks"]] == ["cpu", "cpu"]
+        server.call("/lockstep/settings", {"enabled": False, "start_with_comfyui": True})
+    with serve(tmp_path) as server:
+        assert server.status()["state"] == "starting"
+
+
+@pytest.mark.long
+def test_stop_leaves_the_workers_stopped_and_a_short_job_does_not_wait_for_them(server):
+    prompt = plain()
+    expected = latent(server, server.queue(prompt))
+    server.call("/lockstep/stop", {})
+    server.call("/lockstep/settings", {"enabled": True})
+    try:
+        until(server.workers)
+        server.call("/lockstep/stop", {})
+        server.call("/lockstep/settings", {"memory_gb": 0.0, "decode": "whole"})
+        assert (server.status()["state"], server.workers()) == ("stopped", set())
+
+        short = server.queue(prompt)
+        assert difference(latent(server, short), expected) == 0
+        assert [(run["stages"], run["notes"]) for run in server.runs(short)] == [([], [])]
+        assert server.status()["state"] == "starting"
+        assert "still starting" in server.status()["prompt"]["headline"]
+
+        workers = until(lambda: len(server.workers()) == 2 and server.workers())
+        server.call("/lockstep/settings", {"ulysses": 2})
+        split = server.queue(prompt)
+        assert difference(latent(server, split), expected) < 1e-4
+        assert [len(run["stages"]) for run in server.runs(split)] == [1]
+        assert server.workers() == workers, "a job that needs them waits for the same start"
+    finally:
+        server.call("/lockstep/settings", {"enabled": False, "ulysses": 0, "decode": "auto"})
+
+
+def _bytes_read(server):
+    return psutil.Process(server.pid).io_counters().read_chars
+
+
+@pytest.mark.long
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux counts the bytes that come from its cache")
+def test_both_models_files_are_read_while_the_prompt_is_encoded_and_only_once(server):
+    files = server.base / "models/diffusion_models"
+    prompt = plain(PAIR)
+    for number, inputs in enumerate(inputs_of(prompt, "UNETLoader")):
+        inputs["unet_name"] = shutil.copy(files / inputs["unet_name"], files / f"copy {number}.safetensors").name
+    size = sum(file.stat().st_size for file in files.glob("copy *"))
+    encoder = inputs_of(prompt, "CLIPTextEncode")[0]
+    prompt["gate"] = {"class_type": "Gate", "inputs": {"value": encoder["clip"]}}
+    encoder["clip"] = ["gate", 0]
+    with server.switched_on():
+        server.call("/gate", {"passes": 0})
+        before = _bytes_read(server)
+        try:
+            job = server.queue(prompt)
+            until(lambda: _bytes_read(server) - before >= size, 20)
+            assert server.runs(job) == []
+        finally:
+            server.call("/gate", {})
+        latent(server, job)
+        assert [len(run["stages"]) for run in server.runs(job)] == [1, 1]
+        before = _bytes_read(server)
+        latent(server, server.queue(prompt))
+        assert _bytes_read(server) - before < size / 2

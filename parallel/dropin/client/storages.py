@@ -138,9 +138,8 @@ class Storages:
                         management.unpin_memory(tensor)
                     tensor.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
             offset += _aligned(stretch.size)
-        memory.filled()
 
 
 def _copied(storage: UntypedStorage, memory: pages.SharedMemory, offset: int) -> Stretch:
-    _part(memory.bytes, offset, storage.nbytes()).copy_(as_bytes(storage))
+    memory.write(offset, as_bytes(storage).cpu().numpy().data)
     return Stretch(_source_of(memory), offset, storage.nbytes())

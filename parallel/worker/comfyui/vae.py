@@ -51,6 +51,7 @@ def place_vae(call: RunTiles | RunBands, rank: Rank, holdings: Holdings) -> None
     held.patch(call.patches, holdings.use(call.patches))
     if rank.device.type == "cuda":  # ComfyUI's manager knows nothing of shards or pipelines
         wanted = call.working + held.patcher.model_size() - held.nbytes
+        holdings.free(wanted - management.get_free_memory(rank.device), spare=held)
         rank.free(wanted - management.get_free_memory(rank.device))
     patchers = [each.patcher for each in holdings.opened]
     management.load_models_gpu(patchers, memory_required=call.working, force_full_load=True)

@@ -1,0 +1,143 @@
+"""The models of whole_job.py: ComfyUI's own classes with random weights, and the nodes that load them from files.
+
+    python whole_job_models.py MODELS_FOLDER     writes the files, with ComfyUI's Python
+
+As a node pack it has loaders for the text encoders and the VAEs, which ComfyUI's own take to be full size.
+"""
+
+import io
+import json
+import pkgutil
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+if __name__ == "__main__":
+    sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
+    import comfyui  # noqa: F401
+    import core_files
+    import sentencepiece
+    import vaes
+    from safetensors.torch import save_file
+    from zoo.case import build, random, random_weights
+
+import comfy.sd
+import comfy.utils
+import folder_paths
+import torch
+from comfy.text_encoders import wan, z_image
+
+CUDA = torch.cuda.is_available()
+HEADS = 24 if CUDA else 6
+WIDTH = 128 * HEADS
+TEXT_WIDTH = 2048 if CUDA else 256
+VAES = {"flux": "comfy.sd.AutoencodingEngine", "wan": "comfy.ldm.wan.vae.WanVAE"}
+LORA_RANK = 16
+WAN = {"dim": WIDTH, "num_heads": HEADS, "ffn_dim": 3 * WIDTH, "num_layers": 20 if CUDA else 12, "in_dim": 36}
+Z_IMAGE = {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS, "n_layers": 30 if CUDA else 6}
+UMT5 = {"d_model": TEXT_WIDTH, "d_ff": 4 * TEXT_WIDTH, "num_heads": TEXT_WIDTH // 64, "num_layers": 2, "vocab_size": 64}
+QWEN = {"hidden_size": TEXT_WIDTH, "intermediate_size": 4 * TEXT_WIDTH, "num_hidden_layers": 24}
+QWEN |= {"num_attention_heads": TEXT_WIDTH // 128, "num_key_value_heads": TEXT_WIDTH // 128}
+ENCODERS = {
+    "umt5xxl": (wan.te(), wan.WanT5Tokenizer, UMT5),
+    "qwen3_4b": (z_image.te(), z_image.ZImageTokenizer, QWEN),
+}
+
+
+def text_encoder(name, weights, vocabulary):
+    model, tokenizer, config = ENCODERS[name]
+    return comfy.sd.CLIP(
+        SimpleNamespace(clip=model, tokenizer=tokenizer, params={}),
+        tokenizer_data={"spiece_model": vocabulary},
+        state_dict=weights,
+        model_options={f"{name}_model_config": config},
+    )
+
+
+class NarrowTextEncoder:
+    RETURN_TYPES = ("CLIP",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": (list(ENCODERS),)}}
+
+    def load(self, name):
+        weights = comfy.utils.load_torch_file(folder_paths.get_full_path("text_encoders", f"{name}.safetensors"))
+        vocabulary = weights.pop("spiece_model")
+        return (text_encoder(name, weights, vocabulary),)
+
+
+class NarrowVAE:
+    RETURN_TYPES = ("VAE",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": (list(VAES),)}}
+
+    def load(self, name):
+        path = folder_paths.get_full_path("vae", f"{name}.safetensors")
+        weights, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+        model = pkgutil.resolve_name(VAES[name])(**json.loads(metadata["arguments"]))
+        with mock.patch(VAES[name], lambda **_: model):
+            return (comfy.sd.VAE(weights),)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (NarrowTextEncoder, NarrowVAE)}
+
+
+def write_transformers(folder):
+    dtype = torch.bfloat16 if CUDA else torch.float32
+    config = core_files.Z_IMAGE | Z_IMAGE | {"cap_feat_dim": TEXT_WIDTH}
+    weights = random_weights(build("ZImage", config, torch.device("meta")).diffusion_model)
+    save_file(weights, folder / "diffusion_models/z_image.safetensors", {"tiny": json.dumps(["ZImage", config])})
+    config = core_files.WAN | WAN | {"text_dim": TEXT_WIDTH}
+    network = build("WAN21_T2V", config, torch.device("meta")).diffusion_model
+    for seed, name in enumerate(("high", "low")):
+        weights = {key: weight.to(dtype) for key, weight in random_weights(network, seed).items()}
+        metadata = {"config": json.dumps({"transformer": config})}
+        save_file(weights, folder / f"diffusion_models/{name}.safetensors", metadata)
+        save_file(lora_for(weights, seed), folder / f"loras/{name}.safetensors")
+
+
+def lora_for(weights, seed):
+    """On every linear layer of the blocks, as the template's four-step LoRAs are."""
+    lora = {}
+    for key, weight in weights.items():
+        if key.startswith("blocks.") and weight.ndim == 2:
+            layer = f"diffusion_model.{key.removesuffix('.weight')}"
+            rows, columns = weight.shape
+            lora[f"{layer}.lora_down.weight"] = random(LORA_RANK, columns, seed=seed) / columns**0.5
+            lora[f"{layer}.lora_up.weight"] = 0.05 * random(rows, LORA_RANK, seed=seed)
+    return lora
+
+
+def write_text_encoders(folder):
+    pieces = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([__doc__]), model_writer=pieces, model_type="char", vocab_size=64, minloglevel=2
+    )
+    vocabulary = torch.ByteTensor(list(pieces.getvalue()))
+    for name in ENCODERS:
+        weights = random_weights(text_encoder(name, [], vocabulary).cond_stage_model)
+        weights = {key: weight.half() for key, weight in weights.items()}
+        save_file(weights | {"spiece_model": vocabulary}, folder / f"text_encoders/{name}.safetensors")
+
+
+def write_vaes(folder):
+    with mock.patch(VAES["flux"], wraps=comfy.sd.AutoencodingEngine) as constructor:
+        flux = vaes.flux(128 if CUDA else 32)
+    save_file(flux.get_sd(), folder / "vae/flux.safetensors", {"arguments": json.dumps(constructor.call_args.kwargs)})
+    arguments = vaes.WAN | ({"dim": 96} if CUDA else {"dim": 2, "num_res_blocks": 1})
+    video = vaes.loaded(pkgutil.resolve_name(VAES["wan"])(**arguments), VAES["wan"])
+    save_file(video.get_sd(), folder / "vae/wan.safetensors", {"arguments": json.dumps(arguments)})
+
+
+if __name__ == "__main__":
+    models = Path(sys.argv[1])
+    for kind in ("diffusion_models", "loras", "text_encoders", "vae"):
+        (models / kind).mkdir(parents=True)
+    for write in (write_transformers, write_text_encoders, write_vaes):
+        write(models)

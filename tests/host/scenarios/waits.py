@@ -1,0 +1,178 @@
+"""What a job waits for: the workers' start, its files, and weights that are sent or merged again."""
+
+import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from unittest import mock
+
+import comfy.lora
+import comfy.model_management as management
+import torch
+from bench import core, fresh, how_it_ran, lora_tensors, new_folder, path, sample, save, split_on, text
+from comfyui import ENGINE, config, difference
+
+import nodes
+
+from . import bands, tiles
+from .cards import ours
+
+run = partial(sample, name="wan", cfg=1.0)
+
+
+def spy(stack, owner, name):
+    return stack.enter_context(mock.patch.object(owner, name, autospec=True, side_effect=getattr(owner, name)))
+
+
+def changes():
+    """What each costs after a job with the same model and LoRA, here and in stock."""
+    file = save("to change", lora_tensors(core("wan")))
+    loader = nodes.LoraLoaderModelOnly()
+
+    def jobs(model):
+        weak, strong = (loader.load_lora_model_only(model, file, strength)[0] for strength in (0.5, 0.9))
+        run(weak)
+        prompts = text(9, 5), text(7, 2)
+        return {
+            "prompt": partial(run, weak, positive=prompts[0]),
+            "seed": lambda: nodes.KSampler().sample(weak, 2, 2, 1.0, "euler", "simple", *prompts, start)[0],
+            "strength": partial(run, strong),
+        }
+
+    start = {"samples": torch.zeros(1, 16, 3, 6, 10)}
+    stock = jobs(fresh("wan"))
+    found = {}
+    for name, job in jobs(split_on(fresh("wan"), 2)).items():
+        with ExitStack() as stack:
+            deliver = spy(stack, ours("parallel.client.dropin").Workers, "deliver")
+            copy = spy(stack, ours("parallel.dropin.pages").SharedMemory, "write")
+            merge = spy(stack, comfy.lora, "calculate_weight")
+            result = job()
+            delivered = [call.args[1].split()[0] for call in deliver.call_args_list]
+            found[name] = how_it_ran() | {"delivered": delivered, "copied": copy.call_count}
+            found[name]["merged here"] = merge.call_count
+            found[name]["difference"] = difference(result, stock[name]())
+            found[name]["merged in stock"] = merge.call_count
+    return found
+
+
+def read_ahead():
+    """The order of a pair whose second model has more nodes, and the chunks that are read of a file that has three."""
+    reading = ours("nodes.dropin.reading_ahead")
+    graph = {
+        "low": ("UNETLoader", {"unet_name": path("wan22_i2v_low").name}),
+        "shift": ("ModelMergeSimple", {"model1": ["low", 0]}),
+        "second": ("KSampler", {"model": ["shift", 0], "latent_image": ["first", 0]}),
+        "first": ("KSampler", {"model": ["high", 0]}),
+        "high": ("UNETLoader", {"unet_name": path("wan22_i2v").name}),
+        "unused": ("UNETLoader", {"unet_name": path("wan").name}),
+    }
+    graph = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
+    with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, ModelMergeSimple=nodes.UNETLoader):
+        order = reading.model_files(ours("nodes.prompts").Job("", graph, {}, ["second"]))
+    file = new_folder() / "three chunks"
+    file.write_bytes(bytes(3 * 1000))
+    ended = threading.Event()
+    chunks = []
+    for most in (1e9, 1500, 0):
+        with open(file, "rb") as opened, mock.patch.object(reading, "_CHUNK", 1000):
+            with mock.patch.object(opened, "close"), mock.patch("builtins.open", lambda *_, **__: opened):
+                reading.read([str(file)], most, ended)
+            chunks.append(opened.tell() // 1000)
+    return {"order": [Path(found).stem for found in order], "chunks": chunks}
+
+
+def starting():
+    """A tiny job is long on a device that is taken to be slow."""
+    ENGINE.stop()
+    with ExitStack() as stack:
+        starts = spy(stack, ours("parallel.client.engine"), "start_pool")
+        stack.enter_context(ours("nodes.dropin.switch").spreading(config(2)))
+        run(core("wan"))
+        report = ENGINE.report
+        tiles.decode_tiled(tiles.wan())
+        short = {"why": report.one_card, "stages": len(report.stages), "state": ENGINE.state}
+        short["tiles"] = ENGINE.report.tiles
+        stack.enter_context(mock.patch.dict(ours("parallel.client.ahead").USUAL_FLOPS, cpu=1.0))
+        run(core("wan"))
+        return {"short": short, "long": how_it_ran(), "starts": starts.call_count}
+
+
+def starting_in_vain():
+    ENGINE.stop()
+    parallel = config(2)
+    with mock.patch.object(ENGINE, "command", (sys.executable, "-c", "")):
+        ENGINE.start_ahead(parallel)
+        ENGINE._ahead.wait(ours("parallel.common.watcher").Watcher())
+    error = ENGINE.error
+    with ours("nodes.dropin.switch").spreading(parallel):
+        found = run(core("wan"))
+    ENGINE._failed_start = None
+    return {"error": error, "notes": ENGINE.report.notes, "difference": difference(found, run(core("wan")))}
+
+
+CALLS = {
+    "decode": partial(bands.decode, size=(1, 3, 2)),
+    "encode": partial(bands.encode, size=(1, 3, 2)),
+    "decode tiled": tiles.decode_tiled,
+    "encode tiled": tiles.encode_tiled,
+}
+
+
+def sure_to_gain():
+    return mock.patch.multiple(
+        ours("nodes.dropin.vae_bands"), is_faster=lambda *_: True, repays_a_start=lambda *_: True
+    )
+
+
+def other_devices():
+    """DirectML's devices are of the kind `privateuseone`. A VAE of theirs may well be on the CPU."""
+    found = {}
+    for name, call in CALLS.items():
+        expected = call(tiles.wan())
+        for kind in ("xpu", "mps", "privateuseone"):
+            for road in (bands.by_node, bands.by_switch):
+                with ExitStack() as stack, sure_to_gain():
+                    stack.enter_context(mock.patch.object(ours("nodes.host"), "own_device", return_value=kind))
+                    pool = spy(stack, type(ENGINE), "pool_unless_failing")
+                    result = call(road(tiles.wan(), config("auto"), stack))
+                case = {"difference": (result - expected).abs().max().item(), "took the pool": pool.called}
+                found[f"{name} {kind} {road.__name__}"] = case
+    return found
+
+
+def room_for_a_shared_vae():
+    """The two ranks pass for cards, of which ComfyUI sees the first."""
+    sample(split_on(core("flux"), 2, weights="shard"), "flux")
+    pool = ENGINE.pool
+    before = min(rank.held for rank in ENGINE.memory)
+    making_room = ours("nodes.memory").free_core_models
+    found = {}
+    for name in ("decode", "decode tiled"):
+        with ExitStack() as stack, sure_to_gain():
+            stack.enter_context(mock.patch.object(ENGINE, "pool_unless_failing", return_value=pool))
+            stack.enter_context(mock.patch.object(pool.supervisor, "devices", ["cuda:0", "cuda:1"]))
+            stack.enter_context(mock.patch.object(ours("nodes.host"), "share_memory"))
+            freeing = stack.enter_context(mock.patch.object(management, "free_memory"))
+            seeing_one = mock.patch("torch.cuda.device_count", lambda: 1)(making_room)
+            stack.enter_context(mock.patch.object(ours("nodes.memory"), "free_core_models", seeing_one))
+            result = CALLS[name](bands.by_node(tiles.wan(), config(2), stack))
+        report = ENGINE.report
+        found[name] = {
+            "asked": [str(call.args[1]) for call in freeing.call_args_list],
+            "on the workers": bool(report.stages or report.tiles) and not report.notes,
+            "kept": min(rank.held for rank in ENGINE.memory) / before,
+            "difference": (result - CALLS[name](tiles.wan())).abs().max().item(),
+        }
+    return found
+
+
+SCENARIOS = {
+    "changes": changes,
+    "read ahead": read_ahead,
+    "other devices": other_devices,
+    "room for a shared vae": room_for_a_shared_vae,
+    "starting": starting,
+    "starting in vain": starting_in_vain,
+}
