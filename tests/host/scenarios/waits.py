@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-import comfy.lora
 import comfy.model_management as management
 import torch
 from bench import core, fresh, how_it_ran, lora_tensors, new_folder, path, sample, save, split_on, text
+from comfy.model_patcher import ModelPatcher
 from comfyui import ENGINE, config, difference
+from zoo.case import random
 
 import nodes
 
@@ -29,6 +30,7 @@ def changes():
     """What each costs after a job with the same model and LoRA, here and in stock."""
     file = save("to change", lora_tensors(core("wan")))
     loader = nodes.LoraLoaderModelOnly()
+    start = {"samples": torch.zeros(1, 16, 3, 6, 10)}
 
     def jobs(model):
         weak, strong = (loader.load_lora_model_only(model, file, strength)[0] for strength in (0.5, 0.9))
@@ -40,14 +42,13 @@ def changes():
             "strength": partial(run, strong),
         }
 
-    start = {"samples": torch.zeros(1, 16, 3, 6, 10)}
     stock = jobs(fresh("wan"))
     found = {}
     for name, job in jobs(split_on(fresh("wan"), 2)).items():
         with ExitStack() as stack:
             deliver = spy(stack, ours("parallel.client.dropin").Workers, "deliver")
             copy = spy(stack, ours("parallel.dropin.pages").SharedMemory, "write")
-            merge = spy(stack, comfy.lora, "calculate_weight")
+            merge = spy(stack, ModelPatcher, "patch_weight_to_device")
             result = job()
             delivered = [call.args[1].split()[0] for call in deliver.call_args_list]
             found[name] = how_it_ran() | {"delivered": delivered, "copied": copy.call_count}
@@ -62,15 +63,14 @@ def read_ahead():
     reading = ours("nodes.dropin.reading_ahead")
     graph = {
         "low": ("UNETLoader", {"unet_name": path("wan22_i2v_low").name}),
-        "shift": ("ModelMergeSimple", {"model1": ["low", 0]}),
+        "shift": ("LoraLoaderModelOnly", {"model": ["low", 0], "lora_name": "absent.safetensors"}),
         "second": ("KSampler", {"model": ["shift", 0], "latent_image": ["first", 0]}),
         "first": ("KSampler", {"model": ["high", 0]}),
         "high": ("UNETLoader", {"unet_name": path("wan22_i2v").name}),
         "unused": ("UNETLoader", {"unet_name": path("wan").name}),
     }
     graph = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
-    with mock.patch.dict(nodes.NODE_CLASS_MAPPINGS, ModelMergeSimple=nodes.UNETLoader):
-        order = reading.model_files(ours("nodes.prompts").Job("", graph, {}, ["second"]))
+    order = reading.model_files(ours("nodes.prompts").Job("", graph, {}, ["second"]))
     file = new_folder() / "three chunks"
     file.write_bytes(bytes(3 * 1000))
     ended = threading.Event()
@@ -91,7 +91,7 @@ def starting():
         stack.enter_context(ours("nodes.dropin.switch").spreading(config(2)))
         run(core("wan"))
         report = ENGINE.report
-        tiles.decode_tiled(tiles.wan())
+        CALLS["decode tiled"](tiles.wan())
         short = {"why": report.one_card, "stages": len(report.stages), "state": ENGINE.state}
         short["tiles"] = ENGINE.report.tiles
         stack.enter_context(mock.patch.dict(ours("parallel.client.ahead").USUAL_FLOPS, cpu=1.0))
@@ -115,8 +115,8 @@ def starting_in_vain():
 CALLS = {
     "decode": partial(bands.decode, size=(1, 3, 2)),
     "encode": partial(bands.encode, size=(1, 3, 2)),
-    "decode tiled": tiles.decode_tiled,
-    "encode tiled": tiles.encode_tiled,
+    "decode tiled": lambda vae: vae.decode_tiled(random(1, 16, 1, 2, 4), 3, 3, 1),
+    "encode tiled": lambda vae: vae.encode_tiled(random(1, 16, 32, 3).sigmoid(), 24, 24, 8),
 }
 
 
