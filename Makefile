@@ -13,6 +13,9 @@ SOAK := tests/nodes/test_server_soak.py tests/parallel/client/test_soak.py tests
 PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/client/test_devices.py
 PORTABLE += tests/test_portable.py
 
+# Or each of the many processes that the tests start would compile ComfyUI and Lockstep anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-all test-browser test-gpu test-windows lint soak sweep benchmark
 
 demo: .venv/installed
