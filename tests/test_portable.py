@@ -21,26 +21,26 @@ input()
 """
 
 
-def are_gone(pids):
-    def is_running(pid):
+def are_gone(processes):
+    def is_running(process):
         try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+            return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    return until(lambda: not any(map(is_running, pids)), 20)
+    return until(lambda: not any(map(is_running, processes)), 20)
 
 
 def test_a_pool_starts_is_replaced_when_a_worker_dies_and_stops():
     def start():
         pool = engine.pool_for(Parallel("cpu,cpu"), Watcher(), Report())
         assert pool.transport.name == "shared memory"
-        return [rank.pid for rank in pool.ranks]
+        return [psutil.Process(rank.pid) for rank in pool.ranks]  # Windows soon gives an id to another process
 
     with Engine() as engine:
         first = start()
         assert start() == first
-        psutil.Process(first[1]).kill()
+        first[1].kill()
         assert are_gone(first[1:])
         second = start()
         assert are_gone(first)
@@ -50,10 +50,10 @@ def test_a_pool_starts_is_replaced_when_a_worker_dies_and_stops():
 def test_no_worker_outlives_a_parent_that_is_killed():
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-c", _PARENT], **pipes) as parent:
-        pids = list(map(int, parent.stdout.readline().split()))
+        workers = [psutil.Process(int(pid)) for pid in parent.stdout.readline().split()]
         parent.kill()
-    assert len(pids) == 2
-    assert are_gone(pids)
+    assert len(workers) == 2
+    assert are_gone(workers)
 
 
 @pytest.mark.host

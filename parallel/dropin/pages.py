@@ -12,6 +12,7 @@ import secrets
 import sys
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 
@@ -59,8 +60,13 @@ if sys.platform == "win32":
         name, region = ctypes.create_unicode_buffer(2**15), _region(view)
         if region.kind != _MEM_MAPPED or not _kernel.K32GetMappedFileNameW(-1, view, name, len(name)):
             return None
-        path = os.path.realpath(rf"\\?\GLOBALROOT{name.value}")
-        if not os.path.isfile(path) or _region(view + os.path.getsize(path) - 1).view != view:
+        # Windows gives the name of a device, and Wine that of a drive.
+        is_drive = name.value.startswith("\\??\\")
+        try:
+            path = os.path.realpath(name.value[4:] if is_drive else rf"\\?\GLOBALROOT{name.value}", strict=True)
+        except OSError:  # as on some RAM disks
+            return None
+        if _region(view + os.path.getsize(path) - 1).view != view:
             return None
         return Mapping(path, view, region.view_protection != _PAGE_READONLY)
 
@@ -162,8 +168,19 @@ def map_file(path: str, is_writable: bool = True) -> mmap.mmap:
         return mmap.mmap(file.fileno(), 0, access=access)
 
 
+@cache
+def shows_writes() -> bool:
+    """Whether this system tells which pages have been written to. Wine does not."""
+    memory = SharedMemory(mmap.PAGESIZE)
+    page = np.frombuffer(map_shared(memory.name, memory.size), np.uint8)
+    page[0] = 1
+    return bool(_written_in(page.ctypes.data, page.ctypes.data + len(page)))
+
+
 def written(spans: Sequence[Span]) -> list[bool]:
-    """For each span of a copy-on-write mapping, whether any of its pages has been written to."""
+    """For each span of a copy-on-write mapping, whether any of its pages may have been written to."""
+    if not shows_writes():
+        return [True] * len(spans)
     dirty = [span for start, stop in _joined(spans) for span in _written_in(start, stop)]
     stops = [stop for _, stop in dirty]
     places = [bisect.bisect(stops, start) for start, _ in spans]

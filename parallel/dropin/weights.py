@@ -50,7 +50,7 @@ def checksum(storages: Iterable[UntypedStorage]) -> bytes:
 
 class WeightWatch:
     def __init__(
-        self, layers: Sequence[nn.Module], mapped: Sequence[pages.Span], others: Sequence[UntypedStorage]
+        self, layers: Sequence[nn.Module], mapped: Sequence[UntypedStorage], others: Sequence[UntypedStorage]
     ) -> None:
         """`mapped` is the weights' copy-on-write memory, and `others` are the weights that are not mapped at all."""
         tables = [table for layer in layers for table in (layer._modules, layer._parameters, layer._buffers)]
@@ -58,7 +58,10 @@ class WeightWatch:
         self._members = self._present_members()
         self._parts = [part for member in self._members if isinstance(member, Tensor) for part in plain_parts(member)]
         self._addresses = self._present_addresses()
-        self._mapped, self._others = mapped, others
+        if not pages.shows_writes():
+            mapped, others = [], [*mapped, *others]
+        self._mapped = [span_of(storage) for storage in mapped]
+        self._others = others
         self.checksum = checksum(others)
 
     @classmethod
@@ -78,7 +81,7 @@ class WeightWatch:
                 mapped.append(storage)
         dirty = pages.written([span_of(storage) for storage in mapped])
         others += [storage for storage, is_dirty in zip(mapped, dirty, strict=True) if is_dirty]
-        return cls(layers, [span_of(x) for x, is_dirty in zip(mapped, dirty, strict=True) if not is_dirty], others)
+        return cls(layers, [x for x, is_dirty in zip(mapped, dirty, strict=True) if not is_dirty], others)
 
     def changed(self) -> bool:
         members = self._present_members()

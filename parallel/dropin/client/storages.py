@@ -48,7 +48,7 @@ class Storages:
         self._users: list[list[Tensor]] = []
         self._stretches: list[Stretch | None] = []  # None for one on a card
         self._copies: pages.SharedMemory | None = None  # of those
-        self.writable: list[pages.Span] = []
+        self.writable: list[UntypedStorage] = []  # those in RAM that could be edited
 
     def number_of(self, tensor: Tensor) -> int:
         storage = tensor.untyped_storage()
@@ -78,7 +78,7 @@ class Storages:
         homeless = [number for number in in_ram if self._stretches[number] is None]
         if homeless:
             self._move(homeless)
-        self.writable = self._spans(sorted({*writable, *homeless}))
+        self.writable = [self._storages[number] for number in sorted({*writable, *homeless})]
         return " ".join(f"{stretch.source.key} {stretch.offset}" for stretch in self._stretches if stretch)
 
     def stretches(self) -> list[Stretch]:

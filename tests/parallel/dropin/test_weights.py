@@ -31,13 +31,14 @@ def mapped(file):
 def test_memory_is_traced_to_its_file_until_that_is_replaced(file):
     values, own = mapped(file), torch.zeros(SIZE)
     mapping, other = pages.mappings_at([values[SIZE:].data_ptr(), own.data_ptr()])
-    assert (mapping.path, mapping.origin, other) == (str(file), values.data_ptr(), None)
+    assert (file.samefile(mapping.path), mapping.origin, other) == (True, values.data_ptr(), None)
     if os.name == "posix":  # Windows does not let a mapped file be replaced
         (new := file.with_name("new")).write_bytes(file.read_bytes())
         new.replace(file)
         assert pages.mappings_at([values.data_ptr()]) == [None]
 
 
+@pytest.mark.skipif("WINEPREFIX" in os.environ, reason="Wine does not tell which pages have been written to")
 def test_only_the_pages_that_were_written_to_count(file):
     values = mapped(file)
     halves = [(half.data_ptr(), half.data_ptr() + half.nbytes) for half in values.chunk(2)]
@@ -47,11 +48,13 @@ def test_only_the_pages_that_were_written_to_count(file):
     assert pages.written(halves) == [False, True]
 
 
-@pytest.mark.parametrize("where", ["file", "RAM"])
+@pytest.mark.parametrize("where", ["file", "RAM", "a file whose writes do not show"])
 @pytest.mark.parametrize("edit", EDITS)
-def test_any_edit_to_a_weight_is_noticed(file, edit, where):
+def test_any_edit_to_a_weight_is_noticed(file, edit, where, monkeypatch):
+    if "do not show" in where:
+        monkeypatch.setattr(pages, "shows_writes", lambda: False)
     layer = nn.Module()
-    layer.weight = nn.Parameter(mapped(file) if where == "file" else mapped(file).clone(), requires_grad=False)
+    layer.weight = nn.Parameter(mapped(file) if "file" in where else mapped(file).clone(), requires_grad=False)
     watch = WeightWatch.of([layer])
     assert layer.weight.sum() > 0
     assert not watch.changed()
