@@ -127,7 +127,7 @@ class Supervisor:
             if watcher.cancelled():
                 raise Cancelled
             if self._closed:
-                raise WorkerError("The pool was stopped.")
+                raise WorkerError("The workers were stopped during this job.")
             if (total := sum(peer.ticks for peer in self.peers)) != ticks:
                 ticks, progressed = total, time.monotonic()
             self._check_deadlines(pending, call.phase, progressed)
@@ -146,7 +146,7 @@ class Supervisor:
             if isinstance(later, Gone) or (isinstance(later, Failed) and fault.echo and not later.echo):
                 rank, fault = other, later
         if self._closed:
-            raise WorkerError("The pool was stopped.")
+            raise WorkerError("The workers were stopped during this job.")
         if isinstance(fault, Failed):
             raise self._error(rank, phase, fault.text)
         process = self.peers[rank].process
