@@ -116,6 +116,7 @@ class Visit:
     def switch_on(self, **settings):
         assert self.server.call("/lockstep/settings", {"enabled": True} | settings)["enabled"]
         self.server.wait_for_start()
+        self.server.wait_for_start()
 
     def hold(self, passes=0):
         """Has the gate let that many through, and no more."""
