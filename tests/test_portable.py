@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 import sys
+from functools import partial
 
 import psutil
 import pytest
@@ -61,8 +62,9 @@ def test_no_worker_outlives_a_parent_that_is_killed():
 def test_the_switch_matches_stock_and_check_passes_from_a_path_with_spaces(tmp_path):
     base = tmp_path / "Comfy ÜI portable"
     packs, files = base / "custom_nodes", base / "models" / "diffusion_models"
-    shutil.copytree(ROOT, packs / "lockstep", ignore=shutil.ignore_patterns(".*", "tests", "docs", "__pycache__"))
-    shutil.copytree(ROOT / "tests" / "stand_ins", packs / "stand_ins")
+    copy = partial(shutil.copytree, copy_function=shutil.copyfile)  # Wine 8 lacks what the usual one calls
+    copy(ROOT, packs / "lockstep", ignore=shutil.ignore_patterns(".*", "tests", "docs", "__pycache__"))
+    copy(ROOT / "tests" / "stand_ins", packs / "stand_ins")
     files.mkdir(parents=True)
     subprocess.run([COMFYUI_PYTHON, ROOT / "tests/host/core_files.py", files, "wan"], cwd=COMFYUI_DIR, check=True)
     prompt = plain(cfg=1.0)

@@ -77,6 +77,11 @@ class Peer:
         threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
 
+    @property
+    def has_ended(self) -> bool:
+        """The channel may tell of that only a little later."""
+        return self.gone or (self.process is not None and self.process.popen.poll() is not None)
+
     def send(self, frames: Frames) -> None:
         self._outbox.put(frames)
 

@@ -62,7 +62,7 @@ class Supervisor:
 
     @property
     def closed(self) -> bool:
-        return self._closed or any(peer.gone for peer in self.peers)
+        return self._closed or any(peer.has_ended for peer in self.peers)
 
     def close(self) -> None:
         self._closed = True
