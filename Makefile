@@ -54,6 +54,8 @@ sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py --batch
 
 benchmark: .venv/installed
+	$(BIN)/python benchmarks/whole_job.py
+	$(COMFYUI_PYTHON) benchmarks/dropin.py --vae-memory
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank
 	$(COMFYUI_PYTHON) benchmarks/host_time.py
 	$(COMFYUI_PYTHON) benchmarks/ram.py

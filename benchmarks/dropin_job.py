@@ -199,7 +199,9 @@ def run(folder, ranks, model, steps, batch, cfg, wire="exact", weigh=False):
     start = time.perf_counter()
     case.sample(patcher, cfg, steps)  # its result is in RAM, so a GPU has finished
     answer = {"seconds": time.perf_counter() - start}
-    if ranks:
+    if ranks and ENGINE.report.one_card:
+        answer |= {"sent": 0, "layout": "ComfyUI"}
+    elif ranks:
         stage = ENGINE.report.stages[0]
         answer |= {"sent": max(stage.bytes_sent) / steps, "layout": short(stage.layout)}
     return answer

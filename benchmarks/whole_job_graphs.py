@@ -3,7 +3,8 @@
 import torch
 
 CUDA = torch.cuda.is_available()
-_PROMPT = "A lighthouse on a cliff at dusk, waves breaking below, gulls in the wind, warm light, film grain, take {}."
+_PROMPT = "A lighthouse on a cliff at dusk, waves breaking below, gulls in the wind, warm light, film grain."
+_MORE = " The sea is green."
 _SAMPLING = {"steps": 4, "cfg": 1.0, "scheduler": "simple"}
 
 
@@ -17,9 +18,10 @@ def out(name, number=0):
 
 def _inputs(encoder, number):
     """Each job has a prompt and a picture of its own, so that ComfyUI has cached only the loaders."""
+    prompt = f"{_PROMPT} Take {number}." + _MORE * (number % 16)  # users' prompts differ in length too
     return {
         "encoder": node("NarrowTextEncoder", name=encoder),
-        "positive": node("CLIPTextEncode", clip=out("encoder"), text=_PROMPT.format(number)),
+        "positive": node("CLIPTextEncode", clip=out("encoder"), text=prompt),
         "picture": node("LoadImage", image=f"{number}.png"),
     }
 

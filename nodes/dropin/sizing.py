@@ -1,6 +1,7 @@
 """What the planner and the report must know of a MODEL before a run: its size and its name."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +41,7 @@ def planner_job(
             weights[f"{name}.weight"] = replace(
                 weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
             )
-    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model))
+    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
     itemsize = management.dtype_size(dtype)
     job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
     # Reference pictures and the like add tokens of their own, which ComfyUI's estimate counts.
@@ -82,6 +83,15 @@ def _patch_size(model: nn.Module) -> int:
     if isinstance(size, tuple | list):
         return math.prod(size)
     return size**2 if isinstance(size, int) else 1
+
+
+def _shrinking(model: nn.Module) -> int:
+    """Of a UNet's sides, at the level that has most of its blocks. Each level down is about twice as wide."""
+    first = vars(model).get("model_channels")
+    if not (isinstance(first, int) and hasattr(model, "middle_block")):
+        return 1
+    widths = Counter(layer.normalized_shape[-1] for layer in model.modules() if isinstance(layer, nn.LayerNorm))
+    return max(1, max(widths, key=widths.__getitem__, default=first) // first)
 
 
 def _heads(model: nn.Module) -> int:

@@ -18,7 +18,7 @@ PRODUCTS = {
     "fp8_e4m3fn": "addmm",
 }
 LONG = "family .* [12]$|pack 3|compiled|another machine|odd cards"
-LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|choice of bands|starting"
+LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|choice of bands|starting|unet 2"
 MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
 
@@ -281,6 +281,15 @@ def test_every_vae_in_bands_at_every_size(long_results):
         for name, found in long_results.all(f"bands {ranks}", count).items():
             check_bands(found, name)
             assert (0 in found["rows"]) == (ranks == 3 and name.endswith("two rows")), name
+
+
+@pytest.mark.parametrize(("ranks", "source"), [(3, "results"), pytest.param(2, "long_results", marks=pytest.mark.long)])
+def test_a_unets_convolutions_run_in_bands_unless_it_has_too_few_rows(request, ranks, source):
+    for name, found in request.getfixturevalue(source).all(f"unet {ranks}", 3).items():
+        height = int(name.split()[-1])
+        assert on_workers(found), name
+        assert found["difference"] < 1e-4, name
+        assert (len(found["rows"]), sum(found["rows"])) == ((ranks, height) if height > 3 else (0, 0)), name
 
 
 def test_a_vae_that_would_gather_goes_back_to_comfyui(results):

@@ -1,6 +1,7 @@
 """Plain VAE Decode and VAE Encode on several ranks, against the same VAE in stock ComfyUI."""
 
 import importlib
+import os
 from contextlib import ExitStack
 from functools import cache, partial
 from unittest import mock
@@ -8,7 +9,8 @@ from unittest import mock
 import comfy.model_management as management
 import torch
 import vaes
-from bench import core, sample, split_on
+from bench import compare as compare_samples
+from bench import core, fresh, new_folder, sample, split_on
 from comfyui import ENGINE, config, pack
 from zoo.case import random
 
@@ -84,7 +86,11 @@ def compare(load, run, size, ranks=2, road=by_node, forced=True, **settings):
 
 
 def on(ranks):
-    return {
+    unets = {
+        f"unet {ranks} {name} {height}": partial(unet, name, ranks, height)
+        for name, height in (("sdxl", 23), ("sd15", 24), ("sdxl", 3))
+    }
+    return unets | {
         f"bands {ranks} {name} {run.__name__} {kind}": partial(compare, load, run, size, ranks)
         for name, load in VAES.items()
         for run in (decode, encode)
@@ -108,6 +114,22 @@ def by_itself():
     pool = ENGINE.pool
     found["no pool"] = choose((1, 32, 32), ranks=3)
     return found | {"same pool": ENGINE.pool is pool, "held": [len(rank.models) for rank in ENGINE.memory]}
+
+
+def unet(name, ranks, height):
+    """With the rows that each rank's convolutions had, at the outermost level."""
+    model = fresh(name)
+    folder = new_folder()
+    first = model.model.diffusion_model.input_blocks[0][0]
+    latent = {"samples": random(1, 4, height, 10)}
+
+    def note(layer, inputs, output):
+        if hasattr(output, "local"):
+            (folder / os.environ["RANK"]).write_text(str(output.local.shape[2]))
+
+    with first.register_forward_hook(note):
+        found = compare_samples(model, partial(sample, name=name, cfg=1.0, latent=latent), ranks)
+    return found | {"rows": [int(file.read_text()) for file in sorted(folder.iterdir())]}
 
 
 ODD = (1, 5, 3)
