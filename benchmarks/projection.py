@@ -1,18 +1,18 @@
-"""The cost model's projection for two consumer cards, against stock ComfyUI with fp8 and Sage on one of them.
+"""The cost model's projection of whole warm jobs on two consumer cards, against stock ComfyUI with fp8 and Sage on one.
 
     python benchmarks/projection.py
 
-Nothing here is measured. The cards' rates and the links' are assumptions, and the host's time is left out.
+No figure here was measured on a GPU. The host's times are from host_time.py on a CPU, and all else is assumed.
 """
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from comfyui_lockstep import Parallel
+from comfyui_lockstep.parallel.client.bands import VaeCall, is_faster, seconds_in_bands
 from comfyui_lockstep.parallel.client.cost import Costs, Hardware
 from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.common.work import Link, Shape, Work
-from figures import short
 
 # Operations a second in fp8, which Sage's attention is taken to reach too; and the link through host memory, each way.
 CARDS = {
@@ -21,24 +21,72 @@ CARDS = {
     "2 × RTX 5060 Ti, PCIe 4 x8": (95e12, Link(11e9, 100e-6)),
     "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, Link(5.5e9, 100e-6)),
 }
-MODELS = {
-    "FLUX.1, 1024²": (Shape(24, 128, 57, 12, 22), 4096 + 512),
-    "Z-Image, 1024²": (Shape(30, 128, 32, 12, 14), 4096 + 128),
-    "Wan 14B, 480p × 81": (Shape(40, 128, 40, 11.4, 13), 32760),
+# Seconds of the host. A card waits if its host needs longer for a step than it does.
+STOCK_BLOCK = 0.064 / 57
+RANK_BLOCK = 0.106 / 57
+ROUND_TRIP = 0.015  # of each step, in which the cards are idle
+RUN_START = 0.07  # of each sampler
+OUTSIDE_THE_BLOCKS = 0.01  # of one card's step. Every rank runs those layers whole
+
+
+@dataclass(frozen=True)
+class Job:
+    shape: Shape
+    work: Work
+    vae_calls: tuple[VaeCall, ...]
+    text_operations: float  # in bf16, on one card
+    saving: float  # seconds
+    samplers: int = 1
+
+
+PICTURE = VaeCall("decode", "cuda", 84e6, [512] * 36 + [256] * 10 + [128] * 14, 2, 1, 1, 128, 128, 8, 1)
+VIDEO = VaeCall("decode", "cuda", 127e6, [384] * 34 + [192] * 14 + [96] * 14, 2, 1, 21, 60, 104, 8, 4)
+T5 = 2 * 4.7e9 * 512
+WAN = Shape(40, 128, 40, 11.4, 13)
+JOBS = {
+    "FLUX.1, 1024², 20 steps": Job(Shape(24, 128, 57, 12, 22), Work("sample", 4096 + 512, 1, 20), (PICTURE,), T5, 0.15),
+    "Z-Image, 1024², 8 steps": Job(
+        Shape(30, 128, 32, 12, 14), Work("sample", 4096 + 128, 1, 8), (PICTURE,), 2 * 4e9 * 128, 0.15
+    ),
+    "Wan 2.2 from a picture, 480p × 81, 4 steps": Job(
+        WAN, Work("sample", 32760, 1, 4), (replace(VIDEO, method="encode"), VIDEO), T5, 1.5, samplers=2
+    ),
+    "Wan 14B, 480p × 81, 20 guided steps": Job(WAN, Work("sample", 32760, 2, 20), (VIDEO,), T5, 1.5),
 }
 
 
-def gain(card, model, branches=1, wire="exact"):
-    (flops, link), (shape, tokens) = card, model
-    work, costs = Work("sample", tokens, branches, 20), Costs(shape, 2, Hardware((flops,) * 2, ("",) * 2, link, link))
+def hardware_of(flops, link):
+    return Hardware((flops,) * 2, ("",) * 2, link, link)
+
+
+def sampling(job, flops, link, wire):
+    """This and the next give stock's seconds and ours. Where two cards are no faster, ComfyUI does the work."""
+    work = job.work
+    costs = Costs(job.shape, 2, hardware_of(flops, link))
     (layout,) = choose_layouts(Parallel(wire=wire), [work], costs, fewer=True)
-    speed = costs.step_seconds(Layout((0,)), work) / costs.step_seconds(layout, work)
-    return f"{speed:.2f}×" + (f", {short(replace(layout, narrow=False))}" if len(layout.ranks) == 1 else "")
+    alone = costs.step_seconds(Layout((0,)), work)
+    outside = OUTSIDE_THE_BLOCKS * alone
+    stock = work.steps * max(alone + outside, STOCK_BLOCK * job.shape.blocks)
+    step = max(costs.step_seconds(layout, work) + outside / layout.cfg, RANK_BLOCK * job.shape.blocks) + ROUND_TRIP
+    return stock, min(stock, job.samplers * RUN_START + work.steps * step)
+
+
+def vae(call, flops, link):
+    hardware = hardware_of(flops / 2, link)  # in bf16
+    stock = call.seconds_alone(flops / 2)
+    return stock, seconds_in_bands(call, hardware) if is_faster(call, hardware) else stock
+
+
+def whole(job, flops, link, wire):
+    on_one_card = job.text_operations / (flops / 4) + job.saving  # the text at half of the rate in bf16
+    parts = [sampling(job, flops, link, wire), *(vae(call, flops, link) for call in job.vae_calls)]
+    return tuple(on_one_card + sum(seconds) for seconds in zip(*parts, strict=True))
 
 
 if __name__ == "__main__":
-    print("| Cards | Model | Unguided | Unguided, 8-bit wire | Guided |\n|---|---|---|---|---|")
+    print("| Cards | Job | Stock | Sampling | Whole job | Whole job, 8-bit wire |\n|---|---|---|---|---|---|")
     for cards, card in CARDS.items():
-        for name, model in MODELS.items():
-            cells = gain(card, model), gain(card, model, wire="8-bit"), gain(card, model, branches=2)
-            print(f"| {cards} | {name} | {' | '.join(cells)} |")
+        for name, job in JOBS.items():
+            times = sampling(job, *card, "exact"), whole(job, *card, "exact"), whole(job, *card, "8-bit")
+            gains = " | ".join(f"{stock / ours:.2f}×" for stock, ours in times)
+            print(f"| {cards} | {name} | {times[1][0]:.1f} s | {gains} |")

@@ -1,6 +1,6 @@
 """Whole jobs through ComfyUI's HTTP API, from Queue to the saved file, against a ComfyUI that has no Lockstep.
 
-    python benchmarks/whole_job.py [--models wan z_image] [--rows first warm lora] [--repeats 5] [--starts 3]
+    python benchmarks/whole_job.py [--models wan z_image] [--rows first warm lora longer] [--repeats 5] [--starts 3]
         [--link-rate 31e6] [--cold]
 
 Each contender is a server of its own, and they take turns. Ours has Use all GPUs on, and no other setting. The rows:
@@ -8,6 +8,7 @@ Each contender is a server of its own, and they take turns. Ours has Use all GPU
     first   the first job after a start, once the page has been open for 30 s
     warm    a new prompt, picture and seed
     lora    the same with a new strength for the LoRAs, which only Wan has
+    longer  the same with a prompt of a length that no job has had. Wan pads all to one length, so only Z-Image has it
 
 With --cold, the models' files are not in RAM when a first job starts. That needs Linux.
 """
@@ -40,8 +41,13 @@ from whole_job_graphs import CUDA, GRAPHS
 MODELS_PACK = ROOT / "benchmarks/whole_job_models.py"
 RANKS = max(2, torch.cuda.device_count())
 PAGE_OPEN_SECONDS = 30
-ROWS = ("first", "warm", "lora")
+ROWS = ("first", "warm", "lora", "longer")
 _numbers = itertools.count()
+# What each row changes in the graph, given the round
+WARM_ROWS = {
+    "wan": {"warm": lambda turn: {}, "lora": lambda turn: {"strength": 1 - next(_numbers) / 1000}},
+    "z_image": {"warm": lambda turn: {}, "longer": lambda turn: {"longer": turn}},
+}
 
 
 def start(folder, is_ours, card):
@@ -74,10 +80,10 @@ def servers(folder, stock_copies):
         yield list(threads.map(stack.enter_context, starts))
 
 
-def new_graph(folder, model, strength=1.0):
+def new_graph(folder, model, **changes):
     number = next(_numbers)
     shutil.copy(folder / "picture.png", folder / f"input/{number}.png")
-    return GRAPHS[model](number, strength)
+    return GRAPHS[model](number, **changes)
 
 
 def run(graph, *running):
@@ -133,14 +139,13 @@ def warm_rows(folder, model, arguments):
         until(lambda: ours.status()["state"] == "idle")
         run(new_graph(folder, model), ours)
         run(new_graph(folder, model), *stocks)
-        for row in arguments.rows:
-            if row == "warm" or (row == "lora" and model == "wan"):
+        for row, changes in WARM_ROWS[model].items():
+            if row in arguments.rows:
                 rounds = []
-                for _ in range(arguments.repeats):
+                for turn in range(1, arguments.repeats + 1):
                     seconds = {}
                     for name, running in {"stock": stocks[:1], "ceiling": stocks, "ours": [ours]}.items():
-                        strength = 1 - next(_numbers) / 1000 if row == "lora" else 1.0
-                        seconds[name], job = run(new_graph(folder, model, strength), *running)
+                        seconds[name], job = run(new_graph(folder, model, **changes(turn)), *running)
                     rounds.append(seconds)
                 show(model, row, rounds, where(ours, job))
 
@@ -183,7 +188,7 @@ def main():
         for model in arguments.models:
             if "first" in arguments.rows:
                 first_row(folder, model, arguments)
-            if set(arguments.rows) - {"first"}:
+            if WARM_ROWS[model].keys() & arguments.rows:
                 warm_rows(folder, model, arguments)
 
 

@@ -4,7 +4,7 @@ import torch
 
 CUDA = torch.cuda.is_available()
 _PROMPT = "A lighthouse on a cliff at dusk, waves breaking below, gulls in the wind, warm light, film grain."
-_MORE = " The sea is green."
+_MORE = " The sea is green." * 7  # more than the 32 tokens to which Z-Image pads
 _SAMPLING = {"steps": 4, "cfg": 1.0, "scheduler": "simple"}
 
 
@@ -16,9 +16,9 @@ def out(name, number=0):
     return [name, number]
 
 
-def _inputs(encoder, number):
+def _inputs(encoder, number, longer):
     """Each job has a prompt and a picture of its own, so that ComfyUI has cached only the loaders."""
-    prompt = f"{_PROMPT} Take {number}." + _MORE * (number % 16)  # users' prompts differ in length too
+    prompt = f"{_PROMPT} Take {number}." + _MORE * longer
     return {
         "encoder": node("NarrowTextEncoder", name=encoder),
         "positive": node("CLIPTextEncode", clip=out("encoder"), text=prompt),
@@ -26,12 +26,11 @@ def _inputs(encoder, number):
     }
 
 
-def z_image(number, strength):
-    """It has no LoRA."""
+def z_image(number, longer=0):
     side = 1024 if CUDA else 512
     scaling = {"upscale_method": "bilinear", "width": side, "height": side, "crop": "center"}
     given = {"model": out("shift"), "positive": out("positive"), "negative": out("zero"), "latent_image": out("encode")}
-    return _inputs("qwen3_4b", number) | {
+    return _inputs("qwen3_4b", number, longer) | {
         "model": node("UNETLoader", unet_name="z_image.safetensors", weight_dtype="default"),
         "shift": node("ModelSamplingAuraFlow", model=out("model"), shift=3.0),
         "vae": node("NarrowVAE", name="flux"),
@@ -60,12 +59,12 @@ def _wan_expert(name, latent, number, strength):
     }
 
 
-def wan(number, strength):
+def wan(number, strength=1.0):
     side = 640 if CUDA else 288
     size = {"width": side, "height": side, "length": 81 if CUDA else 9, "batch_size": 1}
     given = {"positive": out("positive"), "negative": out("negative"), "vae": out("vae"), "start_image": out("picture")}
     return {
-        **_inputs("umt5xxl", number),
+        **_inputs("umt5xxl", number, 0),
         "negative": node("CLIPTextEncode", clip=out("encoder"), text="blurred, still, overexposed"),
         "vae": node("NarrowVAE", name="wan"),
         "encode": node("WanImageToVideo", **given, **size),

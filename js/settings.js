@@ -2,7 +2,7 @@
 import { box, fold, text } from "./elements.js";
 
 const SWITCH = ["BOOLEAN", { tooltip: "Run every graph on all GPUs, as it is." }];
-const START = ["BOOLEAN", { tooltip: "Start the workers when ComfyUI starts, so that the first job does not wait." }];
+const START = ["BOOLEAN", { tooltip: "Start the workers with ComfyUI even while Use all GPUs is off." }];
 
 /** Numbers are typed as text, for a browser's field for numbers drops what it cannot read. */
 function createInput([kind]) {

@@ -89,7 +89,7 @@ class LockstepParallelModel:
 
 class LockstepParallelVAE:
     CATEGORY = CATEGORY
-    DESCRIPTION = "Shares the tiles of VAE Decode (Tiled) and VAE Encode (Tiled) among several GPUs."
+    DESCRIPTION = "Runs VAE Decode and VAE Encode on several GPUs, with or without tiles."
     RETURN_TYPES = ("VAE",)
     FUNCTION = "spread"
 

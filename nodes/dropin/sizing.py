@@ -2,9 +2,10 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from weakref import WeakKeyDictionary
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management as management
@@ -20,6 +21,8 @@ from ...parallel.common.work import Work
 from ...parallel.context.kernels import merges
 
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
+# Walking through a model takes 20 ms, which a job that ComfyUI then runs by itself should not pay.
+_LAST_JOBS: WeakKeyDictionary[nn.Module, tuple[Hashable, Job]] = WeakKeyDictionary()
 
 
 def name_of(patcher: Patcher) -> str:
@@ -35,15 +38,11 @@ def planner_job(
     """`shapes` are the latents', and `work` lacks only its tokens. `working` is ComfyUI's estimate of their memory."""
     model = patcher.model.diffusion_model
     dtype = patcher.object_patches.get("manual_cast_dtype") or patcher.model.get_dtype_inference()
-    weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
-    for name, layer in model.named_modules():
-        if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape
-            weights[f"{name}.weight"] = replace(
-                weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
-            )
-    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
     itemsize = management.dtype_size(dtype)
-    job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
+    asked = patcher.model_size(), tuple(map(tuple, shapes)), work, itemsize, working
+    if model not in _LAST_JOBS or _LAST_JOBS[model][0] != asked:
+        _LAST_JOBS[model] = asked, _job_of(model, shapes, work, itemsize, working)
+    job = _LAST_JOBS[model][1]
     # Reference pictures and the like add tokens of their own, which ComfyUI's estimate counts.
     references = max(0, working / patcher.model.memory_required(shapes[0]) - 1) if len(shapes) == 1 else 0
     return replace(
@@ -51,8 +50,20 @@ def planner_job(
         shape=replace(job.shape, merges=kernel_merges(patcher, parallel)),
         works=[replace(job.works[0], activations=references * job.shape.activations)],
         needs_bf16=dtype == torch.bfloat16,
-        converted_bytes=_converted_bytes(model) if patcher.is_dynamic() else 0,
+        converted_bytes=job.converted_bytes if patcher.is_dynamic() else 0,
     )
+
+
+def _job_of(model: nn.Module, shapes: Sequence[Sequence[int]], work: Work, itemsize: int, working: float) -> Job:
+    weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape
+            weights[f"{name}.weight"] = replace(
+                weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
+            )
+    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
+    job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
+    return replace(job, converted_bytes=_converted_bytes(model))
 
 
 def kernel_merges(patcher: Patcher, parallel: Parallel) -> bool:

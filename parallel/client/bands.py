@@ -62,13 +62,13 @@ def repays_a_start(call: VaeCall, ranks: int, wait: float = START_SECONDS) -> bo
 
 
 def is_faster(call: VaeCall, hardware: Hardware) -> bool:
+    return seconds_in_bands(call, hardware) < _CLEAR_GAIN * call.seconds_alone(max(hardware.flops))
+
+
+def seconds_in_bands(call: VaeCall, hardware: Hardware) -> float:
     seconds = [call.seconds_alone(flops) for flops in hardware.flops]
     _, lengths = cut_of(call.height, call.width, hardware.flops)
     computing = max(alone * length / sum(lengths) for alone, length in zip(seconds, lengths, strict=True))
-    return _shared_seconds(call, hardware, computing) < _CLEAR_GAIN * min(seconds)
-
-
-def _shared_seconds(call: VaeCall, hardware: Hardware, computing: float) -> float:
     link = hardware.far
     time = call.time if call.frames > 1 else 1
     layers = len(call.channels) / 2 * call.frames  # a video goes through about a frame at a time

@@ -26,6 +26,7 @@ server.PromptServer.instance.app.on_startup.append(use_them)
 def check(tmp_path_factory):
     base = tmp_path_factory.mktemp("no diffusers")
     orders, packs = base / "fault", base / "custom_nodes"
+    orders.write_text("")
     packs.mkdir()
     (packs / "lockstep").symlink_to(ROOT)
     (packs / "odd.py").write_text(ODD_WORKERS.format(script=str(ROOT / "tests/host/odd_worker.py"), orders=str(orders)))
