@@ -385,6 +385,7 @@ def test_it_says_when_lockstep_needs_an_update(visit):
 @long
 def test_compile_the_step_cache_and_the_8_bit_wire_set_in_settings_reach_a_job_with_a_real_vae(visit):
     server, prompt = visit.server, with_real_vae(plain(steps=12, cfg=1.0, sampler_name="euler"))
+    inputs_of(prompt, "Empty")[0].update(width=448, height=448, length=1)  # so that attention sends most of the bytes
 
     def run():
         job, found = records.run(server, prompt, ["decode"])
