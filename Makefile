@@ -7,10 +7,10 @@ COMFYUI_DIR ?= $(HOME)/comfy/ComfyUI
 COMFYUI_PYTHON ?= $(COMFYUI_DIR)/.venv/bin/python
 
 # That many jobs in each of the first two.
-SOAK := tests/nodes/test_server_soak.py tests/parallel/client/test_soak.py tests/parallel/files/test_damage.py
+SOAK := tests/nodes/test_server_soak.py tests/parallel/pool/test_soak.py tests/parallel/pipeline/files/test_damage.py
 
 # The link, the weights' pages, the cards, the pool's start and stop, and a job of the switch. Windows cannot fork.
-PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/client/test_devices.py
+PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/pool/test_devices.py
 PORTABLE += tests/test_portable.py
 
 # Or each of the many processes that the tests start would compile ComfyUI and Lockstep anew.

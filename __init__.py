@@ -3,11 +3,11 @@
 from typing import Any
 
 from .nodes import NODE_CLASS_MAPPINGS, NODE_DISPLAY_NAME_MAPPINGS
-from .parallel.client.engine import Engine
 from .parallel.common.errors import Cancelled, InputError, LockstepError, WorkerError
 from .parallel.common.report import Report, Result
 from .parallel.common.specs import Lora, Parallel, Pipeline
 from .parallel.common.watcher import Watcher
+from .parallel.pool.client.engine import Engine
 
 WEB_DIRECTORY = "./js"
 
@@ -35,6 +35,6 @@ def generate(pipeline: Pipeline, prompt: Any = "", **settings: Any) -> Result:
     from .parallel.common.dependencies import check_dependencies
 
     check_dependencies()
-    from .parallel.client.generate import generate
+    from .parallel.pipeline.client.generate import generate
 
     return generate(pipeline, prompt, **settings)

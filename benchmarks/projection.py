@@ -8,18 +8,18 @@ No figure here was measured on a GPU. The host's times are from host_time.py on 
 from dataclasses import dataclass, replace
 
 from comfyui_lockstep import Parallel
-from comfyui_lockstep.parallel.client.bands import VaeCall, is_faster, seconds_in_bands
-from comfyui_lockstep.parallel.client.cost import Costs, Hardware
-from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout
-from comfyui_lockstep.parallel.common.work import Link, Shape, Work
+from comfyui_lockstep.parallel.common.work import LinkSpeed, Shape, Work
+from comfyui_lockstep.parallel.dropin.client.vae.band_costs import VaeCall, is_faster, seconds_in_bands
+from comfyui_lockstep.parallel.pool.client.planner.cost import Costs, Hardware
+from comfyui_lockstep.parallel.pool.client.planner.layouts import choose_layouts
 
 # Operations a second in fp8, which Sage's attention is taken to reach too; and the link through host memory, each way.
 CARDS = {
-    "2 × RTX 4090, PCIe 4 x16": (330e12, Link(20e9, 100e-6)),
-    "2 × RTX 4090, PCIe 4 x8": (330e12, Link(11e9, 100e-6)),
-    "2 × RTX 5060 Ti, PCIe 4 x8": (95e12, Link(11e9, 100e-6)),
-    "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, Link(5.5e9, 100e-6)),
+    "2 × RTX 4090, PCIe 4 x16": (330e12, LinkSpeed(20e9, 100e-6)),
+    "2 × RTX 4090, PCIe 4 x8": (330e12, LinkSpeed(11e9, 100e-6)),
+    "2 × RTX 5060 Ti, PCIe 4 x8": (95e12, LinkSpeed(11e9, 100e-6)),
+    "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, LinkSpeed(5.5e9, 100e-6)),
 }
 # Seconds of the host. A card waits if its host needs longer for a step than it does.
 STOCK_BLOCK = 0.064 / 57

@@ -14,8 +14,8 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import full_size
 from comfyui_lockstep import Pipeline
 from comfyui_lockstep.cli.plan import plan_for
-from comfyui_lockstep.parallel.client.generate import Outline
-from comfyui_lockstep.parallel.files.folder import Folder
+from comfyui_lockstep.parallel.pipeline.client.generate import Outline
+from comfyui_lockstep.parallel.pipeline.files.folder import Folder
 
 GB, CARDS = 2**30, ([16] * 2, [24] * 2, [24] * 4)
 

@@ -7,18 +7,19 @@ from pathlib import Path
 
 import torch
 
-from ..parallel.client.devices import resolve_devices
-from ..parallel.client.engine import ENGINE
-from ..parallel.client.measure import measure_pipeline
 from ..parallel.common.specs import Parallel, Pipeline
-from ..parallel.files.folder import DEMO, Folder
+from ..parallel.pipeline.client.measuring import measure_pipeline
+from ..parallel.pipeline.files.folder import DEMO, Folder
+from ..parallel.pool.client.devices import resolve_devices
+from ..parallel.pool.client.engine import ENGINE
 
 
 def bench_table(parallel: Parallel, cfg: float) -> str:
     """Cards get FLUX.1's own width and tokens, and CPU ranks a quarter of each."""
     from diffusers import FluxTransformer2DModel
 
-    on_cpu, demo = "cpu" in resolve_devices(parallel), Folder.open(DEMO)
+    on_cpu = "cpu" in resolve_devices(parallel)
+    demo = Folder.open(DEMO)
     heads, blocks, tokens_a_side = (6, 2, 32) if on_cpu else (24, 4, 64)
     sizes = {"num_attention_heads": heads, "attention_head_dim": 128, "axes_dims_rope": (16, 56, 56)}
     config = demo.config("transformer") | sizes | {"num_layers": blocks, "num_single_layers": blocks}

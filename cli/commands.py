@@ -8,16 +8,16 @@ import PIL.Image
 import PIL.ImageOps
 from tqdm import tqdm
 
-from ..parallel.client import generate as route
-from ..parallel.client.check import TOLERANCE, compare_demo, run_check
-from ..parallel.client.devices import resolve_devices
-from ..parallel.client.engine import ENGINE
+from ..parallel.common.aliases import Keywords
 from ..parallel.common.errors import InputError, LockstepError
-from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import Parallel, Pipeline
 from ..parallel.common.watcher import Watcher
-from ..parallel.families.catalog import folder_family
-from ..parallel.files.folder import find_folder
+from ..parallel.pipeline.client import generate as route
+from ..parallel.pipeline.client.check import TOLERANCE, compare_demo, run_check
+from ..parallel.pipeline.families.catalog import folder_family
+from ..parallel.pipeline.files.folder import find_folder
+from ..parallel.pool.client.devices import resolve_devices
+from ..parallel.pool.client.engine import ENGINE
 from . import files
 from .bench import bench_table
 from .plan import describe_plan, imagined_cards
@@ -53,12 +53,14 @@ def _job(arguments: Keywords) -> tuple[Pipeline, Keywords]:
     )
     model, dtype, quantize, loras = (arguments.pop(name) for name in ("model", "dtype", "quantize", "lora"))
     pipeline = Pipeline(model, dtype, quantize, loras, parallel)
-    size, images = arguments.pop("size") or (), [_picture(path) for path in arguments.pop("image")]
+    size = arguments.pop("size") or ()
+    images = [_picture(path) for path in arguments.pop("image")]
     return pipeline, arguments | dict(zip(("width", "height"), size, strict=False)) | {"images": images}
 
 
 def generate(arguments: Keywords) -> None:
-    output, bars = arguments.pop("output"), _Bars()
+    output = arguments.pop("output")
+    bars = _Bars()
     pipeline, settings = _job(arguments)
     video = folder_family(find_folder(pipeline.model, lambda done, total: bars.progress("download", done, total))).video
     path = files.prepare(Path(output or f"out/lockstep.{'mp4' if video else 'png'}"), video)

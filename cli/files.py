@@ -43,7 +43,10 @@ def save(result: Result, path: Path) -> list[Path]:
 
 
 def sheet(columns: Sequence[str], rows: Mapping[str, Tensor]) -> PIL.Image.Image:
-    cell, margin, top, font = 136, 150, 30, PIL.ImageFont.load_default(15)
+    cell = 136
+    margin = 150
+    top = 30
+    font = PIL.ImageFont.load_default(15)
     page = PIL.Image.new("RGB", (margin + cell * len(columns), top + cell * len(rows)), "white")
     draw = PIL.ImageDraw.Draw(page)
     for column, title in enumerate(columns):

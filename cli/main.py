@@ -80,7 +80,7 @@ def main() -> None:
         command = arguments.pop("command")
         check_dependencies(DROP_IN if command == "worker" else PIPELINE)
         if command == "worker":
-            from ..parallel.worker.main import main as work
+            from ..parallel.pool.worker.main import main as work
 
             work()
         logging.basicConfig(format="%(message)s")

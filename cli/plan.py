@@ -6,19 +6,21 @@ from pathlib import Path
 import psutil
 import torch
 
-from ..parallel.client.cost import Hardware, Link
-from ..parallel.client.devices import resolve_devices
-from ..parallel.client.generate import Outline
-from ..parallel.client.planner import GB, Job, Machine, Plan, capped, make_plan
+from ..parallel.common.aliases import Keywords
 from ..parallel.common.errors import InputError
-from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import MAX_RANKS, Pipeline
-from ..parallel.files.folder import find_folder
+from ..parallel.pipeline.client.generate import Outline
+from ..parallel.pipeline.files.folder import find_folder
+from ..parallel.pool.client.devices import resolve_devices
+from ..parallel.pool.client.planner.cost import Hardware, LinkSpeed
+from ..parallel.pool.client.planner.plans import GB, Job, Machine, Plan, capped, make_plan
 from .single_file import file_job
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves
 # No pool has measured them, so the layout is chosen as for a mid-range card on PCIe 4.
-_FLOPS, _LINK, _UPLOAD = 100e12, Link(12e9, 30e-6), 10e9
+_FLOPS = 100e12
+_LINK = LinkSpeed(12e9, 30e-6)
+_UPLOAD = 10e9
 
 
 def imagined_cards(text: str) -> list[float]:
@@ -33,7 +35,8 @@ def imagined_cards(text: str) -> list[float]:
 
 def plan_for(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> tuple[Job, Machine, Plan]:
     if cards:
-        devices, budgets = [f"{size:g} GB card {n}" for n, size in enumerate(cards)], [s * GB - _CONTEXT for s in cards]
+        devices = [f"{size:g} GB card {n}" for n, size in enumerate(cards)]
+        budgets = [s * GB - _CONTEXT for s in cards]
     else:
         devices = list(resolve_devices(pipeline.parallel))
         budgets = [_free(device) / (1 if device == "cpu" else devices.count(device)) for device in devices]

@@ -4,15 +4,15 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-from ..parallel.client.any_model import Weight, job_for
-from ..parallel.client.planner import Job
+from ..parallel.common.aliases import Keywords
+from ..parallel.common.checkpoint import Checkpoint
 from ..parallel.common.errors import InputError
-from ..parallel.common.loose import Keywords
 from ..parallel.common.specs import Pipeline, Request
 from ..parallel.common.work import Work
-from ..parallel.families import FAMILIES
-from ..parallel.files.checkpoint import Checkpoint
-from ..parallel.files.source import TORCH_DTYPES
+from ..parallel.pipeline.families import FAMILIES
+from ..parallel.pipeline.files.source import TORCH_DTYPES
+from ..parallel.pool.client.planner.any_model import Weight, job_for
+from ..parallel.pool.client.planner.plans import Job
 
 _PREFIX = "model.diffusion_model."  # of the transformer, in an all-in-one file
 # A weight that gives a family away, so that settings which are left out can take that family's usual values.
@@ -21,7 +21,8 @@ _MARKERS = {
     "head.modulation": "Wan",
     "transformer_blocks.0.img_mod.1.weight": "Qwen-Image",
 }
-_USUAL_TOKEN, _LTX_TOKEN = (4, 16), (8, 32)  # frames in a token, and its side in pixels
+_USUAL_TOKEN = (4, 16)
+_LTX_TOKEN = (8, 32)  # frames in a token, and its side in pixels
 _QUANTIZED_BYTES = {"fp8": 1, "int8": 1, "nf4": 9 / 16}  # of a value
 
 

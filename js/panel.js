@@ -1,4 +1,4 @@
-// Puts the sidebar together from the status that nodes/sidebar.py sends.
+// Puts the sidebar together from the status that nodes/sidebar/state.py sends.
 import { box, button, section, slot, text } from "./elements.js";
 import { drawMeasurement } from "./measurement.js";
 import { drawJob, drawWorkers } from "./status.js";

@@ -39,12 +39,12 @@ function drawTiles(tiles) {
   return box("div.stage", box("div.branch", shards), text("p.quiet", "Tiles on each rank."));
 }
 
-function drawRun({ title, name, outcome, total, placement, stages, tiles, seconds }) {
+function drawRun({ title, name, outcome, total, sharing, placement, stages, tiles, seconds }) {
   const time = `${outcome === "done" ? "" : `${outcome}, `}${total.toFixed(1)} s`;
   const weights = placement ? [text("p.quiet", `Weights: ${placement}`)] : [];
   const work = [...stages.map(drawStage), ...(tiles.length ? [drawTiles(tiles)] : [])];
   const phases = seconds.map(([phase, part]) => box("div.phase", row(phase, `${part.toFixed(2)} s`), bar(part / total)));
-  return box("div.run", row(title, time), box("div.layout", text("p", name), weights, work), phases);
+  return box("div.run", row(title, time), box("div.layout", text("p", sharing ? `${sharing}: ${name}` : name), weights, work), phases);
 }
 
 export function drawJob({ outcome, total, headline, error, notes, runs, earlier_runs: earlier }) {

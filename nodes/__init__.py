@@ -1,26 +1,18 @@
 """The nodes. They declare inputs, build specs and convert results; anything slow is imported when a node first runs."""
 
+import importlib
 import logging
 import sys
 
-from . import host, routes
+from ..parallel.common.package import ROUTES
+from ..parallel.pool.client.comfyui import host
 from .config import LockstepParallelConfig
 from .console import PlainSigns
-from .dropin import LockstepLoadCheckpoint, LockstepLoadDiffusionModel, LockstepParallelModel, LockstepParallelVAE
-from .loaders import LockstepLoadLora, LockstepLoadPipeline
-from .samplers import LockstepImageSampler, LockstepVideoSampler
+from .sidebar import routes
 
-_NODES = {
-    LockstepParallelConfig: "Lockstep Parallel Config",
-    LockstepLoadPipeline: "Lockstep Load Pipeline",
-    LockstepLoadLora: "Lockstep Load LoRA",
-    LockstepImageSampler: "Lockstep Image Sampler",
-    LockstepVideoSampler: "Lockstep Video Sampler",
-    LockstepLoadDiffusionModel: "Lockstep Load Diffusion Model",
-    LockstepLoadCheckpoint: "Lockstep Load Checkpoint",
-    LockstepParallelModel: "Lockstep Parallel Model",
-    LockstepParallelVAE: "Lockstep Parallel VAE",
-}
+_NODES: dict[type, str] = {LockstepParallelConfig: "Lockstep Parallel Config"}
+for _route in ROUTES:
+    _NODES |= importlib.import_module(f".{_route}", __name__).NODES
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in _NODES}
 NODE_DISPLAY_NAME_MAPPINGS = {node.__name__: name for node, name in _NODES.items()}
 

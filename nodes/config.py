@@ -1,12 +1,12 @@
-"""The node that says which devices work on a job, and how; and the check of a config against this machine."""
+"""The node that says which devices work on a job, and how."""
 
 from typing import Any
 from weakref import WeakValueDictionary
 
-from ..parallel.client.devices import resolve_devices
 from ..parallel.common import specs
-from ..parallel.common.errors import InputError
-from ..parallel.common.layout import check_degrees, degrees
+from ..parallel.common.layout import degrees
+from ..parallel.pool.client.config_check import checked
+from ..parallel.pool.client.devices import resolve_devices
 from .inputs import CATEGORY, Inputs, choice, number, value
 
 # The configs that nodes have given and that are still in use, by the node's id and their own
@@ -16,41 +16,6 @@ _GIVEN: WeakValueDictionary[tuple[str, int], specs.Parallel] = WeakValueDictiona
 def node_that_gave(parallel: specs.Parallel | None) -> str:
     """Empty if none did. An equal config of another node, or of the switch, does not count."""
     return next((node for (node, _), given in list(_GIVEN.items()) if given is parallel), "")
-
-
-def checked(parallel: specs.Parallel | None, branches: int = specs.MAX_BRANCHES) -> specs.Parallel:
-    """Refuses devices that are not there, and degrees, an attention or a transport that could not work on them."""
-    parallel = parallel or specs.Parallel()
-    devices = resolve_devices(parallel)
-    check_degrees(parallel, len(devices), branches)
-    if parallel.attention != "auto":
-        _check_attention(parallel.attention, devices)
-    if parallel.transport != "auto":
-        _check_transport(parallel.transport, devices)
-    return parallel
-
-
-def _check_attention(name: str, devices: tuple[str, ...]) -> None:
-    import torch
-
-    from ..parallel.context.kernels import find_kernel
-
-    for device in set(devices) - {"remote"}:
-        find_kernel(name, torch.device(device), torch.float32 if device == "cpu" else torch.float16)
-
-
-def _check_transport(name: str, devices: tuple[str, ...]) -> None:
-    """As far as can be told before the workers have started."""
-    import torch.distributed
-
-    local = [device for device in devices if device != "remote"]
-    if name == "shared" and len(local) < len(devices):
-        raise InputError("transport is shared, which needs all ranks in one machine. Choose auto.")
-    own_cards = len(devices) > 1 and "cpu" not in local and len(set(local)) == len(local)
-    if name == "nccl" and not (
-        own_cards and torch.distributed.is_available() and torch.distributed.is_nccl_available()
-    ):
-        raise InputError("transport is nccl, which needs two or more GPUs and a torch that has NCCL. Choose auto.")
 
 
 class LockstepParallelConfig:

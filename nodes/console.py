@@ -9,4 +9,5 @@ class PlainSigns(logging.Handler):
     """It writes nothing. On the pack's own logger, it gets each record before ComfyUI's handlers do."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        record.msg, record.args = record.getMessage().translate(_PLAIN), ()
+        record.msg = record.getMessage().translate(_PLAIN)
+        record.args = ()

@@ -2,9 +2,11 @@ import os
 import sys
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
+from comfy_home import HAS_COMFYUI
 from comfyui_lockstep import Engine, Lora, Parallel, Pipeline, generate
 
 # The oracle and the workers then add numbers up in the same order.
@@ -28,6 +30,20 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.browser)
         if "gpu" in item.keywords and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA card"))
+
+
+def pytest_terminal_summary(terminalreporter):
+    skipped = [report.keywords for report in terminalreporter.stats.get("skipped", ())]
+    on_cards = sum("gpu" in marks for marks in skipped)
+    in_comfyui = 0 if HAS_COMFYUI else sum("host" in marks and "gpu" not in marks for marks in skipped)
+    lines = {
+        "need ComfyUI, and the switch is untested without them. Set COMFYUI_DIR to its folder": in_comfyui,
+        "need a CUDA card. Run `make test-gpu` on a machine that has one": on_cards,
+        "need what their lines above name": len(skipped) - on_cards - in_comfyui,
+    }
+    for words, count in lines.items():
+        if count:
+            terminalreporter.config.add_cleanup(partial(print, f"Skipped: {count} tests that {words}."))
 
 
 @pytest.fixture(scope="session")

@@ -16,14 +16,15 @@ from unittest import mock
 import pytest
 
 _PIPELINES = ("flux.pipeline_flux", "qwenimage.pipeline_qwenimage", "z_image.pipeline_z_image", "ltx2.pipeline_ltx2")
-_PRELOAD = ["comfyui_lockstep.parallel.worker.service", "diffusers.pipelines.chronoedit.pipeline_chronoedit"]
+_PRELOAD = ["comfyui_lockstep.parallel.pool.worker.service", "diffusers.pipelines.chronoedit.pipeline_chronoedit"]
 _PRELOAD += [f"diffusers.pipelines.{name}" for name in _PIPELINES]
 needs_fork = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork and POSIX signals")
 
 
 def _places():
-    from comfyui_lockstep.parallel.context import attention, exchange, streams
-    from comfyui_lockstep.parallel.worker import denoiser, link, pipeline_calls, placement, residents, service
+    from comfyui_lockstep.parallel.context import attention, exchange
+    from comfyui_lockstep.parallel.pipeline.worker import calls, denoiser, placement, residents, streams
+    from comfyui_lockstep.parallel.pool.worker import link, service
 
     return {
         "start": (service.Service, "introduce"),
@@ -32,7 +33,7 @@ def _places():
         "load": (placement, "_install"),
         "sample": (streams.Streams, "attend"),
         "bind": (denoiser.Denoiser, "bind"),
-        "decode": (pipeline_calls, "decode_share"),
+        "decode": (calls, "decode_share"),
         "exchange": (exchange.Group, "exchange"),
         "attention": (attention.Attention, "sharded"),
     }
@@ -59,7 +60,7 @@ def _misbehave(fault, real, args, kwargs):
 
 
 def _child(environment, output, folder):
-    from comfyui_lockstep.parallel.worker.main import main
+    from comfyui_lockstep.parallel.pool.worker.main import main
 
     os.environ.update(environment)
     for stream in (1, 2):
@@ -104,7 +105,7 @@ class Faults:
         """Within this, new workers are forks."""
         names = {name: getattr(subprocess, name) for name in ("DEVNULL", "PIPE", "STDOUT", "TimeoutExpired")}
         stand_in = SimpleNamespace(**names, Popen=lambda command, env, **_: _Forked(self, env))
-        return mock.patch("comfyui_lockstep.parallel.client.process.subprocess", stand_in)
+        return mock.patch("comfyui_lockstep.parallel.pool.client.process.subprocess", stand_in)
 
 
 class _Forked:

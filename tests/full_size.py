@@ -15,10 +15,10 @@ import torch
 import torch.distributed as dist
 from comfyui_lockstep.parallel.context.exchange import Group, Groups
 from comfyui_lockstep.parallel.context.links.distributed import DistributedLink
-from comfyui_lockstep.parallel.worker.components import Components
-from comfyui_lockstep.parallel.worker.decode import decode_share
-from comfyui_lockstep.parallel.worker.denoiser import Denoiser
-from comfyui_lockstep.parallel.worker.loop import run_stage
+from comfyui_lockstep.parallel.pipeline.worker.components import Components
+from comfyui_lockstep.parallel.pipeline.worker.decode import decode_share
+from comfyui_lockstep.parallel.pipeline.worker.denoiser import Denoiser
+from comfyui_lockstep.parallel.pipeline.worker.loop import run_stage
 from torch._subclasses import FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode

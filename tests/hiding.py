@@ -16,7 +16,7 @@ routes = PromptServer.instance.routes
 
 
 def _seams():
-    return next(module for name, module in sys.modules.items() if name.endswith("parallel.dropin.seams"))
+    return next(module for name, module in sys.modules.items() if name.endswith("parallel.pool.seams"))
 
 
 def _changed(renamed=None):

@@ -50,7 +50,7 @@ def test_importing_is_light_and_starts_no_process(tmp_path):
 
 def test_a_worker_joins_without_torch_and_serves_without_diffusers(tmp_path):
     code = """if True:
-        import sys, unittest.mock, comfyui_lockstep.parallel.worker.main
+        import sys, unittest.mock, comfyui_lockstep.parallel.pool.worker.main
         print("torch" in sys.modules)
         from comfyui_lockstep.parallel.common.messages import Introduce, Status, Unload
         from comfyui_lockstep.parallel.worker.service import Service

@@ -14,7 +14,7 @@ import diffusers
 import torch
 from comfyui_lockstep import Engine, LockstepError, Parallel, Pipeline, Watcher, generate
 from comfyui_lockstep.parallel.common.settings import Deadlines
-from comfyui_lockstep.parallel.files.folder import DEMO
+from comfyui_lockstep.parallel.pipeline.files.folder import DEMO
 
 other, folder = sys.argv[1], Path(sys.argv[2])
 BIN, found = Path(sys.executable).parent, {}

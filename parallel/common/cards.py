@@ -10,7 +10,7 @@ from functools import cache
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from .loose import Function
+from .aliases import Function
 
 if TYPE_CHECKING:
     import torch
@@ -46,7 +46,8 @@ def installed_cards() -> list[Card]:
     for index in range(nvml.nvmlDeviceGetCount()):
         with suppress(nvml.NVMLError):  # a card that has failed, or that a container hides
             handle = nvml.nvmlDeviceGetHandleByIndex(index)
-            uuid, name = nvml.nvmlDeviceGetUUID(handle), nvml.nvmlDeviceGetName(handle)
+            uuid = nvml.nvmlDeviceGetUUID(handle)
+            name = nvml.nvmlDeviceGetName(handle)
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             cards.append(Card(uuid, name, memory.total, memory.free, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
     return cards
@@ -77,7 +78,8 @@ def free_bytes(device: "torch.device") -> int:
 
 def counting_other_processes(own: "torch.device", stock: Function, dev: Any = None, *args: Any, **kwargs: Any) -> Any:
     """Wraps ComfyUI's `get_free_memory`. `own` is the device that it looks at if it is given none."""
-    answer, device = stock(dev, *args, **kwargs), dev or own
+    answer = stock(dev, *args, **kwargs)
+    device = dev or own
     if getattr(device, "type", "") != "cuda":
         return answer
     taken = _taken_by_others(device)

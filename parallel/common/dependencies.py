@@ -39,7 +39,8 @@ def _installed(name: str) -> str:
 
 def check_dependencies(requirements: tuple[str, ...] = PIPELINE) -> None:
     """Raises one line that has the command to run."""
-    found, wrong = [], []
+    found = []
+    wrong = []
     for line in requirements:
         name, _, lowest = line.partition(">=")
         if _numbers(_installed(name)) < _numbers(lowest):

@@ -7,7 +7,6 @@ from itertools import zip_longest
 from typing import TYPE_CHECKING
 
 from .layout import Layout
-from .messages import Counts
 from .specs import Parallel
 
 if TYPE_CHECKING:
@@ -26,6 +25,22 @@ def name_cards(cards: Sequence[str]) -> str:
     count = count_cards(cards)
     kind = "CPU" if set(cards) == {"cpu"} else "GPU"
     return f"{count} {kind}{'' if count == 1 else 's'}"
+
+
+@dataclass(frozen=True)
+class Counts:
+    """What one rank did in one call. Part of the reply to a call that samples."""
+
+    tokens: int  # of the picture
+    forwards: int
+    exchanges: int
+    bytes_sent: int
+    busy_seconds: float  # of its host, when it was not waiting for another rank
+    gathers: int = 0  # of split tensors, for operations that have no rule
+    shortcuts: int = 0  # blocks that ran on plain tensors of this rank's tokens
+    proofs: int = 0  # blocks that were checked against their unsplit result
+    linear_work: int = 0  # multiplications in linear layers
+    whole_linear_work: int = 0  # those that one GPU would have made for the same branches
 
 
 @dataclass
@@ -47,7 +62,9 @@ class StageReport:
     def count(self, ranks: Sequence[Counts]) -> None:
         """Adds what each rank says of one call."""
         if not self.forwards:
-            self.exchanges, self.bytes_sent, self.forwards = [0] * len(ranks), [0] * len(ranks), [0] * len(ranks)
+            self.exchanges = [0] * len(ranks)
+            self.bytes_sent = [0] * len(ranks)
+            self.forwards = [0] * len(ranks)
         self.tokens = [counts.tokens for counts in ranks]
         self.gathers += ranks[self.layout.ranks[0]].gathers
         self.shortcuts += ranks[self.layout.ranks[0]].shortcuts
@@ -94,14 +111,28 @@ class Report:
     def count_tiles(self, more: Sequence[int]) -> None:
         self.tiles = [sum(counts) for counts in zip_longest(self.tiles, more, fillvalue=0)]
 
+    @property
+    def sharing(self) -> str:
+        """What the cards did in the last stage, for someone who has never heard of layouts. Empty if there is none."""
+        if not self.stages:
+            return ""
+        layout = self.stages[-1].layout
+        cards = [self.cards[rank] for rank in layout.ranks]
+        if count_cards(cards) == 1:
+            return f"{name_cards(cards)} does all the work"
+        if layout.ring * layout.ulysses > 1:
+            return f"{name_cards(cards)} share each picture"
+        return f"{name_cards(cards)} each take their own {'prompt' if layout.cfg > 1 else 'pictures'}"
+
     def __str__(self) -> str:
-        lines = [f"{self.model}, weights: {self.placement}"]
-        lines += [
-            f"  {stage.name}: {stage.layout}, {max(stage.bytes_sent) / 2**20:.1f} MB sent by the busiest rank"
-            for stage in self.stages
-        ]
-        times = ", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self.seconds.items())
-        return "\n".join([*lines, f"  {times}"])
+        lines = [f"{self.sharing or 'Nothing has been sampled'}. The model is {self.model}."]
+        for stage in self.stages:
+            lines.append(
+                f"{stage.name}: {stage.layout}, {max(stage.bytes_sent) / 2**20:.1f} MB sent by the busiest card"
+            )
+        lines.append(f"weights: {self.placement}")
+        lines.append(", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self.seconds.items()))
+        return "\n  ".join(lines)
 
 
 @dataclass(frozen=True)

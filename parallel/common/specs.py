@@ -4,18 +4,27 @@ Making one checks everything that needs neither a file nor a worker, and raises 
 output, and each job names all that it needs, so they outlive any pool. No torch is imported here.
 """
 
-import math
-import numbers
 import os
 import re
 import reprlib
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import Annotated, Any
+
+import pydantic
+from annotated_types import GroupedMetadata, Interval
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    PlainValidator,
+    SkipValidation,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from .errors import InputError
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 MAX_RANKS = 64
 MAX_DEVICES = 1000  # characters
@@ -68,151 +77,127 @@ def parse_devices(text: str) -> tuple[str, ...]:
     return tuple(sorted(devices, key=lambda device: device == "remote"))
 
 
-class _Spec:
-    def _set(self, name: str, value: str | float | tuple) -> None:
-        object.__setattr__(self, name, value)
-
-    def _choice(self, name: str, choices: tuple[str, ...]) -> None:
-        given = getattr(self, name)
-        self._set(name, str(given).strip().lower())
-        if getattr(self, name) not in choices:
-            raise InputError(f"{name} is {shown(given)}. Choose one of {', '.join(choices)}.")
-
-    def _number(self, name: str, low: float, high: float, kind: type = float) -> None:
-        value = getattr(self, name)
-        if not isinstance(value, numbers.Real) or value != value or value < low or not value <= high:
-            raise InputError(f"{name} is {shown(value)}. It must be a number from {low} to {high}.")
-        if kind is int and value != math.floor(value):
-            raise InputError(f"{name} is {value!r}. It must be a whole number, such as {round(value)}.")
-        self._set(name, kind(value))
-
-    def _flag(self, name: str) -> None:
-        if getattr(self, name) not in (True, False):
-            raise InputError(f"{name} is {shown(getattr(self, name))}. It must be true or false.")
-
-
 @dataclass(frozen=True)
-class Parallel(_Spec):
+class _Between(GroupedMetadata):
+    """The limits of a number, with pydantic's objections put into a user's words."""
+
+    low: float
+    high: float
+
+    def __iter__(self) -> Iterator[object]:
+        yield Interval(ge=self.low, le=self.high)
+        yield WrapValidator(self._explain)
+
+    def _explain(self, value: Any, convert: ValidatorFunctionWrapHandler, field: ValidationInfo) -> float:
+        demand = f"a number from {self.low} to {self.high}"
+        try:
+            if not isinstance(value, str):
+                return convert(value)
+        except ValidationError as error:
+            if error.errors()[0]["type"] == "int_from_float" and self.low <= value <= self.high:
+                demand = f"a whole number, such as {round(value)}"
+        raise InputError(f"{field.field_name} is {shown(value)}. It must be {demand}.")
+
+
+def _one_of(choices: Collection[str]) -> PlainValidator:
+    def choose(value: object, field: ValidationInfo) -> str:
+        choice = str(value).strip().lower()
+        if choice not in choices:
+            raise InputError(f"{field.field_name} is {shown(value)}. Choose one of {', '.join(choices)}.")
+        return choice
+
+    return PlainValidator(choose)
+
+
+def _true_or_false(value: object, field: ValidationInfo) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{field.field_name} is {shown(value)}. It must be true or false.")
+    return bool(value)
+
+
+_Flag = Annotated[bool, PlainValidator(_true_or_false)]
+_Fraction = Annotated[float, _Between(0, 1)]
+_Scale = Annotated[float, _Between(0, 100)]
+_STRICT = ConfigDict(extra="forbid")
+
+
+@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
+class Parallel:
     """Which devices work on a job, and how. A degree of 0 is chosen automatically."""
 
-    devices: str = "auto"
-    ulysses: int = 0
-    ring: int = 0
-    cfg_parallel: str = "auto"
-    weights: str = "auto"
-    attention: str = "auto"
-    compile: bool = False
-    step_cache: float = 0.0
-    decode: str = "auto"
-    memory_gb: float = 0.0
-    transport: str = "auto"
-    wire: str = "exact"
-
-    def __post_init__(self) -> None:
-        self._set("devices", ",".join(parse_devices(str(self.devices))) or "auto")
-        self._number("ulysses", 0, MAX_RANKS, int)
-        self._number("ring", 0, MAX_RANKS, int)
-        self._choice("cfg_parallel", CFG_PARALLEL)
-        self._choice("weights", WEIGHTS)
-        self._choice("attention", ATTENTION)
-        self._flag("compile")
-        self._number("step_cache", 0, 1)
-        self._choice("decode", DECODE)
-        self._number("memory_gb", 0, 4096)
-        self._choice("transport", TRANSPORTS)
-        self._choice("wire", WIRES)
+    devices: Annotated[str, PlainValidator(lambda text: ",".join(parse_devices(str(text))) or "auto")] = "auto"
+    ulysses: Annotated[int, _Between(0, MAX_RANKS)] = 0
+    ring: Annotated[int, _Between(0, MAX_RANKS)] = 0
+    cfg_parallel: Annotated[str, _one_of(CFG_PARALLEL)] = "auto"
+    weights: Annotated[str, _one_of(WEIGHTS)] = "auto"
+    attention: Annotated[str, _one_of(ATTENTION)] = "auto"
+    compile: _Flag = False
+    step_cache: _Fraction = 0.0
+    decode: Annotated[str, _one_of(DECODE)] = "auto"
+    memory_gb: Annotated[float, _Between(0, 4096)] = 0.0
+    transport: Annotated[str, _one_of(TRANSPORTS)] = "auto"
+    wire: Annotated[str, _one_of(WIRES)] = "exact"
 
 
-@dataclass(frozen=True)
-class Lora(_Spec):
-    path: str
-    strength: float = 1.0
-    apply_to: str = "all"
-
-    def __post_init__(self) -> None:
-        self._set("path", os.path.abspath(os.path.expanduser(self.path)))
-        self._number("strength", -100, 100)
-        self._choice("apply_to", tuple(APPLY_TO))
+@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
+class Lora:
+    path: Annotated[str, PlainValidator(lambda path: os.path.abspath(os.path.expanduser(path)))]
+    strength: Annotated[float, _Between(-100, 100)] = 1.0
+    apply_to: Annotated[str, _one_of(APPLY_TO)] = "all"
 
 
-@dataclass(frozen=True)
-class Pipeline(_Spec):
+@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
+class Pipeline:
     """A diffusers folder, a Hub id or `demo`, with its LoRAs and the devices that run it."""
 
-    model: str
-    dtype: str = "auto"
-    quantize: str = "none"
+    model: Annotated[str, PlainValidator(lambda name: str(name).strip())]
+    dtype: Annotated[str, _one_of(DTYPES)] = "auto"
+    quantize: Annotated[str, _one_of(QUANTIZE)] = "none"
     loras: tuple[Lora, ...] = ()
     parallel: Parallel = field(default_factory=Parallel)
 
-    def __post_init__(self) -> None:
-        self._set("model", str(self.model).strip())
-        self._choice("dtype", DTYPES)
-        self._choice("quantize", QUANTIZE)
-        self._set("loras", tuple(self.loras))
 
-
-@dataclass(frozen=True)
-class Request(_Spec):
+@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
+class Request:
     """What to sample. Each family names the settings that it uses, and refuses a change to any other."""
 
-    prompt: str | tuple[str, ...] = ""  # several prompts make a batch
-    negative: str = ""
-    width: int = 1024
-    height: int = 1024
-    batch_size: int = 1
-    seed: int = 0
-    steps: int = 28
-    cfg: float = 1.0
-    guidance: float = 3.5
-    images: tuple["Tensor", ...] = ()  # uint8 [height, width, 3]
-    denoise: float = 1.0
-    reasoning_steps: int = 0
-    reasoning_frames: int = 29
-    cfg_truncation: float = 1.0
-    cfg_normalization: float = 0.0
-    frames: int = 1
-    fps: float = 24.0
-    two_stage: bool = False
+    prompt: SkipValidation[str | tuple[str, ...]] = ""  # several prompts make a batch
+    negative: SkipValidation[str] = ""
+    width: Annotated[int, _Between(1, MAX_SIDE)] = 1024
+    height: Annotated[int, _Between(1, MAX_SIDE)] = 1024
+    batch_size: Annotated[int, _Between(1, MAX_BATCH)] = 1
+    # JavaScript rounds the largest seed up to 2**64.
+    seed: Annotated[int, _Between(0, 2**64), AfterValidator(lambda seed: seed % 2**64)] = 0
+    steps: Annotated[int, _Between(1, MAX_STEPS)] = 28
+    cfg: _Scale = 1.0
+    guidance: _Scale = 3.5
+    images: tuple[Any, ...] = ()  # tensors of uint8, [height, width, 3]
+    denoise: _Fraction = 1.0
+    reasoning_steps: Annotated[int, _Between(0, MAX_STEPS)] = 0
+    reasoning_frames: Annotated[int, _Between(1, MAX_FRAMES)] = 29
+    cfg_truncation: _Fraction = 1.0
+    cfg_normalization: _Scale = 0.0
+    frames: Annotated[int, _Between(1, MAX_FRAMES)] = 1
+    fps: Annotated[float, _Between(1, 240)] = 24.0
+    two_stage: _Flag = False
     stage2_lora: Lora | None = None
-    audio_cfg: float = 0.0
-    stg: float = 0.0
-    modality_scale: float = 1.0
-    rescale: float = 0.0
-    stg_block: int = -1
-    distilled: bool = False
-    shift: float = 0.0
+    audio_cfg: _Scale = 0.0
+    stg: _Scale = 0.0
+    modality_scale: _Scale = 1.0
+    rescale: _Fraction = 0.0
+    stg_block: Annotated[int, _Between(-1, 1000)] = -1
+    distilled: _Flag = False
+    shift: _Scale = 0.0
 
     def __post_init__(self) -> None:
         if isinstance(self.prompt, list | tuple):
-            self._set("prompt", tuple(self.prompt))
-            if self.batch_size not in (1, len(self.prompt)):
-                raise InputError(f"batch_size is {self.batch_size}, but there are {len(self.prompt)} prompts.")
-            self._set("batch_size", len(self.prompt))
-        for name, high in (
-            ("width", MAX_SIDE),
-            ("height", MAX_SIDE),
-            ("batch_size", MAX_BATCH),
-            ("steps", MAX_STEPS),
-            ("frames", MAX_FRAMES),
-            ("reasoning_frames", MAX_FRAMES),
-        ):
-            self._number(name, 1, high, int)
-        self._number("seed", 0, 2**64, int)
-        self._set("seed", self.seed % 2**64)  # JavaScript rounds the largest seed up to 2**64
-        self._number("reasoning_steps", 0, MAX_STEPS, int)
-        for name in ("cfg", "guidance", "cfg_normalization", "audio_cfg", "stg", "modality_scale", "shift"):
-            self._number(name, 0, 100)
-        for name in ("denoise", "cfg_truncation", "rescale"):
-            self._number(name, 0, 1)
-        self._number("stg_block", -1, 1000, int)
-        self._number("fps", 1, 240)
-        self._flag("two_stage")
-        self._flag("distilled")
-        self._set("images", tuple(self.images))
-        self._check_totals()
-
-    def _check_totals(self) -> None:
+            count = len(self.prompt)
+            if self.batch_size not in (1, count):
+                raise InputError(f"batch_size is {self.batch_size}, but there are {count} prompts.")
+            if not 1 <= count <= MAX_BATCH:
+                raise InputError(f"batch_size is {count}. It must be a number from 1 to {MAX_BATCH}.")
+            object.__setattr__(self, "prompt", tuple(self.prompt))
+            object.__setattr__(self, "batch_size", count)
         for text in (*self.prompts, self.negative):
             if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
                 raise InputError(f"A prompt must be valid text, and this one is not: {str(text)[:80]!a}.")

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from types import FunctionType
 from typing import Any
 
-from .loose import Function
+from .aliases import Function
 
 _ABSENT = object()
 
@@ -39,7 +39,8 @@ def wrapped(owner: Any, name: str, wrapper: Function) -> Iterator[None]:
 
     A pack that has wrapped ours meanwhile keeps its wrapper, and ours then only passes calls on.
     """
-    stock, wrappers = getattr(owner, name), [wrapper]
+    stock = getattr(owner, name)
+    wrappers = [wrapper]
     try:
         with swapped(owner, name, functools.update_wrapper(_passing(stock, wrappers), stock, updated=())):
             yield

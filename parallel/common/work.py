@@ -51,6 +51,6 @@ class Sizes:
 
 
 @dataclass(frozen=True)
-class Link:
+class LinkSpeed:
     bandwidth: float  # bytes a second that one rank sends while all are sending
     latency: float  # seconds for an exchange of nothing

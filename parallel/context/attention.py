@@ -91,18 +91,22 @@ class Attention:
 
         With a single column that is all keys. Otherwise the row then merges its partial results.
         """
-        row, column, token_shape = self.team.ulysses, self.team.ring, heads.q.shape[1:]
+        row = self.team.ulysses
+        column = self.team.ring
+        token_shape = heads.q.shape[1:]
         in_row = self.sizes[column.index * row.size :][: row.size]
         shards = range(row.index, len(self.sizes), row.size)  # of the column
         keys = self._gather(column, torch.stack((heads.k, heads.v), 1), [self.sizes[shard] for shard in shards])
         queries = self._gather(row, heads.q, in_row)
         yield
-        q, (k, v) = queries().permute(1, 2, 0, 3), keys().permute(1, 2, 3, 0, 4)
+        q = queries().permute(1, 2, 0, 3)
+        (k, v) = keys().permute(1, 2, 3, 0, 4)
         if row.size == 1:
             heads.out.copy_(self._local(q, k, v, shards, lse=False)[0].permute(2, 0, 1, 3))
             return
         partial = self._partial(q, k, v, shards).permute(2, 0, 1, 3)
-        values, mine = partial.shape[1:].numel(), in_row[row.index]
+        values = partial.shape[1:].numel()
+        mine = in_row[row.index]
         arrival = row.exchange(partial.flatten(), [size * values for size in in_row], [mine * values] * row.size)
         del q, k, v, partial, keys, queries
         yield
@@ -112,7 +116,8 @@ class Attention:
         """Starts joining the members' tensors along their first dimension."""
         if group.size == 1:
             return lambda: mine
-        shape, lengths = mine.shape[1:], [size * mine.shape[1:].numel() for size in sizes]
+        shape = mine.shape[1:]
+        lengths = [size * mine.shape[1:].numel() for size in sizes]
         to_all = mine.flatten().expand(group.size, -1)
         arrival = self._exchange(group, to_all, [mine.numel()] * group.size, lengths, shape[-1])
         return lambda: arrival().view(sum(sizes), *shape)
@@ -131,7 +136,8 @@ class Attention:
             mine.out.copy_(result.permute(2, 0, 1, 3))
             return
         members = self.sizes[self.team.ring.index * group.size :][: group.size]
-        token_shape, width = mine.q.shape[1:], mine.q.shape[-1]
+        token_shape = mine.q.shape[1:]
+        width = mine.q.shape[-1]
         by_member = [part.q.numel() for part in heads]
         by_tokens = [size * token_shape.numel() for size in members]
 
@@ -152,24 +158,29 @@ class Attention:
 
     def _ring(self, q: Tensor, k: Tensor, v: Tensor) -> Flow:
         """Attention of q against each ring member's keys in turn, the next block travelling meanwhile."""
-        ring, members = self.team.ring, self.team.ulysses.size
+        ring = self.team.ring
+        members = self.team.ulysses.size
         if ring.size == 1:
             return self._local(q, k, v, range(members), lse=False)[0]
         batch, heads, _, width = q.shape
         blocks = [sum(self.sizes[i * members :][:members]) for i in range(ring.size)]
         block = torch.stack([k, v])
         for hop in range(ring.size):
-            source, last = (ring.index - hop) % ring.size, hop == ring.size - 1
+            source = (ring.index - hop) % ring.size
+            last = hop == ring.size - 1
             if not last:
                 shape = (2, batch, heads, blocks[source - 1], width)
-                send, receive = [0] * ring.size, [0] * ring.size
-                send[(ring.index + 1) % ring.size], receive[ring.index - 1] = block.numel(), math.prod(shape)
+                send = [0] * ring.size
+                receive = [0] * ring.size
+                send[(ring.index + 1) % ring.size] = block.numel()
+                receive[ring.index - 1] = math.prod(shape)
                 arrival = self._exchange(ring, block.flatten(), send, receive, width)
                 yield
             shards = range(source * members, (source + 1) * members)
             part, part_sums = self._local(q, block[0], block[1], shards, lse=True)
             if hop == 0:
-                out, sums = part.float(), part_sums
+                out = part.float()
+                sums = part_sums
             else:
                 out.lerp_(part.float(), torch.sigmoid(part_sums - sums)[..., None])
                 sums = torch.logaddexp(sums, part_sums)

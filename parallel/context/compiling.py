@@ -11,7 +11,7 @@ from collections.abc import Hashable
 import torch
 from torch import Tensor
 
-from ..common.loose import Function, Keywords
+from ..common.aliases import Function, Keywords
 
 _OPERATORS: list[str] = []
 _GRAPHS = {"mode": "reduce-overhead"}

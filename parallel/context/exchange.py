@@ -118,7 +118,9 @@ class Groups:
     """Gives this rank's groups. Every rank of the pool must ask for the same, in the same order."""
 
     def __init__(self, rank: int = 0, size: int = 1, link: Link | None = None) -> None:
-        self.rank, self.size, self._link = rank, size, link
+        self.rank = rank
+        self.size = size
+        self._link = link
         self.traffic = Traffic()
 
     def mine(self, groups: Sequence[tuple[int, ...]], on_host: bool = False) -> Group:

@@ -25,7 +25,7 @@ class _Block:
     weights: list[tuple[nn.Module, str, Rebuild]]
 
 
-class _Packer:
+class _BytePacker:
     """Lays tensors out one after another as bytes."""
 
     def __init__(self) -> None:
@@ -33,16 +33,21 @@ class _Packer:
         self.size = 0
 
     def add(self, tensor: Tensor) -> Rebuild:
-        shape, dtype, kind = tensor.size(), tensor.dtype, type(tensor)
+        shape = tensor.size()
+        dtype = tensor.dtype
+        kind = type(tensor)
         if is_traceable_wrapper_subclass(tensor):  # a quantised weight: its values and their scales
             names, context = tensor.__tensor_flatten__()
             parts = {name: self.add(getattr(tensor, name)) for name in names}
-            unflatten, strides = type(tensor).__tensor_unflatten__, tensor.stride()
+            unflatten = type(tensor).__tensor_unflatten__
+            strides = tensor.stride()
             return lambda flat: unflatten({name: part(flat) for name, part in parts.items()}, context, shape, strides)
         if kind not in (Tensor, nn.Parameter):  # a node pack's, whose attributes say what its bytes mean
-            values, attributes = self.add(Tensor._make_subclass(Tensor, tensor)), dict(vars(tensor))
+            values = self.add(Tensor._make_subclass(Tensor, tensor))
+            attributes = dict(vars(tensor))
             return lambda flat: _with_attributes(Tensor._make_subclass(kind, values(flat)), attributes)
-        start, stop = self.size, self.size + tensor.nbytes
+        start = self.size
+        stop = self.size + tensor.nbytes
         self.pieces.append((start, tensor.detach().reshape(-1).view(torch.uint8)))
         self.size = math.ceil(stop / _ALIGNMENT) * _ALIGNMENT
         return lambda flat: flat[start:stop].view(dtype).view(shape)
@@ -52,7 +57,8 @@ class _Packer:
         mine = torch.zeros(length, dtype=torch.uint8, device=device)
         for start, piece in self.pieces:
             start -= index * length
-            first, last = max(start, 0), min(start + len(piece), length)
+            first = max(start, 0)
+            last = min(start + len(piece), length)
             if first < last:
                 mine[first:last] = piece[first - start : last - start]
         return mine
@@ -70,13 +76,14 @@ def _swap(table: dict, key: str, value: Tensor | list[Callable], undo: ExitStack
 
 class Shards:
     def __init__(self, everyone: Group, device: torch.device) -> None:
-        self._everyone, self.device = everyone, device
+        self._everyone = everyone
+        self.device = device
         self._blocks: list[_Block] = []
         self._coming: tuple[int, Arrival] | None = None
 
     def add_block(self, weights: Iterable[tuple[nn.Module, str, Tensor]]) -> None:
         """Takes this rank's share of the next block's weights: each with its layer and its name there."""
-        packer = _Packer()
+        packer = _BytePacker()
         rebuilt = [(layer, name, packer.add(weight)) for layer, name, weight in weights]
         self._blocks.append(_Block(packer.share(self._everyone.index, self._everyone.size, self.device), rebuilt))
 
@@ -122,7 +129,8 @@ class Shards:
     def _arrived(self, number: int) -> Tensor | None:
         if self._coming is None:
             return None
-        (coming, wait), self._coming = self._coming, None
+        (coming, wait) = self._coming
+        self._coming = None
         flat = wait()
         return flat if coming == number else None
 

@@ -13,7 +13,8 @@ _SCALE_BYTES = 4
 
 def narrow_exchange(group: Group, source: Tensor, send: Sequence[int], receive: Sequence[int], width: int) -> Arrival:
     """As `Group.exchange`, for messages that are made of vectors of that width."""
-    same_to_all, dtype = source.ndim == 2, source.dtype
+    same_to_all = source.ndim == 2
+    dtype = source.dtype
     vectors = (source[0] if same_to_all else source).view(source.shape[-1] // width, width)
     scales = vectors.new_empty(len(vectors), 1, dtype=torch.float32)
     scales.copy_(vectors.abs().amax(1, keepdim=True)).clamp_(min=1e-30).div_(127)

@@ -1,1 +1,1 @@
-"""How ComfyUI's live model gets to the workers, and how what a forward has changed gets back."""
+"""The drop-in route: the workers run the very model that ComfyUI holds. The files here serve both halves."""

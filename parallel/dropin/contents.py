@@ -245,13 +245,15 @@ class LayerHolder(Holder):
     def __init__(self, layer: nn.Module, is_root: bool = False, children: Collection[str] | None = None) -> None:
         """Children other than those named count as attributes."""
         super().__init__(layer)
-        self._is_root, self._children = is_root, children
+        self._is_root = is_root
+        self._children = children
 
     def marks(self) -> list[Any]:
         return [type(self.value), *chain.from_iterable(tables_of(self.value))]
 
     def read(self) -> Contents:
-        layer, own = self.value, vars(self.value)
+        layer = self.value
+        own = vars(self.value)
         contents = {name: own[name] for name in _sent_among(tuple(own))}
         if any(map(callable, contents.values())):
             contents = {name: value for name, value in contents.items() if not _is_leftover(layer, name, value)}

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ..common.loose import Function
-from ..common.patcher import Patcher
+from ..common.aliases import Function
 from ..common.swapping import swapped
-from .seams import Seam
+from ..pool.seams import Seam
+from .patcher import Patcher
 
 NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
 
@@ -17,7 +17,8 @@ NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
 @contextmanager
 def limited(patcher: Patcher, room: float) -> Iterator[None]:
     """Loading puts at most `room` bytes of weights on the device. The others are copied there as they are needed."""
-    whole, room = patcher.model_size(), max(room, NOTHING)
+    whole = patcher.model_size()
+    room = max(room, NOTHING)
 
     def load_within(load: Function, device: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> None:
         if patcher.is_dynamic() and patcher.loaded_size() > room:

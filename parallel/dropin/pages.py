@@ -30,7 +30,9 @@ class Mapping:
 if sys.platform == "win32":
     from ctypes import wintypes
 
-    _MEM_MAPPED, _PAGE_READONLY, _PAGE_WRITECOPY = 0x40000, 0x02, 0x08
+    _MEM_MAPPED = 0x40000
+    _PAGE_READONLY = 0x02
+    _PAGE_WRITECOPY = 0x08
 
     class _Region(ctypes.Structure):
         _fields_ = (
@@ -57,7 +59,8 @@ if sys.platform == "win32":
 
     def _whole_file(view: int) -> Mapping | None:
         """Windows does not tell where in its file a view starts, so only a view of a whole file will do."""
-        name, region = ctypes.create_unicode_buffer(2**15), _region(view)
+        name = ctypes.create_unicode_buffer(2**15)
+        region = _region(view)
         if region.kind != _MEM_MAPPED or not _kernel.K32GetMappedFileNameW(-1, view, name, len(name)):
             return None
         # Windows gives the name of a device, and Wine that of a drive.
@@ -72,7 +75,8 @@ if sys.platform == "win32":
 
     def mappings_at(addresses: Sequence[int]) -> list[Mapping | None]:
         views: dict[int, Mapping | None] = {}
-        found, end = {}, 0
+        found = {}
+        end = 0
         for address in sorted(addresses):
             if address >= end:
                 region = _region(address)
@@ -99,7 +103,8 @@ if sys.platform == "win32":
         return mmap.mmap(-1, size, name, mmap.ACCESS_COPY)
 
 else:
-    _PRESENT, _SWAPPED = 0b100, 0b010  # the top bits of a page's entry, if it is not the file's
+    _PRESENT = 0b100
+    _SWAPPED = 0b010  # the top bits of a page's entry, if it is not the file's
 
     def mappings_at(addresses: Sequence[int]) -> list[Mapping | None]:
         """None for memory that is no file's, and for a file that has been deleted or replaced."""
@@ -115,7 +120,8 @@ else:
         return [found.get(place) for place in places]
 
     def _written_in(start: int, stop: int) -> list[Span]:
-        first, last = start // mmap.PAGESIZE, (stop - 1) // mmap.PAGESIZE
+        first = start // mmap.PAGESIZE
+        last = (stop - 1) // mmap.PAGESIZE
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
             entries = os.pread(table.fileno(), 8 * (last - first + 1), 8 * first)
         flags = np.frombuffer(entries, np.uint8)[7::8] >> 5
@@ -123,7 +129,7 @@ else:
         edges = (np.flatnonzero(np.diff(own, prepend=False, append=False)) + first) * mmap.PAGESIZE
         return [(start, stop) for start, stop in edges.reshape(-1, 2).tolist()]
 
-    class _Memory(mmap.mmap):
+    class _NamedMemory(mmap.mmap):
         """Its name holds for as long as it lives."""
 
         descriptor: int
@@ -135,7 +141,7 @@ else:
         """It is not in /dev/shm, which containers keep small."""
         descriptor = os.memfd_create("lockstep weights")
         os.ftruncate(descriptor, size)
-        memory = _Memory(descriptor, size)
+        memory = _NamedMemory(descriptor, size)
         memory.descriptor = descriptor
         return f"/proc/{os.getpid()}/fd/{descriptor}", memory
 
@@ -147,7 +153,8 @@ class SharedMemory:
     """What is written to `bytes` shows in every process that maps it by its name. It ends with its last user."""
 
     def __init__(self, size: int) -> None:
-        self.size, self.key = size, secrets.token_hex(8)  # a name may be used again, and a key never is
+        self.size = size
+        self.key = secrets.token_hex(8)  # a name may be used again, and a key never is
         self.name, self.bytes = _new_memory(size)
 
     def write(self, offset: int, data: memoryview) -> None:

@@ -26,9 +26,9 @@ import torch
 from cloudpickle import cloudpickle as internals
 from torch import Tensor, nn
 
-from ..common.loose import Keywords
+from ..common.aliases import Keywords
+from ..common.package import PACKAGE
 
-PACKAGE = __package__.rpartition(".")[0]  # `parallel`, under the name that it has in this process
 _OF_A_PROCESS = {"server", "nodes", "execution", "latent_preview", "comfy_execution", "app", "asyncio", "comfy_aimdo"}
 Reference = tuple[str | int | bool, ...]
 
@@ -76,7 +76,8 @@ class Global:
     __slots__ = ("__name", "__variables")
 
     def __init__(self, variables: Keywords, name: str) -> None:
-        self.__variables, self.__name = variables, name
+        self.__variables = variables
+        self.__name = name
 
     def where(self) -> tuple[Keywords, str]:
         return self.__variables, self.__name
@@ -192,7 +193,7 @@ def unflattened(kind: Any, parts: dict[str, Tensor], rest: Sequence[Any], is_par
     return nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor
 
 
-class Bones(NamedTuple):
+class LayerWeights(NamedTuple):
     """One module of a `Skeleton`."""
 
     children: dict[str, int | None]  # by their places among the skeleton's layers
@@ -205,7 +206,7 @@ class Bones(NamedTuple):
 class Skeleton:
     """A model's tree of modules with its weights, and nothing else. The root comes first."""
 
-    layers: list[Bones]
+    layers: list[LayerWeights]
     patcher: type | None  # a node pack's own kind of ModelPatcher
     patcher_settings: Keywords
     merged: list[str]  # the keys of the weights that have their LoRAs in them already

@@ -29,7 +29,8 @@ class _Layers:
     """A model has a thousand layers, and few ever change. Comparing many at once takes a fifth of the time."""
 
     def __init__(self, numbers: list[int], layers: list[nn.Module]) -> None:
-        self.numbers, self._layers = numbers, layers
+        self.numbers = numbers
+        self._layers = layers
         self.remember()
 
     def remember(self) -> None:
@@ -58,7 +59,8 @@ class Snapshot:
     def add(self, holders: Iterable[tuple[int, Holder]]) -> None:
         layers: list[int] = []
         for number, holder in holders:
-            self.holders[number], self._marks[number] = holder, holder.marks()
+            self.holders[number] = holder
+            self._marks[number] = holder.marks()
             self._contents[number] = holder.read()
             (layers if type(holder) is LayerHolder else self._single).append(number)
         for first in range(0, len(layers), _GROUP):
@@ -91,7 +93,8 @@ class Snapshot:
     def _changed_among(self, numbers: Iterable[int]) -> Iterator[tuple[int, Contents, Change]]:
         for number in numbers:
             holder = self.holders[number]
-            marks, known = holder.marks(), self._marks[number]
+            marks = holder.marks()
+            known = self._marks[number]
             if marks and known and len(marks) == len(known) and all(map(is_, marks, known)):
                 continue
             now = holder.read()
@@ -124,7 +127,8 @@ class Undo:
 
 def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = ()) -> Iterator[Holder]:
     """What code that is given the roots could change, but for tensors and objects of those ids or classes."""
-    waiting, seen = list(roots), {}
+    waiting = list(roots)
+    seen = {}
     while waiting:
         value = waiting.pop()
         kind = type(value)

@@ -59,7 +59,8 @@ class WeightWatch:
         self._parts = [part for member in self._members if isinstance(member, Tensor) for part in plain_parts(member)]
         self._addresses = self._present_addresses()
         if not pages.shows_writes():
-            mapped, others = [], [*mapped, *others]
+            others = [*mapped, *others]
+            mapped = []
         self._mapped = [span_of(storage) for storage in mapped]
         self._others = others
         self.checksum = checksum(others)

@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..common.loose import Positionals
+from ..common.aliases import Positionals
 from ..common.survey import SCALARS
 from ..context.split.tensor import Split, settled
 from .contents import CLASS, STATE, Change, Holder, Items, holder_of
@@ -35,18 +35,20 @@ _OPERATIONS = {
 Description = Any
 
 
-class Untold(Exception):
+class UnsendableChange(Exception):
     """A change cannot be described. The message names what was in the way."""
 
 
-class Describer:
+class ChangeDescriber:
     """For one forward on a worker."""
 
     def __init__(
         self, number_of: Callable[[Any], int | None], store: Callable[[Tensor], str], device: torch.device
     ) -> None:
         """`store` keeps a tensor for later forwards, and gives its key."""
-        self._number_of, self._store, self._device = number_of, store, device
+        self._number_of = number_of
+        self._store = store
+        self._device = device
         self._made: dict[int, tuple[int, Any]] = {}
 
     def changes(self, changes: Mapping[int, Change]) -> list[Description]:
@@ -57,12 +59,12 @@ class Describer:
 
     def _state(self, state: Any) -> Description:
         if isinstance(state, Tensor) and state.numel() > _LARGE:
-            raise Untold("a large tensor")
+            raise UnsendableChange("a large tensor")
         return self._array(state) if isinstance(state, np.ndarray) else ["plain", state]
 
     def _array(self, value: np.ndarray | np.generic) -> Description:
         if value.dtype.kind not in "biuf":
-            raise Untold("an array")
+            raise UnsendableChange("an array")
         return ["array", value.tobytes(), value.dtype.str, list(value.shape), isinstance(value, np.generic)]
 
     def _value(self, value: Any) -> Description:
@@ -98,7 +100,7 @@ class Describer:
             return ["class", "", kind.__name__]
         if kind.__module__.startswith("comfy.") and vars(sys.modules[kind.__module__]).get(kind.__name__) is kind:
             return ["class", kind.__module__, kind.__name__]
-        raise Untold(f"a {kind.__name__}")
+        raise UnsendableChange(f"a {kind.__name__}")
 
     def _new(self, value: Any) -> Description:
         kind = type(value)
@@ -110,16 +112,17 @@ class Describer:
         if issubclass(kind, np.ndarray | np.generic):
             return self._array(value)
         if kind is FunctionType:
-            code, module = self._number_of(value.__code__), self._number_of(value.__globals__)
+            code = self._number_of(value.__code__)
+            module = self._number_of(value.__globals__)
             if code is None or module is None:
-                raise Untold("a function")
+                raise UnsendableChange("a function")
             return "function", code, module, self._value((value.__closure__, value.__defaults__, value.__kwdefaults__))
         if kind is partial:
             return "partial", self._value((value.func, value.args, value.keywords))
         holder = holder_of(value)
         compiled = [base for base in kind.__mro__[:-1] if base.__module__ == "builtins" or "__new__" in vars(base)]
         if holder is None or not set(compiled) <= set(_CLASSES.values()) or issubclass(kind, Tensor | int | float):
-            raise Untold(f"a {kind.__name__}")
+            raise UnsendableChange(f"a {kind.__name__}")
         contents = holder.read()
         arguments: Positionals = ()
         if kind is deque:
@@ -129,12 +132,14 @@ class Describer:
         return "object", self._value(contents.pop(CLASS)), self._value(arguments), self._contents(contents)
 
 
-class Reader:
+class ChangeReader:
     """For one reply, in ComfyUI's process."""
 
     def __init__(self, known: Callable[[int], Any], stand_in: Callable[..., Tensor], device: torch.device) -> None:
         """`stand_in` takes the key, the shape, the dtype and the device of a stored tensor."""
-        self._known, self._stand_in, self._device = known, stand_in, device
+        self._known = known
+        self._stand_in = stand_in
+        self._device = device
         self._made: dict[int, Any] = {}
 
     def changes(self, described: list[Description]) -> dict[int, Change]:
@@ -179,7 +184,7 @@ class Reader:
                 self._made[number] = self._new(number, rest)
                 return self._made[number]
             case list():
-                raise Untold("an object that holds itself")
+                raise UnsendableChange("an object that holds itself")
         return described
 
     def _new(self, number: int, described: Description) -> Any:

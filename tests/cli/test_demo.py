@@ -12,8 +12,8 @@ import torch
 from comfyui_lockstep import Pipeline
 from comfyui_lockstep.cli import bench, commands, main
 from comfyui_lockstep.cli.plan import plan_for
-from comfyui_lockstep.parallel.client import check
-from comfyui_lockstep.parallel.files.folder import DEMO
+from comfyui_lockstep.parallel.pipeline.client import check
+from comfyui_lockstep.parallel.pipeline.files.folder import DEMO
 
 COLOURS = {"red": (1, 0, 0), "green": (0, 0.7, 0), "blue": (0, 0, 1), "yellow": (1, 1, 0), "purple": (0.6, 0, 0.7)}
 COLOURS["black"] = (0, 0, 0)

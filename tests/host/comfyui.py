@@ -54,7 +54,7 @@ def load_pack(name, folder):
 
 _start()
 pack = load_pack("a pack", ROOT)
-ENGINE = sys.modules["a pack.parallel.client.engine"].ENGINE
+ENGINE = sys.modules["a pack.parallel.pool.client.engine"].ENGINE
 
 
 def _device_of(rank):

@@ -79,8 +79,9 @@ if __name__ == "__main__":
     package.__path__ = [str(Path(__file__).parents[2])]
     from comfyui_lockstep.parallel.context.attention import Attention
     from comfyui_lockstep.parallel.context.exchange import Group
-    from comfyui_lockstep.parallel.worker.main import main
-    from comfyui_lockstep.parallel.worker.service import DropinCalls, Service
+    from comfyui_lockstep.parallel.dropin.worker.calls import DropinCalls
+    from comfyui_lockstep.parallel.pool.worker.main import main
+    from comfyui_lockstep.parallel.pool.worker.service import Service
 
     _after(DropinCalls, "import_comfyui", _when_comfyui_is_there)
     _after(Group, "exchange", _link)

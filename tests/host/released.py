@@ -24,7 +24,7 @@ def ours(module):
     return importlib.import_module(f"a pack.{module}")
 
 
-ours("parallel.worker.comfyui.start").import_comfyui(torch.device("cpu"))  # as a worker does, before the models
+ours("parallel.dropin.worker.start").import_comfyui(torch.device("cpu"))  # as a worker does, before the models
 
 import comfy.model_patcher
 import comfy.supported_models
@@ -37,9 +37,9 @@ from zoo import pictures
 
 GB = 2**30
 forward, planner, exchange = map(
-    ours, ["parallel.worker.comfyui.forward", "parallel.client.planner", "parallel.context.exchange"]
+    ours, ["parallel.dropin.worker.forward", "parallel.pool.client.planner.plans", "parallel.context.exchange"]
 )
-Link, Work = ours("parallel.common.work").Link, ours("parallel.common.work").Work
+Link, Work = ours("parallel.common.work").LinkSpeed, ours("parallel.common.work").Work
 # What a new worker does first, with that many bytes free on its card, and what it does from then on.
 _CARDS = {0: ("first on a full card", "off the shortcut"), 80 * GB: ("first with room", "on the shortcut")}
 _PCIE = Link(10e9, 1e-4)
@@ -124,8 +124,10 @@ def call_of(model, released):
 def planned(patcher, released, cards):
     """The planner's job and plan for like cards of these sizes in GB."""
     work = Work("sample", 1, 1, 4)
-    job = ours("nodes.dropin.sizing").planner_job(patcher, released.latents, work, comfyui.pack.Parallel())
-    hardware = ours("parallel.client.cost").Hardware((1e14,) * len(cards), ("",) * len(cards), _PCIE, _PCIE, 1e10)
+    job = ours("parallel.dropin.client.sizing").planner_job(patcher, released.latents, work, comfyui.pack.Parallel())
+    hardware = ours("parallel.pool.client.planner.cost").Hardware(
+        (1e14,) * len(cards), ("",) * len(cards), _PCIE, _PCIE, 1e10
+    )
     machine = planner.Machine([str(number) for number in range(len(cards))], hardware, [size * GB for size in cards])
     return job, planner.make_plan(job, comfyui.pack.Parallel(), machine)
 
@@ -142,19 +144,19 @@ def first_rank(patcher, layout, room):
     blocks = list(ours("parallel.common.survey").find_blocks(model))
     held = SimpleNamespace(patcher=patcher, digest="1", blocks=blocks, layers=list(model.modules()), shards=None)
     held.room = lambda: room
-    runner = forward.Runner(held, SimpleNamespace(device=CUDA, connection=SimpleNamespace(tick=lambda: None)))
+    runner = forward.ForwardRunner(held, SimpleNamespace(device=CUDA, connection=SimpleNamespace(tick=lambda: None)))
     runner.survey()
     reflection = ours("parallel.dropin.worker.reflection")
     dist.init_process_group("fake", rank=0, world_size=len(layout.ranks), store=FakeStore())
     team = _Groups(0, len(layout.ranks), ours("parallel.context.links.distributed").DistributedLink()).team(layout)
     scope = forward.Scope(team, ours("parallel.context.split.attention").scaled_dot_product_attention)
-    company = forward.Company(team, scope, forward.Meeting(team.host, host, lambda: False, True))
+    others = forward.OtherRanks(team, scope, forward.Meeting(team.host, host, lambda: False, True))
 
     def run(args, kwargs):
         rest = {"function": None, "args": args, "kwargs": kwargs, "compile_options": None, "autocast": None}
         before = reflection.Snapshot()
         visit = reflection.Visit(kwargs["transformer_options"], rest, [], False, False, [], [], before)
-        return runner.run(visit, reflection.Reflection(host), company, None, False)
+        return runner.run(visit, reflection.Reflection(host), others, None, False)
 
     try:
         yield run

@@ -24,7 +24,7 @@ import vaes
 from fake_card import CUDA, FakeCard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
-bands, tensor = ours("parallel.worker.comfyui.bands"), ours("parallel.context.split.tensor")
+bands, tensor = ours("parallel.dropin.worker.bands"), ours("parallel.context.split.tensor")
 LAYOUT = ours("parallel.common.layout").Layout((0, 1), ring=2, gather=True)
 # The network, its latent and the pixels along a side of one of that's positions. The videos are short, to be quick.
 NETWORKS = {

@@ -16,7 +16,7 @@ ODD_WORKERS = """
 import sys, server
 NODE_CLASS_MAPPINGS = {{}}
 async def use_them(app):
-    engine = next(module for name, module in sys.modules.items() if name.endswith("parallel.client.engine")).ENGINE
+    engine = next(module for name, module in sys.modules.items() if name.endswith("parallel.pool.client.engine")).ENGINE
     engine.command = (sys.executable, {script!r}, "faults", {orders!r})
 server.PromptServer.instance.app.on_startup.append(use_them)
 """

@@ -11,10 +11,11 @@ import pytest
 import stock
 import torch
 from comfyui_lockstep import NODE_CLASS_MAPPINGS, InputError
-from comfyui_lockstep.nodes import config, sidebar
-from comfyui_lockstep.nodes.buttons import Buttons
-from comfyui_lockstep.nodes.controls import Controls
-from comfyui_lockstep.parallel.files.folder import model_name
+from comfyui_lockstep.nodes import config
+from comfyui_lockstep.nodes.sidebar import state
+from comfyui_lockstep.nodes.sidebar.buttons import Buttons
+from comfyui_lockstep.nodes.sidebar.controls import Controls
+from comfyui_lockstep.parallel.pipeline.files.folder import model_name
 from graphs import ROOT, START, inputs_of
 
 RECORD = json.loads((ROOT / "tests/node_record.json").read_bytes())
@@ -96,15 +97,15 @@ def test_every_input_has_a_tooltip_and_is_on_the_help_page(name):
 
 def status():
     controls = Controls(Path("unused.json"))
-    return json.loads(json.dumps(sidebar.status(controls, Buttons(controls))))
+    return json.loads(json.dumps(state.status(controls, Buttons(controls))))
 
 
 @pytest.fixture
 def run(pools, monkeypatch):
     """Gives the outputs of a prompt's sampler, from the suite's warm pool of two ranks."""
-    (devices, engine), module = pools.of(2), import_module("comfyui_lockstep.parallel.client.generate")
+    (devices, engine), module = pools.of(2), import_module("comfyui_lockstep.parallel.pipeline.client.generate")
     monkeypatch.setattr(module, "generate", partial(module.generate, engine=engine))
-    monkeypatch.setattr(sidebar, "ENGINE", engine)
+    monkeypatch.setattr(state, "ENGINE", engine)
 
     def run(prompt):
         inputs_of(prompt, "ParallelConfig")[0]["devices"] = devices
@@ -127,7 +128,7 @@ def test_start_here_draws_red_and_reports_its_layout(run):
     images, _ = run(prompt)
     assert images.shape == (1, 64, 64, 3)
     assert ((images[..., 0] > 0.7) & (images[..., 1:].amax(-1) < 0.3)).float().mean() > 0.05
-    assert prompt[config.node_that_gave(sidebar.ENGINE.report.parallel)]["class_type"] == "LockstepParallelConfig"
+    assert prompt[config.node_that_gave(state.ENGINE.report.parallel)]["class_type"] == "LockstepParallelConfig"
     assert ["demo" in rank["models"] for rank in status()["ranks"]] == [True, True]
 
 

@@ -11,7 +11,7 @@ import PIL.Image
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import serve, until
-from comfyui_lockstep.parallel.dropin.seams import Feature, Seam
+from comfyui_lockstep.parallel.pool.seams import Feature, Seam
 from graphs import ROOT, inputs_of
 from plain_graphs import difference, latent, plain, with_node_before_the_sampler
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import serve
-from comfyui_lockstep.nodes.settings import Settings
+from comfyui_lockstep.nodes.sidebar.settings import Settings
 
 RIGHT = '"enabled": true, "wire": "8-bit"'
 

@@ -45,7 +45,8 @@ class CardCopier(HostCopier):
                 torch.cuda.cudart().cudaHostRegister(segment.address + lane.start, len(lane), _PORTABLE)
             )
         self._memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
-        self._down, self._up = torch.cuda.Stream(device), torch.cuda.Stream(device)
+        self._down = torch.cuda.Stream(device)
+        self._up = torch.cuda.Stream(device)
 
     def mark(self) -> Event:
         return torch.cuda.current_stream().record_event()

@@ -12,12 +12,13 @@ from . import Arrival
 
 
 @dataclass(frozen=True)
-class _Carrier:
+class _DistributedCarrier:
     group: dist.ProcessGroup
     through_host: bool  # gloo cannot send CUDA tensors
 
     def start(self, source: Tensor, send: Sequence[int], receive: Sequence[int]) -> Arrival:
-        device, same_to_all = source.device, source.ndim == 2
+        device = source.device
+        same_to_all = source.ndim == 2
         gathers = same_to_all and not self.through_host and len(set(receive)) == 1  # then no copies need be made
         source = source[0] if gathers else source.contiguous().view(-1)  # a reshape may keep a stride of 0
         source = source.cpu() if self.through_host else source
@@ -45,9 +46,9 @@ class DistributedLink:
             tuple[tuple[int, ...], str], dist.ProcessGroup | int
         ] = {}  # a number where this rank is none of them
 
-    def carrier(self, ranks: tuple[int, ...], on_host: bool) -> _Carrier | None:
+    def carrier(self, ranks: tuple[int, ...], on_host: bool) -> _DistributedCarrier | None:
         backend = "gloo" if on_host and dist.get_backend() == "nccl" else dist.get_backend()
         if (ranks, backend) not in self._groups:
             self._groups[ranks, backend] = dist.new_group(list(ranks), backend=backend)
         group = self._groups[ranks, backend]
-        return None if isinstance(group, int) else _Carrier(group, backend == "gloo")
+        return None if isinstance(group, int) else _DistributedCarrier(group, backend == "gloo")

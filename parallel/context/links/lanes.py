@@ -30,11 +30,13 @@ class Message:
     moved: int = 0
 
 
-class _End:
+class _LaneEnd:
     def __init__(self, segment: Segment, sender: int, receiver: int, copier: HostCopier) -> None:
         self.words, self._first_slot = segment.lane(sender, receiver)
         self.waiting: deque[Message] = deque()
-        self._slot_size, self._copier, self._pieces = segment.slot_size, copier, 0
+        self._slot_size = segment.slot_size
+        self._copier = copier
+        self._pieces = 0
         # Each message here keeps its tensor alive. The flag marks its last piece.
         self._copying: deque[tuple[Event, Message, bool]] = deque()
 
@@ -44,7 +46,8 @@ class _End:
 
     def _next_piece(self, message: Message) -> tuple[int, int, int]:
         """Its offset in the tensor, its size and its slot's offset. The message counts it as moved."""
-        start, size = message.start + message.moved, min(self._slot_size, message.size - message.moved)
+        start = message.start + message.moved
+        size = min(self._slot_size, message.size - message.moved)
         slot = self._first_slot + self._pieces % SLOTS * self._slot_size
         message.moved += size
         self._pieces += 1
@@ -59,18 +62,20 @@ class _End:
         return event is None or event.query()
 
 
-class Sender(_End):
+class Sender(_LaneEnd):
     rate = 0.0  # bytes a second to slow the lane down to, for benchmarks
     _due = 0  # nanoseconds
 
     def advance(self) -> None:
         words = self.words
         while self.waiting and self._pieces - words[RELEASED] < SLOTS:
-            message, number = self.waiting[0], self._pieces % SLOTS
+            message = self.waiting[0]
+            number = self._pieces % SLOTS
             start, size, slot = self._next_piece(message)
             if self.rate:
                 self._due = max(self._due, time.monotonic_ns()) + int(1e9 * size / self.rate)
-            words[TOTALS + number], words[DUE + number] = message.size, self._due
+            words[TOTALS + number] = message.size
+            words[DUE + number] = self._due
             event = self._copier.put(message.flat, start, size, slot, message.transfer.ready)
             self._copying.append((event, message, message.moved == message.size))
             self._publish()
@@ -84,16 +89,18 @@ class Sender(_End):
                 message.transfer.open -= 1
 
 
-class Receiver(_End):
+class Receiver(_LaneEnd):
     def advance(self) -> None:
         words = self.words
         while self.waiting and self._pieces < words[PUBLISHED]:
-            message, number = self.waiting[0], self._pieces % SLOTS
+            message = self.waiting[0]
+            number = self._pieces % SLOTS
             if words[TOTALS + number] != message.size:
                 raise RuntimeError(f"a rank sent {words[TOTALS + number]} bytes where {message.size} were expected")
             if words[DUE + number] > time.monotonic_ns():
                 break
-            transfer, (start, size, slot) = message.transfer, self._next_piece(message)
+            transfer = message.transfer
+            (start, size, slot) = self._next_piece(message)
             transfer.arrived = self._copier.take(message.flat, start, size, slot, transfer.ready)
             self._copying.append((transfer.arrived, message, False))
             if message.moved == message.size:

@@ -12,11 +12,17 @@ import sys
 
 SLOTS = 16
 _HEADER = 4096  # bytes
-_BUDGET, _SMALLEST_SLOT, _LARGEST_SLOT = 256 * 2**20, 64 * 2**10, 4 * 2**20  # bytes
+_BUDGET = 256 * 2**20
+_SMALLEST_SLOT = 64 * 2**10
+_LARGEST_SLOT = 4 * 2**20  # bytes
 # The words of a header. Those of different writers lie in different cache lines.
-PUBLISHED, RELEASED = 0, 8  # how many pieces the sender has put in slots, and the receiver has taken out
-MEETINGS, MEETING_VALUES, MEETING_SIZE = 16, 32, 16  # a count, and two sets of values that are used in turn
-TOTALS, DUE = 64, 64 + SLOTS  # for each slot: the size of the whole message, and when the piece may be taken
+PUBLISHED = 0
+RELEASED = 8  # how many pieces the sender has put in slots, and the receiver has taken out
+MEETINGS = 16
+MEETING_VALUES = 32
+MEETING_SIZE = 16  # a count, and two sets of values that are used in turn
+TOTALS = 64
+DUE = 64 + SLOTS  # for each slot: the size of the whole message, and when the piece may be taken
 
 
 def slot_size(ranks: int) -> int:
@@ -39,7 +45,8 @@ def create(ranks: int) -> str:
 
 class Segment:
     def __init__(self, name: str, ranks: int) -> None:
-        self.ranks, self.slot_size = ranks, slot_size(ranks)
+        self.ranks = ranks
+        self.slot_size = slot_size(ranks)
         size = ranks * (ranks - 1) * _lane_size(ranks)
         if sys.platform == "win32":
             self.memory = mmap.mmap(-1, size, tagname=name)

@@ -20,15 +20,19 @@ from .lanes import Message, Receiver, Sender, Transfer
 from .segment import MEETING_SIZE, MEETING_VALUES, MEETINGS, SLOTS, Segment
 
 # Seconds. A core that has slept wakes late, so a rank spins at first; but not long if it must share its core.
-_SPIN, _SPIN_WHEN_CROWDED = 0.02, 0.0005
-_LONGEST_SLEEP, _THREAD_SLEEP = 0.001, 0.0001
+_SPIN = 0.02
+_SPIN_WHEN_CROWDED = 0.0005
+_LONGEST_SLEEP = 0.001
+_THREAD_SLEEP = 0.0001
 _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0))
 
 
 class SharedLink:
     def __init__(self, name: str, rank: int, ranks: int, device: torch.device, rate: float = 0) -> None:
         """`name` is from `segment.create`. A `rate` slows each lane down to that many bytes a second."""
-        self.rank, self._device, self._segment = rank, device, Segment(name, ranks)
+        self.rank = rank
+        self._device = device
+        self._segment = Segment(name, ranks)
         peers = [peer for peer in range(ranks) if peer != rank]
         self.copier = self._make_copier(peers)
         self.senders = {peer: Sender(self._segment, rank, peer, self.copier) for peer in peers}
@@ -37,7 +41,8 @@ class SharedLink:
             sender.rate = rate
         self._ends: list[Sender | Receiver] = [*self.senders.values(), *self.receivers.values()]
         self._spin = _SPIN if ranks <= (os.cpu_count() or 1) else _SPIN_WHEN_CROWDED
-        self._lock, self._wanted = threading.Lock(), threading.Event()
+        self._lock = threading.Lock()
+        self._wanted = threading.Event()
         threading.Thread(target=self._in_background, daemon=True).start()
 
     def _make_copier(self, peers: list[int]) -> HostCopier:
@@ -48,8 +53,8 @@ class SharedLink:
         starts = [segment.lane(*pair)[1] for pair in pairs]
         return CardCopier(segment, self._device, [range(start, start + SLOTS * segment.slot_size) for start in starts])
 
-    def carrier(self, ranks: tuple[int, ...], on_host: bool) -> "_Carrier | None":
-        return _Carrier(self, ranks) if self.rank in ranks else None
+    def carrier(self, ranks: tuple[int, ...], on_host: bool) -> "_SharedCarrier | None":
+        return _SharedCarrier(self, ranks) if self.rank in ranks else None
 
     def post(self, messages: Sequence[tuple[Sender | Receiver, Message]]) -> None:
         with self._lock:
@@ -95,15 +100,18 @@ class SharedLink:
 
 
 @dataclass(frozen=True)
-class _Carrier:
+class _SharedCarrier:
     link: SharedLink
     ranks: tuple[int, ...]
 
     def start(self, source: Tensor, send: Sequence[int], receive: Sequence[int]) -> Arrival:
-        link, same_to_all, width = self.link, source.ndim == 2, source.element_size()
+        link = self.link
+        same_to_all = source.ndim == 2
+        width = source.element_size()
         flat = (source[0] if same_to_all else source).contiguous()
         arrived = flat.new_empty(sum(receive))
-        transfer, messages = Transfer(link.copier.mark()), list[tuple[Sender | Receiver, Message]]()
+        transfer = Transfer(link.copier.mark())
+        messages = list[tuple[Sender | Receiver, Message]]()
         sent = received = 0
         for rank, sending, receiving in zip(self.ranks, send, receive, strict=True):
             if rank == link.rank:
@@ -115,7 +123,8 @@ class _Carrier:
                     messages.append(
                         (link.receivers[rank], Message(transfer, arrived, received * width, receiving * width))
                     )
-            sent, received = 0 if same_to_all else sent + sending, received + receiving
+            sent = 0 if same_to_all else sent + sending
+            received = received + receiving
         link.post(messages)
         arrived[own[0]] = flat[own[1]]
 

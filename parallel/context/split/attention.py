@@ -45,7 +45,7 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
         return _own_queries(q, k, v, mask, kernels)
     if mask is None and kernels.merging and _by_tokens(k) and _by_tokens(v) and _are_few(q, k, v):
         return _few_queries(q, k, v, kernels.merging, kernels)
-    if _by_tokens(k) and q.shape[_TOKENS] >= len(scope.seat.shares):
+    if _by_tokens(k) and q.shape[_TOKENS] >= len(scope.division.shares):
         return _own_queries(cut(gathered(q), _TOKENS, _TOKENS + 1, scope), k, v, mask, kernels)
     return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
 
@@ -109,7 +109,8 @@ def _alone(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels
 
 
 def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
-    team, rows = q.scope.team, q.form.rows
+    team = q.scope.team
+    rows = q.form.rows
     gathers_all_keys = team.layout.gather and team.ulysses.size == 1 and not kernels.ordered
     if kernels.merging is None and team.ring.size > 1 and not gathers_all_keys:
         alone = Group(1, 0, team.ring.traffic)

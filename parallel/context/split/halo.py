@@ -30,7 +30,7 @@ def spans_between(edges: Sequence[int]) -> list[range]:
 def with_bands(rows: Rows, bands: Sequence[range]) -> Rows:
     """The same axis, with other bands and maybe another length."""
     lengths = [len(band) for band in bands]
-    return Rows(rows.start, (sum(lengths),), joined(enumerate(lengths)), rows.seat)
+    return Rows(rows.start, (sum(lengths),), joined(enumerate(lengths)), rows.division)
 
 
 def overlap(one: range, other: range) -> range:
@@ -77,7 +77,7 @@ class Halo:
             shared = [overlap(span, bands[owner]) for span in wanted[borrower]]
             return [span for span in shared if span and owner != borrower]
 
-        me = rows.seat.index
+        me = rows.division.index
         members = range(len(bands))
         row = whole.numel() // rows.tokens[0]
         self._rows = rows

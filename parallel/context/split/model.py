@@ -16,13 +16,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...common.loose import Function, Keywords, Positionals
+from ...common.aliases import Function, Keywords, Positionals
 from ...common.survey import find_blocks, is_linear, outline
 from ..exchange import Team
 from .bare import bare
 from .proof import Proof
 from .rowwise import on_rows
-from .shortcut import Room, Shortcuts, Work, has_room, tensors_in
+from .shortcut import Multiplications, Room, Shortcuts, has_room, tensors_in
 from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
 from .unet import UNet
 
@@ -70,7 +70,7 @@ def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
 def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
     """A short stream of its own width, such as LTX-2's sound, would cost more in exchanges than it does whole."""
     aside = stream.shape[-1] != first.shape[-1] and _token_count(stream) < _token_count(first) // _SHORT
-    return not aside and _token_count(stream) >= len(scope.seat.shares)
+    return not aside and _token_count(stream) >= len(scope.division.shares)
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
@@ -107,7 +107,7 @@ def _split_or_rows(forward: Layer, x: Split) -> Tensor:
 
 
 @dataclass(frozen=True)
-class Occasion:
+class ForwardKind:
     """What the splitter must know of a forward to use what it has learnt from others."""
 
     key: Hashable  # equal for forwards of the same model, size and kernels
@@ -128,7 +128,10 @@ class Splitter:
         `is_setting` says which of a layer's attributes may bear on what it does.
         """
         self.scope: Scope | None = None
-        self.tally, self._model, self._prepare, self._is_setting = Tally(), model, prepare, is_setting
+        self.tally = Tally()
+        self._model = model
+        self._prepare = prepare
+        self._is_setting = is_setting
         self.layers_edited = False  # whether a node has replaced code that stock layers may run
         # Surrounds the next block where it takes the shortcut, given its arguments. With None, it may not.
         self.around_shortcut: Callable[[Positionals], AbstractContextManager] | None = nullcontext
@@ -165,12 +168,14 @@ class Splitter:
         return partial(Splitter._linear, self, layer, partial(_class_forward, layer))
 
     @contextmanager
-    def running(self, scope: Scope | None, occasion: Occasion | None = None) -> Iterator[Tally]:
+    def running(self, scope: Scope | None, forward_kind: ForwardKind | None = None) -> Iterator[Tally]:
         """Surrounds one forward. Without a scope nothing is cut."""
         self._shortcuts = self._proving = None
-        if scope and occasion:
-            self._recall(occasion, scope.team)
-        self.scope, self.tally, self._stream_ndim = scope, Tally(), 0
+        if scope and forward_kind:
+            self._recall(forward_kind, scope.team)
+        self.scope = scope
+        self.tally = Tally()
+        self._stream_ndim = 0
         ours = [(vars(layer), forward) for layer, forward in self._forwards.items() if "forward" not in vars(layer)]
         for attributes, forward in ours:
             attributes["forward"] = forward
@@ -187,13 +192,14 @@ class Splitter:
         """Whether the present forward runs some blocks twice, for the proof or for a trial."""
         return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_learning))
 
-    def _recall(self, occasion: Occasion, team: Team) -> None:
-        key, self._room = (occasion.key, team.layout), occasion.room
-        if occasion.proof and team.agree([key not in self._proved])[0]:
-            self._proving = occasion.proof, key
-        if occasion.setting is not None:
-            learnt = key, occasion.setting
-            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts(occasion.room))
+    def _recall(self, forward_kind: ForwardKind, team: Team) -> None:
+        key = (forward_kind.key, team.layout)
+        self._room = forward_kind.room
+        if forward_kind.proof and team.agree([key not in self._proved])[0]:
+            self._proving = forward_kind.proof, key
+        if forward_kind.setting is not None:
+            learnt = key, forward_kind.setting
+            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts(forward_kind.room))
             self._shortcuts.agree(team)
             for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
                 del self._learnt[oldest]
@@ -202,11 +208,12 @@ class Splitter:
         """Runs a block. `on_plain` stands for it where it gets plain tensors."""
         if not (self._proving and self.scope and type(block) is self._commonest):
             return self._cutting(block, on_plain, args, kwargs)
-        (proof, key), self._proving = self._proving, None
+        (proof, key) = self._proving
+        self._proving = None
         if not has_room(self._room, tensors_in((*args, *kwargs.values())), self.scope):
             self._proved.add(key)
             return self._cutting(block, on_plain, args, kwargs)
-        ways = _Ways(self, block, on_plain, tuple(kwargs))
+        ways = _BlockWays(self, block, on_plain, tuple(kwargs))
         whole = partial(ways.on_plain_tensors, block._call_impl, tally=Tally())
         split = partial(
             call_with, lambda *args, **kwargs: self._cutting(block, on_plain, args, kwargs), keywords=ways.keywords
@@ -219,10 +226,12 @@ class Splitter:
     def _cutting(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
         """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
         names, widths = self._entry(block)
-        positional, keywords = list(args), dict(kwargs)
+        positional = list(args)
+        keywords = dict(kwargs)
         copies: list[tuple[Tensor, Split]] = []
         streams: list[Tensor] = []
-        outer_ndim, self._stream_ndim = self._stream_ndim, 0
+        outer_ndim = self._stream_ndim
+        self._stream_ndim = 0
 
         def enter(x: Any) -> Any:
             if not isinstance(x, Tensor) or x.ndim < 2 or x.shape[-1] not in widths:
@@ -244,14 +253,14 @@ class Splitter:
             elif name in keywords:
                 keywords[name] = _for_each(enter, keywords[name])
         self._stream_ndim = self._stream_ndim or 3
-        result = self._call(_Ways(self, block, on_plain, tuple(keywords)), (*positional, *keywords.values()))
+        result = self._call(_BlockWays(self, block, on_plain, tuple(keywords)), (*positional, *keywords.values()))
         self._stream_ndim = outer_ndim
         for original, copy in copies:
             if copy.written:  # the caller may still hold the original, and expect the block's writes in it
                 original.copy_(copy)
         return result
 
-    def _call(self, ways: "_Ways", arguments: Positionals) -> Outputs:
+    def _call(self, ways: "_BlockWays", arguments: Positionals) -> Outputs:
         if self.scope is None:
             return ways.on_plain_tensors(ways.on_plain, arguments, self.tally)
         if self._shortcuts is None or self.around_shortcut is None or ways.block not in self._kinds:
@@ -272,7 +281,8 @@ class Splitter:
         self.tally.longest = max(self.tally.longest, count)
         if first and count > self.tally.picture:
             own = x.local.numel() * count // x.numel() if isinstance(x, Split) else count
-            self.tally.picture, self.tally.tokens = count, own
+            self.tally.picture = count
+            self.tally.tokens = own
 
     def _is_trusted(self, layer: nn.Module) -> bool:
         """To treat each token alone."""
@@ -313,7 +323,7 @@ class Splitter:
         inside = self._stream_ndim or layer in self._in_blocks
         if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
-        return _token_count(x) >= max(4 * len(scope.seat.shares), self.tally.longest // _SHORT)
+        return _token_count(x) >= max(4 * len(scope.division.shares), self.tally.longest // _SHORT)
 
 
 def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str, Any], bool]) -> dict[nn.Module, int]:
@@ -334,7 +344,7 @@ def _describe(name: str, layer: nn.Module, is_setting: Callable[[str, Any], bool
 
 
 @dataclass
-class _Ways:
+class _BlockWays:
     """Runs one block for the shortcuts, and keeps the splitter's count of the work right."""
 
     splitter: Splitter
@@ -350,11 +360,11 @@ class _Ways:
         self._whole = tally.whole - before
         return result
 
-    def trial(self, arguments: Positionals) -> tuple[Outputs, Work]:
+    def trial(self, arguments: Positionals) -> tuple[Outputs, Multiplications]:
         tally = Tally()
-        return self._shortcut(self.block._call_impl, arguments, tally), Work(tally.done, self._whole)
+        return self._shortcut(self.block._call_impl, arguments, tally), Multiplications(tally.done, self._whole)
 
-    def plain(self, arguments: Positionals, work: Work) -> Outputs:
+    def plain(self, arguments: Positionals, work: Multiplications) -> Outputs:
         tally = self.splitter.tally
         tally.done += work.done
         tally.whole += work.whole
@@ -369,7 +379,8 @@ class _Ways:
     def on_plain_tensors(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
         splitter = self.splitter
         before = splitter.scope, splitter.tally
-        splitter.scope, splitter.tally = None, tally
+        splitter.scope = None
+        splitter.tally = tally
         try:
             return call_with(block, arguments, self.keywords)
         finally:

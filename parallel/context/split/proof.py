@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from ...common.aliases import Positionals
 from ...common.closeness import error_of, rounding_of
-from ...common.loose import Positionals
 from .bare import bare
 from .shortcut import replace_tensors, tensors_in
 from .tensor import Scope, Split, gathered, settled

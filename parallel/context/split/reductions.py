@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from .rules import Answer, Call, Instead, Rule, Values, Way, dimensions, first_alone
+from .rules import Answer, Instead, Operation, Rule, Values, Way, dimensions, first_alone
 from .spatial import laid_out_as_on_its_device
 
 
@@ -43,7 +43,7 @@ def _mean_and_variance(sums: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return mean, torch.addcmul(of_squares, mean, mean, value=-1).clamp_(min=0)
 
 
-def _group_norm(call: Call) -> Answer:
+def _group_norm(call: Operation) -> Answer:
     x, *others = call.operands
     rows = x.rows
     if rows is None or any(other.rows for other in others) or not x.meta.numel():
@@ -72,7 +72,7 @@ def _group_norm(call: Call) -> Answer:
     return Way(run, [rows], results=[laid_out_as_on_its_device(call)], crosses=True)
 
 
-def _batch_norm(call: Call) -> Answer:
+def _batch_norm(call: Operation) -> Answer:
     """With running statistics, it treats each position alone."""
     rows = call.operands[0].rows
     if rows is None or call.argument("training") or rows.start <= 1 < rows.stop:
@@ -80,10 +80,10 @@ def _batch_norm(call: Call) -> Answer:
     return first_alone(call, rows)
 
 
-def _reduction(reduce: Callable[[Call, Values, list[int]], list[Tensor]]) -> Rule:
+def _reduction(reduce: Callable[[Operation, Values, list[int]], list[Tensor]]) -> Rule:
     """For one that takes in all token axes. Its results are whole."""
 
-    def rule(call: Call) -> Answer:
+    def rule(call: Operation) -> Answer:
         x, *others = call.operands
         if x.rows is None or others or not x.meta.is_floating_point() or not x.meta.numel():
             return None
@@ -103,17 +103,17 @@ def _reduction(reduce: Callable[[Call, Values, list[int]], list[Tensor]]) -> Rul
     return rule
 
 
-def _sum(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
+def _sum(call: Operation, values: Values, dims: list[int]) -> list[Tensor]:
     local = values[0].local
     return [_from_all(values, local.sum(dims, dtype=_wide(local.dtype))).sum(0)]
 
 
-def _mean(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
+def _mean(call: Operation, values: Values, dims: list[int]) -> list[Tensor]:
     (total,) = _sum(call, values, dims)
     return [total / math.prod(values[0].shape[dim] for dim in dims)]
 
 
-def _spread(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
+def _spread(call: Operation, values: Values, dims: list[int]) -> list[Tensor]:
     """`var` and `std`, with or without the mean."""
     x = values[0]
     count = math.prod(x.shape[dim] for dim in dims)
@@ -126,7 +126,7 @@ def _spread(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
     return [spread, mean][: len(call.results)]
 
 
-def _extreme(call: Call, values: Values, dims: list[int]) -> list[Tensor]:
+def _extreme(call: Operation, values: Values, dims: list[int]) -> list[Tensor]:
     local = values[0].local
     is_largest = "max" in call.op._schema.name
     pick = torch.amax if is_largest else torch.amin

@@ -20,7 +20,7 @@ _MAX_RUNS = 10_000  # past this, working out who owns what costs more than a gat
 
 
 @dataclass(frozen=True)
-class Seat:
+class Division:
     """This rank's place among those that share the tokens."""
 
     index: int
@@ -43,7 +43,8 @@ def joined(runs: Iterable[tuple[int, int]]) -> Runs:
 
 def between(runs: Runs, first: int, last: int) -> Runs:
     """The runs of the tokens from `first` up to, but not including, `last`."""
-    pieces, position = [], 0
+    pieces = []
+    position = 0
     for owner, length in runs:
         pieces.append((owner, max(0, min(position + length, last) - max(position, first))))
         position += length
@@ -55,21 +56,24 @@ class Rows:
     start: int  # the first token axis
     tokens: Shape  # the sizes of the token axes
     runs: Runs
-    seat: Seat
+    division: Division
 
     @classmethod
-    def simplest(cls, start: int, tokens: Sequence[int], runs: Runs, seat: Seat) -> "Rows":
+    def simplest(cls, start: int, tokens: Sequence[int], runs: Runs, division: Division) -> "Rows":
         """With as few token axes as can describe these owners, so that equal owners compare equal."""
         tokens = tuple(tokens)
         while len(tokens) > 1:
             period = between(runs, 0, math.prod(tokens[1:]))
             if joined(period * tokens[0]) == runs:
-                start, tokens, runs = start + 1, tokens[1:], period
+                start += 1
+                tokens = tokens[1:]
+                runs = period
             elif all(length % tokens[-1] == 0 for _, length in runs):
-                tokens, runs = tokens[:-1], tuple((owner, length // tokens[-1]) for owner, length in runs)
+                runs = tuple((owner, length // tokens[-1]) for owner, length in runs)
+                tokens = tokens[:-1]
             else:
                 break
-        return cls(start, tokens, runs, seat)
+        return cls(start, tokens, runs, division)
 
     @cached_property
     def stop(self) -> int:
@@ -78,14 +82,14 @@ class Rows:
     @cached_property
     def sizes(self) -> list[int]:
         """How many tokens each member owns."""
-        sizes = [0] * len(self.seat.shares)
+        sizes = [0] * len(self.division.shares)
         for owner, length in self.runs:
             sizes[owner] += length
         return sizes
 
     @cached_property
     def mine(self) -> int:
-        return self.sizes[self.seat.index]
+        return self.sizes[self.division.index]
 
     @cached_property
     def in_order(self) -> bool:
@@ -94,26 +98,28 @@ class Rows:
         return owners == sorted(owners)
 
     def owned_before(self, position: int) -> int:
-        return sum(length for owner, length in between(self.runs, 0, position) if owner == self.seat.index)
+        return sum(length for owner, length in between(self.runs, 0, position) if owner == self.division.index)
 
     def local_shape(self, whole: Sequence[int]) -> Shape:
         return (*whole[: self.start], self.mine, *[1] * (len(self.tokens) - 1), *whole[self.stop :])
 
     def moved(self, by: int) -> "Rows":
-        return Rows(self.start + by, self.tokens, self.runs, self.seat)
+        return Rows(self.start + by, self.tokens, self.runs, self.division)
 
     def reshaped(self, old: Shape, new: Shape) -> "Rows | None":
         """The owners of the same values under another shape. Axes that mix with the tokens become token axes."""
-        outer, inner = math.prod(old[: self.start]), math.prod(old[self.stop :])
+        outer = math.prod(old[: self.start])
+        inner = math.prod(old[self.stop :])
         start = max(axis for axis in range(len(new) + 1) if outer % math.prod(new[:axis]) == 0)
         if start == len(new):
             return None
         stop = min(axis for axis in range(start + 1, len(new) + 1) if inner % math.prod(new[axis:]) == 0)
-        repeats, stretch = outer // math.prod(new[:start]), inner // math.prod(new[stop:])
+        repeats = outer // math.prod(new[:start])
+        stretch = inner // math.prod(new[stop:])
         if repeats * len(self.runs) > _MAX_RUNS:
             return None
         stretched = [(owner, length * stretch) for owner, length in self.runs]
-        return Rows.simplest(start, new[start:stop], joined(stretched * repeats), self.seat)
+        return Rows.simplest(start, new[start:stop], joined(stretched * repeats), self.division)
 
     def taker(self, shape: Shape, ndim: int) -> Callable[[Tensor], Tensor] | None:
         """What takes this rank's tokens from a whole operand that broadcasts to `ndim` dimensions, if one does."""
@@ -123,10 +129,12 @@ class Rows:
             return None
         if math.prod(own) == 1 and math.prod(self.tokens) > 1:
             return unchanged
-        start, local = self.start, self.local_shape(shape)
+        start = self.start
+        local = self.local_shape(shape)
         flat = (*shape[:start], math.prod(own), *local[start + 1 :])
         if own == self.tokens and self.in_order:
-            first, count = sum(self.sizes[: self.seat.index]), self.mine
+            first = sum(self.sizes[: self.division.index])
+            count = self.mine
             return lambda whole: whole.reshape(flat).narrow(start, first, count)
         return lambda whole: whole.reshape(flat).index_select(start, _my_positions(self, own, whole.device))
 
@@ -144,7 +152,7 @@ def _owners(rows: Rows) -> Tensor:
 def _my_positions(rows: Rows, own: Shape, device: torch.device) -> Tensor:
     """Where this rank's tokens are in an operand whose token axes have the sizes `own`, some of which may be 1."""
     positions = torch.arange(math.prod(own)).view(own).expand(rows.tokens).flatten()
-    return positions[_owners(rows) == rows.seat.index].to(device)
+    return positions[_owners(rows) == rows.division.index].to(device)
 
 
 @lru_cache(maxsize=64)

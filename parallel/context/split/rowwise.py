@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...common.loose import Function
+from ...common.aliases import Function
 from .tensor import Form, Split, contiguous_form, gathered, settled, wrap
 
 

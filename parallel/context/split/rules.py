@@ -1,8 +1,8 @@
 """How each kind of operation runs on a rank's own tokens. An operation without a rule gathers, in tensor.py.
 
 A rule sees an operation once for each combination of shapes, on meta tensors, which have already given the results'
-whole shapes. It answers with a `Way`; with `Instead`, if its results are whole; with `Join`, to have one operand made
-whole first; or with None, for no rule. spatial.py and reductions.py have the rules that need other ranks' tokens.
+whole shapes. It answers with a `Way`; with `Instead`, if its results are whole; with `MakeWhole`, to have one operand
+made whole first; or with None, for no rule. spatial.py and reductions.py have the rules that need other ranks' tokens.
 """
 
 import math
@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ...common.loose import Function
+from ...common.aliases import Function
 from .rows import Rows, between, joined, unchanged
 
 Values = list[Any]  # an operation's arguments, with the values of its keywords last
@@ -42,7 +42,7 @@ class Operand:
 
 
 @dataclass(frozen=True)
-class Call:
+class Operation:
     """One operation. `values` are its arguments and then its keywords, with an Operand for each tensor."""
 
     op: OpOverload
@@ -72,7 +72,9 @@ class Call:
 
     def running(self, converters: dict[Operand, Callable[[Tensor], Tensor]]) -> Step:
         """The operation itself, with each of those operands converted first."""
-        op, keywords, positional = self.op._op, self.keywords, len(self.values) - len(self.keywords)
+        op = self.op._op
+        keywords = self.keywords
+        positional = len(self.values) - len(self.keywords)
         steps: list[tuple[int, Function]] = []
         for place, value in enumerate(self.values):
             if isinstance(value, Operand) and converters.get(value, unchanged) is not unchanged:
@@ -108,24 +110,24 @@ class Instead:
 
 
 @dataclass(frozen=True)
-class Join:
+class MakeWhole:
     operand: Operand
 
 
-Answer = Way | Instead | Join | None
-Rule = Callable[[Call], Answer]
+Answer = Way | Instead | MakeWhole | None
+Rule = Callable[[Operation], Answer]
 
 
-def first_alone(call: Call, rows: Rows) -> Answer:
+def first_alone(call: Operation, rows: Rows) -> Answer:
     """The operation on the first operand's own tokens, where the others are weights or indices."""
     first, *others = call.operands
     for other in others:
         if other.rows:
-            return Join(other)
+            return MakeWhole(other)
     return Way(call.running({first: _local}), [rows] * len(call.results))
 
 
-def _side_by_side(call: Call, shape: Sequence[int], untouched: int = 0, extra: Operand | None = None) -> Answer:
+def _side_by_side(call: Operation, shape: Sequence[int], untouched: int = 0, extra: Operand | None = None) -> Answer:
     """All operands broadcast to `shape`, whose last `untouched` dimensions must not hold tokens.
 
     The operand `extra` has two more dimensions at its end, as a table of rotations does.
@@ -146,7 +148,7 @@ def _side_by_side(call: Call, shape: Sequence[int], untouched: int = 0, extra: O
         if aligned(operand) == rows:
             converters[operand] = _local
         elif operand.rows:
-            return Join(operand)
+            return MakeWhole(operand)
         elif operand.written:
             return None
         elif operand.shape:
@@ -157,7 +159,7 @@ def _side_by_side(call: Call, shape: Sequence[int], untouched: int = 0, extra: O
     return Way(call.running(converters), [rows] * len(call.results))
 
 
-def pointwise(call: Call) -> Answer:
+def pointwise(call: Operation) -> Answer:
     """A copy to another device is split only if it goes to a card, for some links cannot gather from RAM."""
     device = call.argument("device")
     if device is not None and torch.device(device) != call.operands[0].device and call.operands[0].device.type != "cpu":
@@ -165,14 +167,15 @@ def pointwise(call: Call) -> Answer:
     return _side_by_side(call, (call.results or [call.operands[0].meta])[0].shape)
 
 
-def modulated_norm(call: Call) -> Answer:
+def modulated_norm(call: Operation) -> Answer:
     """comfy-kitchen's adaLN: a norm of the last dimension, then a scale and a shift that broadcast."""
     return _side_by_side(call, call.operands[0].shape, untouched=1)
 
 
-def rotary(call: Call) -> Answer:
+def rotary(call: Operation) -> Answer:
     """comfy-kitchen's RoPE, on queries or on queries and keys, and with or without a norm."""
-    shape, table = call.operands[0].shape, call.argument("freqs_cis")
+    shape = call.operands[0].shape
+    table = call.argument("freqs_cis")
     rotated = call.operands[: call.operands.index(table)]
     answer = _side_by_side(call, shape, untouched=1, extra=table)
     if isinstance(answer, Way) and answer.rows:
@@ -182,7 +185,7 @@ def rotary(call: Call) -> Answer:
     return answer
 
 
-def last_dimensions(call: Call) -> Answer:
+def last_dimensions(call: Operation) -> Answer:
     """Norms, linear layers and padding, which mix values only along the last dimensions."""
     x = call.operands[0]
     mixed = len(call.argument("normalized_shape") or [0])
@@ -193,31 +196,32 @@ def last_dimensions(call: Call) -> Answer:
     return first_alone(call, x.rows)
 
 
-def product_and_sum(call: Call) -> Answer:
+def product_and_sum(call: Operation) -> Answer:
     """comfy-kitchen's linear layers and LoRAs, which may add their result to an operand with a row for each token."""
-    x, added = call.operands[0], call.argument("residual") or call.argument("base")
+    x = call.operands[0]
+    added = call.argument("residual") or call.argument("base")
     if added is None:
         return last_dimensions(call)
     if x.rows is None or x.rows.stop == len(x.shape) or added.shape[:-1] != x.shape[:-1]:
         return None
     for other in call.operands[1:]:
         if other.rows and (other is not added or other.rows != x.rows):
-            return Join(other)
+            return MakeWhole(other)
     take = _local if added.rows else x.rows.taker(added.shape, len(x.shape))
     assert take is not None  # the shapes are equal
     return Way(call.running({x: _local, added: take}), [x.rows])
 
 
-def along_channels(call: Call) -> Answer:
+def along_channels(call: Operation) -> Answer:
     """comfy-kitchen's IA3 and OFT, whose other operands are weights."""
     x = call.argument("x")
     if x.rows is None or x.rows.start <= call.argument("channel_axis") % len(x.shape) < x.rows.stop:
         return None
-    others = [Join(other) for other in call.operands if other.rows and other is not x]
+    others = [MakeWhole(other) for other in call.operands if other.rows and other is not x]
     return others[0] if others else Way(call.running({x: _local}), [x.rows])
 
 
-def matrix_product(call: Call) -> Answer:
+def matrix_product(call: Operation) -> Answer:
     left, right = call.operands
     if min(len(left.shape), len(right.shape)) < 2:
         return None
@@ -229,14 +233,14 @@ def matrix_product(call: Call) -> Answer:
     return _side_by_side(call, shape, untouched=2)
 
 
-def dimensions(call: Call, ndim: int) -> list[int]:
+def dimensions(call: Operation, ndim: int) -> list[int]:
     """Those that the call names. If it names none, it works on all."""
     named = call.argument("dim") if call.argument("dims") is None else call.argument("dims")
     named = [named] if isinstance(named, int) else named or range(ndim)
     return [dim % ndim for dim in named]
 
 
-def along_dimensions(call: Call) -> Answer:
+def along_dimensions(call: Operation) -> Answer:
     """Reductions, softmax, indexing and the like, along dimensions that hold no tokens."""
     x = call.operands[0]
     dims = dimensions(call, len(x.shape)) if x.rows else []
@@ -246,29 +250,32 @@ def along_dimensions(call: Call) -> Answer:
     return first_alone(call, x.rows.moved(-sum(dim < x.rows.start for dim in dims) if dropped else 0))
 
 
-def pieces(call: Call) -> Answer:
+def pieces(call: Operation) -> Answer:
     """Slices and splits. Along the first token axis, each rank keeps what it owns of each piece."""
     x = call.operands[0]
     if x.rows is None or dimensions(call, len(x.shape)) != [x.rows.start]:
         return along_dimensions(call)
     if call.argument("step") not in (None, 1):
         return None
-    rows, stride = x.rows, math.prod(x.rows.tokens[1:])
+    rows = x.rows
+    stride = math.prod(x.rows.tokens[1:])
     first = slice(call.argument("start"), None).indices(rows.tokens[0])[0] * stride
-    owners, spans = [], []
+    owners = []
+    spans = []
     for result in call.results:
         tokens = result.shape[rows.start : rows.stop]
         last = first + math.prod(tokens)
         owners.append(
-            Rows.simplest(rows.start, tokens, between(rows.runs, first, last), rows.seat) if last > first else rows
+            Rows.simplest(rows.start, tokens, between(rows.runs, first, last), rows.division) if last > first else rows
         )
         spans.append((rows.owned_before(first), rows.owned_before(last) - rows.owned_before(first)))
         first = last
     return Way(lambda values: [values[0].local.narrow(rows.start, *span) for span in spans], owners)
 
 
-def reshape(call: Call) -> Answer:
-    x, (result,) = call.operands[0], call.results
+def reshape(call: Operation) -> Answer:
+    x = call.operands[0]
+    (result,) = call.results
     if x.rows is None or result.dtype != x.meta.dtype:
         return None
     rows = x.rows.reshaped(x.shape, tuple(result.shape))
@@ -280,7 +287,7 @@ def reshape(call: Call) -> Answer:
     return Way(lambda values: values[0].local.clone(memory_format=torch.contiguous_format).view(shape), [rows])
 
 
-def permute(call: Call) -> Answer:
+def permute(call: Operation) -> Answer:
     x = call.operands[0]
     if x.rows is None:
         return None
@@ -293,9 +300,10 @@ def permute(call: Call) -> Answer:
     return first_alone(call, x.rows.moved(start - x.rows.start))
 
 
-def grow(call: Call) -> Answer:
+def grow(call: Operation) -> Answer:
     """`expand` and `repeat`, where the token axes keep their sizes."""
-    x, (result,) = call.operands[0], call.results
+    x = call.operands[0]
+    (result,) = call.results
     rows = x.rows and x.rows.moved(result.ndim - len(x.shape))
     if rows is None or tuple(result.shape[rows.start : rows.stop]) != rows.tokens:
         return None
@@ -305,17 +313,20 @@ def grow(call: Call) -> Answer:
     return Way(lambda values: values[0].local.expand(shape), [rows])
 
 
-def as_complex_or_real(call: Call) -> Answer:
-    x, (result,) = call.operands[0], call.results
+def as_complex_or_real(call: Operation) -> Answer:
+    x = call.operands[0]
+    (result,) = call.results
     if x.rows is None or x.rows.stop > min(result.ndim, len(x.shape)):
         return None
     return first_alone(call, x.rows)
 
 
-def concatenate(call: Call) -> Answer:
+def concatenate(call: Operation) -> Answer:
     """`cat` and `stack`. Along the first token axis the runs are joined, and a whole operand is dealt out."""
-    (result,), rows = call.results, next(operand.rows for operand in call.operands if operand.rows)
-    ndim, dim = len(call.operands[0].shape), call.argument("dim") % result.ndim
+    (result,) = call.results
+    rows = next(operand.rows for operand in call.operands if operand.rows)
+    ndim = len(call.operands[0].shape)
+    dim = call.argument("dim") % result.ndim
     stacking = result.ndim > ndim
     if any(len(operand.shape) != ndim or operand.written for operand in call.operands) or rows.start < dim < rows.stop:
         return None
@@ -323,28 +334,29 @@ def concatenate(call: Call) -> Answer:
     converters: dict[Operand, Callable[[Tensor], Tensor]] = {}
     runs: list[tuple[int, int]] = []
     for operand in call.operands:
-        wanted, tokens = rows, operand.shape[rows.start : rows.stop]
+        wanted = rows
+        tokens = operand.shape[rows.start : rows.stop]
         if along_tokens:
             fits = operand.rows and (operand.rows.start, operand.rows.tokens) == (rows.start, tokens)
             wanted = (
                 operand.rows
                 if operand.rows and fits
-                else Rows(dim, tokens, rows.seat.deal(math.prod(tokens)), rows.seat)
+                else Rows(dim, tokens, rows.division.deal(math.prod(tokens)), rows.division)
             )
             runs += wanted.runs
         if operand.rows and operand.rows != wanted:
-            return Join(operand)
+            return MakeWhole(operand)
         take = _local if operand.rows else wanted.taker(operand.shape, ndim)
         assert take is not None  # the meta tensors were joined, so the sizes fit
         converters[operand] = take
     if along_tokens:
-        rows = Rows.simplest(dim, result.shape[rows.start : rows.stop], joined(runs), rows.seat)
+        rows = Rows.simplest(dim, result.shape[rows.start : rows.stop], joined(runs), rows.division)
     elif stacking and dim <= rows.start:
         rows = rows.moved(1)
     return Way(call.running(converters), [rows])
 
 
-def noise_like(call: Call) -> Answer:
+def noise_like(call: Operation) -> Answer:
     """Every rank draws all of it, as one GPU would. What it is added to then takes its own tokens."""
     (x,) = call.operands
     draw = call.on_part()

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from ...common.aliases import Positionals
 from ...common.closeness import error_of, rounding_of
-from ...common.loose import Positionals
 from ...common.survey import outline
 from ...common.swapping import swapped
 from ..exchange import Team
@@ -49,7 +49,7 @@ class Detour(threading.local):
 DETOUR = Detour()
 
 
-class Work(NamedTuple):
+class Multiplications(NamedTuple):
     """Multiplications in one block's linear layers."""
 
     done: int = 0  # on this rank
@@ -61,10 +61,10 @@ class Ways(Protocol):
 
     def split(self, arguments: Positionals) -> Any: ...
 
-    def trial(self, arguments: Positionals) -> tuple[Any, Work]:
+    def trial(self, arguments: Positionals) -> tuple[Any, Multiplications]:
         """On plain tensors, after `split`."""
 
-    def plain(self, arguments: Positionals, work: Work) -> Any:
+    def plain(self, arguments: Positionals, work: Multiplications) -> Any:
         """The same, but compiled if that was asked for."""
 
 
@@ -81,7 +81,7 @@ class _Recipe:
     written: list[int] = field(default_factory=list)  # the places of the streams that the block writes to
     attentions: list[list[Form | None]] = field(default_factory=list)  # of each one's q, k and v; None if whole
     outputs: list[Form | None] = field(default_factory=list)
-    work: Work = field(default_factory=Work)
+    work: Multiplications = field(default_factory=Multiplications)
 
     def plain(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [self.takers.get(place, _own)(tensor) for place, tensor in enumerate(tensors)]
@@ -141,7 +141,8 @@ class Shortcuts:
         most, minus_least, met_new = team.agree([len(self._recipes), -len(self._recipes), self._has_met_new_blocks])
         if most != -minus_least:
             self._recipes.clear()
-        self.is_learning, self._has_met_new_blocks = bool(met_new) or most != -minus_least, False
+        self.is_learning = bool(met_new) or most != -minus_least
+        self._has_met_new_blocks = False
 
     def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
         """`kind` is equal for blocks that do the same with the same arguments."""
@@ -162,7 +163,8 @@ class Shortcuts:
 
 
 def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
-    plain, outputs = recipe.plain(tensors), list[Tensor]()
+    plain = recipe.plain(tensors)
+    outputs = list[Tensor]()
     with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
         result = ways.plain(replace_tensors(arguments, iter(plain)), recipe.work)
     for place in recipe.written:
@@ -195,7 +197,9 @@ def _attend_plain(
 
 def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> tuple[Any, _Recipe | None]:
     """The block's result on split tensors, and the recipe if there is one. All ranks come to the same answer."""
-    before, gathers, attended = [torch.clone(x) for x in tensors], scope.gathers, list[_Attended]()
+    before = [torch.clone(x) for x in tensors]
+    gathers = scope.gathers
+    attended = list[_Attended]()
 
     def record(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
         inputs = torch.clone(q), torch.clone(k), torch.clone(v)
@@ -226,9 +230,9 @@ def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witnes
     return None if _repeats_much(recipe.work, scope) else recipe
 
 
-def _repeats_much(work: Work, scope: Scope) -> bool:
+def _repeats_much(work: Multiplications, scope: Scope) -> bool:
     """On plain tensors every rank works on the whole of a prompt, which split tensors share out."""
-    share = scope.seat.shares[scope.seat.index] / sum(scope.seat.shares)
+    share = scope.division.shares[scope.division.index] / sum(scope.division.shares)
     return scope.team.layout.share_context and work.done > _MOST_REPEATED * share * work.whole
 
 
@@ -247,7 +251,8 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
     waiting = list(seen.attended)
 
     def hand_back(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
-        attended, forms = waiting.pop(0), list[Form | None]()
+        attended = waiting.pop(0)
+        forms = list[Form | None]()
         for found, expected in zip((q, k, v), attended.inputs, strict=True):
             # A linear layer cuts a long prompt that it gets whole. On plain tensors that stays whole.
             stayed_whole = found is not q and isinstance(expected, Split) and found.shape == expected.shape
@@ -262,7 +267,9 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
     for place, after in enumerate(seen.after):
         if isinstance(after, Split) and after.origin.written:
             recipe.written.append(place)
-    plain, found, expected = recipe.plain(seen.before), list[Tensor](), list[Tensor]()
+    plain = recipe.plain(seen.before)
+    found = list[Tensor]()
+    expected = list[Tensor]()
     with DETOUR.through(hand_back):
         result, recipe.work = ways.trial(replace_tensors(arguments, iter(plain)))
     _tensors(result, found)

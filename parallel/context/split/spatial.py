@@ -16,7 +16,7 @@ from torch._prims_common import suggest_memory_format
 
 from .halo import Halo, RowsAtHand, bands_of, overlap, spans_between, with_bands
 from .rows import Rows
-from .rules import Answer, Call, OnPart, Operand, Rule, Values, Way, first_alone
+from .rules import Answer, OnPart, Operand, Operation, Rule, Values, Way, first_alone
 
 # A band that is this many times the size of the weight is not copied to put its halo around it. Its edges get a
 # convolution of their own, and the rest is computed while the halo travels.
@@ -80,16 +80,16 @@ def _laid_out_like(result: Tensor, *operands: Operand) -> Tensor:
     return result
 
 
-def laid_out_as_on_its_device(call: Call) -> Tensor:
+def laid_out_as_on_its_device(call: Operation) -> Tensor:
     """The result of an operation whose kernel keeps channels last on a CPU, and not on a card."""
     x = call.operands[0]
     return _laid_out_like(call.results[0], x) if x.device.type == "cpu" else call.results[0]
 
 
-def _spatial(rule: Callable[[Call, Rows, list[range], int], Answer], count: Callable[[Call], int]) -> Rule:
+def _spatial(rule: Callable[[Operation, Rows, list[range], int], Answer], count: Callable[[Operation], int]) -> Rule:
     """`count` tells how many of the last dimensions an operation works along. The rule gets the cut one's place."""
 
-    def checked(call: Call) -> Answer:
+    def checked(call: Operation) -> Answer:
         x, *others = call.operands
         if x.rows is None or any(other.rows for other in others) or not call.results[0].numel():
             return None
@@ -104,7 +104,7 @@ def _spatial(rule: Callable[[Call, Rows, list[range], int], Answer], count: Call
     return checked
 
 
-def _convolution(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
+def _convolution(call: Operation, rows: Rows, bands: list[range], place: int) -> Answer:
     if call.argument("transposed"):
         return None
     x, weight, *_ = call.operands
@@ -118,7 +118,7 @@ def _convolution(call: Call, rows: Rows, bands: list[range], place: int) -> Answ
     return _by_windows(call, rows, bands, window, on_part(), on_part(padding=paddings), result, is_large)
 
 
-def _takes_onednn(call: Call) -> bool:
+def _takes_onednn(call: Operation) -> bool:
     """Whether a CPU would for the whole tensor. For a band, which is smaller, torch might choose a far slower way."""
     x, weight, *_ = call.operands
     if x.device.type != "cpu":
@@ -127,14 +127,14 @@ def _takes_onednn(call: Call) -> bool:
     return str(torch._C._select_conv_backend(whole, kernel, None, *call.values[3:])).endswith(".Mkldnn")
 
 
-def _by_onednn(call: Call, padding: list[int] | None = None) -> OnPart:
+def _by_onednn(call: Operation, padding: list[int] | None = None) -> OnPart:
     sides = range(len(call.operands[0].shape) - 2)
     settings = padding or call.argument("padding"), call.argument("stride"), call.argument("dilation")
     each_side = [[_along(setting, place) for place in sides] for setting in settings]
     return lambda part, values: torch.ops.aten.mkldnn_convolution(part, values[1], values[2], *each_side, values[-1])
 
 
-def _pooling(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
+def _pooling(call: Operation, rows: Rows, bands: list[range], place: int) -> Answer:
     if _along(call.argument("padding"), place) or call.argument("ceil_mode"):
         return None
     size = _along(call.argument("kernel_size"), place)
@@ -144,7 +144,7 @@ def _pooling(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
 
 
 def _by_windows(
-    call: Call,
+    call: Operation,
     rows: Rows,
     bands: list[range],
     window: _Window,
@@ -157,8 +157,8 @@ def _by_windows(
     axis = rows.start
     results = window.results_of(bands, result.shape[axis])
     halo = Halo(call.operands[0].meta, rows, [[window.read_for(band)] for band in results])
-    band = bands[rows.seat.index]
-    mine = results[rows.seat.index]
+    band = bands[rows.division.index]
+    mine = results[rows.division.index]
     alone = window.run_alone(band)
     inside = overlap(mine, window.inside(band, rows.tokens[0]))
     edges = [edge for edge in (range(mine.start, inside.start), range(inside.stop, mine.stop)) if edge]
@@ -189,7 +189,7 @@ def _by_windows(
     return Way(run, [result_rows], results=[result], crosses=True)
 
 
-def _padding(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
+def _padding(call: Operation, rows: Rows, bands: list[range], _: int) -> Answer:
     """The rows that are added go to the owners of the first row and the last."""
     amounts = list(call.argument("pad"))
     place = 2 * (len(call.operands[0].shape) - 1 - rows.start)
@@ -202,8 +202,8 @@ def _padding(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
     results = _following(bands, _padded_rows(length, before, after, "replicate"))
     result = laid_out_as_on_its_device(call)
     result_rows = with_bands(rows, results)
-    band = bands[rows.seat.index]
-    mine = results[rows.seat.index]
+    band = bands[rows.division.index]
+    mine = results[rows.division.index]
 
     def padded_by(first: int, last: int) -> OnPart:
         return call.on_part(pad=[*amounts[:place], first, last, *amounts[place + 2 :]])
@@ -219,7 +219,7 @@ def _padding(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
         if not mine:
             return x.local.new_empty(result_rows.local_shape(result.shape))
         if halo.is_needed:
-            return across(at_hand.take(*wanted[rows.seat.index]), values)
+            return across(at_hand.take(*wanted[rows.division.index]), values)
         return at_the_edges(x.local, values)
 
     return Way(run, [result_rows], results=[result], crosses=bool(before or after))
@@ -245,7 +245,7 @@ def _runs_of(numbers: Sequence[int]) -> list[range]:
     return runs
 
 
-def _rescaling(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
+def _rescaling(call: Operation, rows: Rows, bands: list[range], _: int) -> Answer:
     """Pixel shuffle and its reverse, where each band's result is whole rows."""
     old = rows.tokens[0]
     new = call.results[0].shape[rows.start]
@@ -263,15 +263,15 @@ def _rescaling(call: Call, rows: Rows, bands: list[range], _: int) -> Answer:
     return Way(run, [with_bands(rows, results)])
 
 
-def _nearest(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
+def _nearest(call: Operation, rows: Rows, bands: list[range], place: int) -> Answer:
     """Each row of the result stays with the row that it is a copy of."""
     if call.op._overloadname != "vec":
         return None
     (result,) = call.results
     sources = _copied_rows(call, rows, place)
     results = _following(bands, sources)
-    band = bands[rows.seat.index]
-    mine = results[rows.seat.index]
+    band = bands[rows.division.index]
+    mine = results[rows.division.index]
     result_rows = with_bands(rows, results)
     sizes = list(result_rows.local_shape(result.shape)[2:])
     factors = call.argument("scale_factors")
@@ -293,7 +293,7 @@ def _nearest(call: Call, rows: Rows, bands: list[range], place: int) -> Answer:
     return Way(run, [result_rows])
 
 
-def _copied_rows(call: Call, rows: Rows, place: int) -> list[int]:
+def _copied_rows(call: Operation, rows: Rows, place: int) -> list[int]:
     """Asks the operation itself, with a thin tensor whose values are the numbers of its rows."""
 
     def thin(setting: Sequence[float] | None) -> list[float] | None:
@@ -306,7 +306,7 @@ def _copied_rows(call: Call, rows: Rows, place: int) -> list[int]:
         return copies.flatten().long().tolist()
 
 
-def _by_name(call: Call) -> int:
+def _by_name(call: Operation) -> int:
     """As in `avg_pool2d`."""
     return int(call.op._schema.name[-2])
 

@@ -19,12 +19,12 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ...common.loose import Function, Keywords, Positionals
+from ...common.aliases import Function, Keywords, Positionals
 from ..exchange import Team
 from .bare import bare
-from .rows import Rows, Seat, Shape, orders
+from .rows import Division, Rows, Shape, orders
 from .rulebook import find_rules
-from .rules import Call, Instead, Join, Operand, Step, Values, Way, is_view_of
+from .rules import Instead, MakeWhole, Operand, Operation, Step, Values, Way, is_view_of
 
 Tree = TypeVar("Tree")
 _MAX_STEPS = 50_000
@@ -52,7 +52,7 @@ class Scope:
     refuses_kernels: bool = False  # whether another library's operator raises NeedsMemory in place of gathering
 
     def __post_init__(self) -> None:
-        self.seat = Seat(self.team.context.index, tuple(self.team.shares))
+        self.division = Division(self.team.context.index, tuple(self.team.shares))
 
 
 @dataclass(frozen=True, eq=False)
@@ -126,13 +126,16 @@ class Split(Tensor):
 
 
 _STEPS: dict[Hashable, Step] = {}
-_make, _forbid_address = Tensor._make_wrapper_subclass, torch._C._set_throw_on_mutable_data_ptr
+_make = Tensor._make_wrapper_subclass
+_forbid_address = torch._C._set_throw_on_mutable_data_ptr
 
 
 def wrap(local: Tensor, form: Form, scope: Scope) -> Split:
     x = _make(Split, form.shape, form.strides, dtype=form.dtype, device=form.device)
     _forbid_address(x)
-    x.local, x.form, x.scope = local if type(local) is Tensor else bare(local), form, scope
+    x.local = local if type(local) is Tensor else bare(local)
+    x.form = form
+    x.scope = scope
     return x
 
 
@@ -142,9 +145,9 @@ def contiguous_form(shape: Shape, dtype: torch.dtype, device: torch.device, rows
 
 
 @lru_cache(maxsize=1024)
-def _dealing(shape: Shape, start: int, stop: int, seat: Seat) -> tuple[Rows, Callable[[Tensor], Tensor]]:
+def _dealing(shape: Shape, start: int, stop: int, division: Division) -> tuple[Rows, Callable[[Tensor], Tensor]]:
     tokens = shape[start:stop]
-    rows = Rows.simplest(start, tokens, seat.deal(torch.Size(tokens).numel()), seat)
+    rows = Rows.simplest(start, tokens, division.deal(torch.Size(tokens).numel()), division)
     take = rows.taker(shape, len(shape))
     assert take is not None
     return rows, take
@@ -152,7 +155,7 @@ def _dealing(shape: Shape, start: int, stop: int, seat: Seat) -> tuple[Rows, Cal
 
 def cut(whole: Tensor, start: int, stop: int, scope: Scope) -> Split:
     """A copy of a tensor that every rank has, with the dimensions from `start` up to `stop` as its token axes."""
-    rows, take = _dealing(tuple(whole.shape), start, stop, scope.seat)
+    rows, take = _dealing(tuple(whole.shape), start, stop, scope.division)
     local = take(bare(whole)).clone(memory_format=torch.contiguous_format)
     return wrap(local, contiguous_form(tuple(whole.shape), whole.dtype, whole.device, rows), scope)
 
@@ -203,7 +206,8 @@ def gathered(x: Tensor) -> Tensor:
 def join(x: Split) -> Tensor:
     root = x.origin
     if root.whole is None:
-        root.whole, root.written = gathered(root), True
+        root.whole = gathered(root)
+        root.written = True
     return settled(x)
 
 
@@ -261,7 +265,7 @@ def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
         return _crossing(step) if answer.crosses else step
     if isinstance(answer, Instead):
         return _crossing(answer.run)
-    if call and isinstance(answer, Join):
+    if call and isinstance(answer, MakeWhole):
         return _joining_first(op, keywords, call.operands.index(answer.operand))
     if not rules and _is_composite(op):
         return lambda values: call_with(op.decompose, values, keywords)
@@ -293,7 +297,7 @@ def _scope_of(values: Values) -> Scope:
     raise AssertionError("torch came here for a split tensor")
 
 
-def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Call | None:
+def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Operation | None:
     """None if the operation cannot run on meta tensors. Run whole, it then gives its result or its own error."""
 
     def operand(x: Tensor, written: bool) -> Operand:
@@ -310,7 +314,7 @@ def _on_meta(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Call 
     except (RuntimeError, IndexError, ValueError, TypeError, AssertionError):
         return None
     operands = [leaf for leaf in tree_leaves(described) if isinstance(leaf, Operand)]
-    return Call(op, described, keywords, operands, results)
+    return Operation(op, described, keywords, operands, results)
 
 
 def _cudnn_on_meta(x: Tensor, weight: Tensor, padding: Shape, stride: Shape, dilation: Shape, *rest: Any) -> Tensor:
@@ -345,7 +349,7 @@ def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> St
     return step
 
 
-def _by_rule(call: Call, way: Way) -> Step:
+def _by_rule(call: Operation, way: Way) -> Step:
     """Runs a rule's way, and gives each result its form and, if it is a view, its root."""
     call = replace(call, results=way.results or call.results)
     device = _device_of_results(call)
@@ -374,7 +378,7 @@ def _by_rule(call: Call, way: Way) -> Step:
     return step
 
 
-def _device_of_results(call: Call) -> torch.device:
+def _device_of_results(call: Operation) -> torch.device:
     own = next(operand.device for operand in call.operands if operand.rows)
     named = call.argument("device")
     return own if named is None else torch.empty(0, device=named).device  # which has a number, where "cuda" has none
@@ -385,8 +389,9 @@ def _nothing(results: list[tuple[Shape, torch.dtype]], device: torch.device, val
     return [torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results]
 
 
-def _writing(call: Call, way: Way, written: list[int]) -> Step:
-    has_tokens, returns = call.values[written[0]].rows.mine > 0, len(call.op._schema.returns)
+def _writing(call: Operation, way: Way, written: list[int]) -> Step:
+    has_tokens = call.values[written[0]].rows.mine > 0
+    returns = len(call.op._schema.returns)
 
     def step(values: Values) -> Any:
         targets = [values[place] for place in written]
@@ -403,7 +408,8 @@ def _writing(call: Call, way: Way, written: list[int]) -> Step:
 
 def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) -> Callable[..., Tensor]:
     """What makes one result of a rule a split tensor, from its local part, the first operand and the scope."""
-    shape, strides = tuple(meta.shape), meta.stride()
+    shape = tuple(meta.shape)
+    strides = meta.stride()
     if not meta.numel():
         return lambda *_: torch.empty(shape, dtype=meta.dtype, device=device)
     local_shape = rows.local_shape(shape)
@@ -413,7 +419,8 @@ def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) ->
 
         def view(local: Tensor, viewed: Split, scope: Scope) -> Tensor:
             x = wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)
-            x.root, x.offset = viewed.origin, viewed.offset + offset
+            x.root = viewed.origin
+            x.offset = viewed.offset + offset
             return x
 
         return view
@@ -425,7 +432,8 @@ def _finisher(meta: Tensor, rows: Rows, device: torch.device, source: Tensor) ->
             return wrap(local if local.shape == local_shape else local.view(local_shape), form, scope)
 
         return dense
-    form, order = find_form(shape, strides, meta.dtype, device, rows), meta.dim_order()
+    form = find_form(shape, strides, meta.dtype, device, rows)
+    order = meta.dim_order()
 
     def permuted(local: Tensor, _: Tensor, scope: Scope) -> Tensor:
         if not local.permute(order).is_contiguous():

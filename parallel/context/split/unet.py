@@ -29,13 +29,13 @@ class UNet:
 
         A picture whose innermost level has fewer rows than there are ranks stays whole.
         """
-        innermost = split(math.ceil(height / self._shrinking), scope.seat.shares)
+        innermost = split(math.ceil(height / self._shrinking), scope.division.shares)
         if 0 in innermost:
             return x
         rows = x.shape[_HEIGHT]
         scale = self._shrinking / 2 ** round(math.log2(height / rows))
         inner_edges = [min(rows, math.ceil(edge * scale)) for edge in accumulate(innermost[:-1])]
         bands = spans_between([0, *inner_edges, rows])
-        mine = bands[scope.seat.index]
+        mine = bands[scope.division.index]
         own = bare(x).narrow(_HEIGHT, mine.start, len(mine)).clone()
-        return from_band(own, with_bands(Rows(_HEIGHT, (), (), scope.seat), bands), x.dim_order(), scope)
+        return from_band(own, with_bands(Rows(_HEIGHT, (), (), scope.division), bands), x.dim_order(), scope)

@@ -9,7 +9,7 @@ from torch._ops import OpOverload
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from ...common.loose import Keywords, Positionals
+from ...common.aliases import Keywords, Positionals
 from .rows import Rows
 from .tensor import Split
 

@@ -1,1 +1,1 @@
-"""The half that runs in ComfyUI's process."""
+"""The drop-in route in ComfyUI's process. spread.py and switch.py are the two ways in."""

@@ -1,1 +1,1 @@
-"""The half that runs in each worker."""
+"""The drop-in route in a worker. calls.py lists what it answers."""

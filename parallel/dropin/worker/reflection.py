@@ -11,14 +11,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ...common.loose import Options
-from ...common.messages import Parcel
-from ...common.patcher import Patcher
+from ...common.aliases import Options
 from ..code import Edit, edited
 from ..contents import ITEMS, Change, Holder, LayerHolder, holder_of
+from ..messages import Parcel
 from ..parcels import Unsent, UnsentError, refuse
+from ..patcher import Patcher
 from ..snapshots import Snapshot, generators, reachable
-from ..writes import Describer, Description
+from ..writes import ChangeDescriber, Description
 from .unpacking import Surroundings, Unpacker
 
 RemovableHandle.next_id += 2**32  # so that a hook which is added here takes the place of none that was sent
@@ -62,7 +62,9 @@ class Reflection:
         self.around = Surroundings(device, known=generators(device))
         self._keys = itertools.count()
         if earlier:
-            self.around.kept, self.around.stored, self._keys = earlier.around.kept, earlier.around.stored, earlier._keys
+            self.around.kept = earlier.around.kept
+            self.around.stored = earlier.around.stored
+            self._keys = earlier._keys
         self._generators = _holders(self.around.known, range(len(self.around.known)))
         self._baseline = Snapshot()
         self._bare: dict[int, Holder] = {}  # the layers that still wait for their attributes
@@ -117,7 +119,8 @@ class Reflection:
         if not writes:
             return []
         own = _numbers((~place, value) for place, value in enumerate(visit.objects))
-        known, stored = self._known_numbers(), self.around.stored
+        known = self._known_numbers()
+        stored = self.around.stored
         keys = {id(tensor): key for key, tensor in stored.items()}
 
         def store(tensor: Tensor) -> str:
@@ -125,7 +128,7 @@ class Reflection:
             stored[key] = tensor
             return key
 
-        return Describer(lambda x: known.get(id(x), own.get(id(x))), store, self.around.device).changes(writes)
+        return ChangeDescriber(lambda x: known.get(id(x), own.get(id(x))), store, self.around.device).changes(writes)
 
     @contextmanager
     def undoing(self, visit: Visit, roots: Sequence[Any]) -> Iterator[None]:

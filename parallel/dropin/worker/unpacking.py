@@ -14,9 +14,9 @@ import comfy.utils
 import torch
 from torch import Tensor, UntypedStorage
 
-from ...common.loose import Positionals
-from ...common.messages import Parcel, Source, Stretch
+from ...common.aliases import Positionals
 from .. import pages
+from ..messages import MemorySource, Parcel, StoragePlace
 from ..parcels import PACKAGE, Unsent
 
 
@@ -38,7 +38,8 @@ class Unpacker(pickle.Unpickler):
 
     def __init__(self, parcel: Parcel, surroundings: Surroundings) -> None:
         super().__init__(io.BytesIO(parcel.pickle))
-        self._tensors, self._around = parcel.tensors, surroundings
+        self._tensors = parcel.tensors
+        self._around = surroundings
 
     def persistent_load(self, reference: Positionals) -> Any:
         around = self._around
@@ -65,12 +66,12 @@ class Unpacker(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{reference[0]} cannot be referred to here")
 
 
-def map_storages(stretches: Sequence[Stretch], uploaded: Mapping[int, Tensor]) -> list[UntypedStorage]:
+def map_storages(stretches: Sequence[StoragePlace], uploaded: Mapping[int, Tensor]) -> list[UntypedStorage]:
     sources = {stretch.source for number, stretch in enumerate(stretches) if number not in uploaded}
     streamed = {source: _as_comfyui_maps(source) for source in sources}
-    mapped: dict[Source, mmap.mmap] = {}
+    mapped: dict[MemorySource, mmap.mmap] = {}
 
-    def storage(number: int, stretch: Stretch) -> UntypedStorage:
+    def storage(number: int, stretch: StoragePlace) -> UntypedStorage:
         source = stretch.source
         if number in uploaded:
             return uploaded[number].untyped_storage()
@@ -92,7 +93,7 @@ def map_storages(stretches: Sequence[Stretch], uploaded: Mapping[int, Tensor]) -
     return [storage(number, stretch) for number, stretch in enumerate(stretches)]
 
 
-def _as_comfyui_maps(source: Source) -> dict[tuple[int, int], UntypedStorage]:
+def _as_comfyui_maps(source: MemorySource) -> dict[tuple[int, int], UntypedStorage]:
     """Dynamic VRAM streams a weight straight from its file, if ComfyUI's own reader has opened that."""
     if not comfy.memory_management.aimdo_enabled or not source.name.lower().endswith((".safetensors", ".sft")):
         return {}

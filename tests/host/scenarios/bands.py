@@ -50,7 +50,7 @@ def by_node(vae, parallel, stack):
 
 
 def by_switch(vae, parallel, stack):
-    stack.enter_context(importlib.import_module("a pack.nodes.dropin.switch").spreading(parallel))
+    stack.enter_context(importlib.import_module("a pack.parallel.dropin.client.switch").spreading(parallel))
     return vae
 
 
@@ -61,7 +61,7 @@ def compare(load, run, size, ranks=2, road=by_node, forced=True, **settings):
     torch.manual_seed(0)
     with ExitStack() as stack:
         if forced:
-            choosing = importlib.import_module("a pack.nodes.dropin.vae_bands")
+            choosing = importlib.import_module("a pack.parallel.dropin.client.vae.bands")
             stack.enter_context(
                 mock.patch.multiple(choosing, is_faster=lambda *_: True, repays_a_start=lambda *_: True)
             )

@@ -71,9 +71,11 @@ def room_beside_shards():
 def weights_stay_shared(form):
     """The part of a worker's weights that is in the shared pages, after each thing that can happen to its model."""
     patcher = load_file(files.quantized(form) if form else path("wan").name)
-    replica = ours("parallel.dropin.client.replica").Replica(patcher.model, patcher, "model", torch.device("cpu"))
+    replica = ours("parallel.dropin.client.transfer.replica").Replica(
+        patcher.model, patcher, "model", torch.device("cpu")
+    )
     call = SimpleNamespace(role="model", name="", skeleton="", dynamic=False)
-    held = ours("parallel.worker.comfyui.held").Held(call, replica._skeleton, torch.device("cpu"))
+    held = ours("parallel.dropin.worker.held_model").HeldModel(call, replica._skeleton, torch.device("cpu"))
     for own, layer in zip(held.layers, replica.layers, strict=True):
         own.__class__ = type(layer)
         vars(own).update(
@@ -107,7 +109,7 @@ def weights_stay_shared(form):
 
 def pinning():
     """In GB: what the workers get for a model of 20 and of 2, and ComfyUI's own limit meanwhile and at the end."""
-    memory, found = ours("nodes.memory"), []
+    memory, found = ours("parallel.pool.client.comfyui.memory"), []
     with mock.patch.multiple(management, MAX_PINNED_MEMORY=8 * GB, TOTAL_PINNED_MEMORY=3 * GB):
         with mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(available=100 * GB)):
             for size in (20, 2):
@@ -136,7 +138,9 @@ def ring_by_kernel():
         ):
             work = ours("parallel.common.work").Work("sample", 1, 1, 4)
             found[name] = (
-                ours("nodes.dropin.sizing").planner_job(core("wan"), [(1, 16, 3, 6, 10)], work, config(2)).shape.merges
+                ours("parallel.dropin.client.sizing")
+                .planner_job(core("wan"), [(1, 16, 3, 6, 10)], work, config(2))
+                .shape.merges
             )
     kernels.sage_merges.cache_clear()
     return found
@@ -152,13 +156,13 @@ def _left_to_comfyui(model):
 def one_card_in_all():
     ENGINE.stop()
     card = ours("parallel.common.cards").Card("GPU-a", "RTX 4080", 16 * GB, 16 * GB, (8, 9))
-    with mock.patch.object(ours("parallel.client.devices"), "numbered_cards", lambda: [card]):
+    with mock.patch.object(ours("parallel.pool.client.devices"), "numbered_cards", lambda: [card]):
         return _left_to_comfyui(core("wan"))
 
 
 def one_card_is_fastest():
     """Every split that the planner could choose has been seen to take an hour."""
-    Timing = ours("parallel.client.timings").Timing
+    Timing = ours("parallel.pool.client.planner.timings").Timing
     splits = dict.fromkeys([f"{name} 2, replicate" for name in ("ulysses", "ring", "keys", "cfg")], Timing(3600, 1))
     with (
         mock.patch.object(ENGINE.timings, "of", lambda case: splits),

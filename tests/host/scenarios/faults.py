@@ -143,7 +143,7 @@ def broken_internal():
         del comfy.patcher_extension.WrappersMP
         model = core("flux")
         is_plain = spread(model, 2) is model
-    notices = sys.modules["a pack.nodes.notices"].texts()
+    notices = sys.modules["a pack.parallel.pool.client.comfyui.notices"].texts()
     return [is_plain, notices, len(pack.NODE_CLASS_MAPPINGS["LockstepLoadPipeline"]().load("demo", "auto"))]
 
 

@@ -89,7 +89,7 @@ def no_start():
 
 
 def our_own_error():
-    steps = importlib.import_module("a pack.nodes.dropin.steps")
+    steps = importlib.import_module("a pack.parallel.dropin.client.sampler.steps")
     with mock.patch.object(steps, "active", side_effect=[steps.active([[{}]], None), KeyError("a new key")]):
         return compare(core("wan"), partial(run, cfg=1.0), 2)
 

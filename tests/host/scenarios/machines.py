@@ -18,7 +18,7 @@ def another_machine():
     model = third_party.chunked_feed_forward(with_lora(core("wan")))
     ours = spread(model, "cpu,remote", ring=2, cfg_parallel="off")
     with mock.patch.dict(os.environ, cluster):
-        worker = subprocess.Popen([sys.executable, ROOT / "parallel/worker/entry.py"])
+        worker = subprocess.Popen([sys.executable, ROOT / "parallel/pool/worker/entry.py"])
         try:
             sample(ours, "wan", steps=1)
             ENGINE.pool = replace(ENGINE.pool, hardware=replace(ENGINE.pool.hardware, flops=(2e9, 1e9)))

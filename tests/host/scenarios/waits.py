@@ -46,7 +46,7 @@ def changes():
     found = {}
     for name, job in jobs(split_on(fresh("wan"), 2)).items():
         with ExitStack() as stack:
-            deliver = spy(stack, ours("parallel.client.dropin").Workers, "deliver")
+            deliver = spy(stack, ours("parallel.dropin.client.remote").Workers, "deliver")
             copy = spy(stack, ours("parallel.dropin.pages").SharedMemory, "write")
             merge = spy(stack, ModelPatcher, "patch_weight_to_device")
             result = job()
@@ -60,7 +60,7 @@ def changes():
 
 def read_ahead():
     """The order of a pair whose second model has more nodes, and the chunks that are read of a file that has three."""
-    reading = ours("nodes.dropin.reading_ahead")
+    reading = ours("parallel.dropin.client.reading_ahead")
     graph = {
         "low": ("UNETLoader", {"unet_name": path("wan22_i2v_low").name}),
         "shift": ("LoraLoaderModelOnly", {"model": ["low", 0], "lora_name": "absent.safetensors"}),
@@ -70,7 +70,7 @@ def read_ahead():
         "unused": ("UNETLoader", {"unet_name": path("wan").name}),
     }
     graph = {name: {"class_type": kind, "inputs": inputs} for name, (kind, inputs) in graph.items()}
-    order = reading.model_files(ours("nodes.prompts").Job("", graph, {}, ["second"]))
+    order = reading.model_files(ours("parallel.pool.client.comfyui.prompts").UserJob("", graph, {}, ["second"]))
     file = new_folder() / "three chunks"
     file.write_bytes(bytes(3 * 1000))
     ended = threading.Event()
@@ -87,14 +87,14 @@ def starting():
     """A tiny job is long on a device that is taken to be slow."""
     ENGINE.stop()
     with ExitStack() as stack:
-        starts = spy(stack, ours("parallel.client.engine"), "start_pool")
-        stack.enter_context(ours("nodes.dropin.switch").spreading(config(2)))
+        starts = spy(stack, ours("parallel.pool.client.engine"), "start_pool")
+        stack.enter_context(ours("parallel.dropin.client.switch").spreading(config(2)))
         run(core("wan"))
         report = ENGINE.report
         CALLS["decode tiled"](tiles.wan())
         short = {"why": report.one_card, "stages": len(report.stages), "state": ENGINE.state}
         short["tiles"] = ENGINE.report.tiles
-        stack.enter_context(mock.patch.dict(ours("parallel.client.ahead").USUAL_FLOPS, cpu=1.0))
+        stack.enter_context(mock.patch.dict(ours("parallel.pool.client.early_start").USUAL_FLOPS, cpu=1.0))
         run(core("wan"))
         return {"short": short, "long": how_it_ran(), "starts": starts.call_count}
 
@@ -103,10 +103,10 @@ def starting_in_vain():
     ENGINE.stop()
     parallel = config(2)
     with mock.patch.object(ENGINE, "command", (sys.executable, "-c", "")):
-        ENGINE.start_ahead(parallel)
+        ours("parallel.dropin.client.spread").start_workers(parallel)
         ENGINE._ahead.wait(ours("parallel.common.watcher").Watcher())
     error = ENGINE.error
-    with ours("nodes.dropin.switch").spreading(parallel):
+    with ours("parallel.dropin.client.switch").spreading(parallel):
         found = run(core("wan"))
     ENGINE._failed_start = None
     return {"error": error, "notes": ENGINE.report.notes, "difference": difference(found, run(core("wan")))}
@@ -122,7 +122,7 @@ CALLS = {
 
 def sure_to_gain():
     return mock.patch.multiple(
-        ours("nodes.dropin.vae_bands"), is_faster=lambda *_: True, repays_a_start=lambda *_: True
+        ours("parallel.dropin.client.vae.bands"), is_faster=lambda *_: True, repays_a_start=lambda *_: True
     )
 
 
@@ -134,7 +134,9 @@ def other_devices():
         for kind in ("xpu", "mps", "privateuseone"):
             for road in (bands.by_node, bands.by_switch):
                 with ExitStack() as stack, sure_to_gain():
-                    stack.enter_context(mock.patch.object(ours("nodes.host"), "own_device", return_value=kind))
+                    stack.enter_context(
+                        mock.patch.object(ours("parallel.pool.client.comfyui.host"), "own_device", return_value=kind)
+                    )
                     pool = spy(stack, type(ENGINE), "pool_unless_failing")
                     result = call(road(tiles.wan(), config("auto"), stack))
                 case = {"difference": (result - expected).abs().max().item(), "took the pool": pool.called}
@@ -147,16 +149,18 @@ def room_for_a_shared_vae():
     sample(split_on(core("flux"), 2, weights="shard"), "flux")
     pool = ENGINE.pool
     before = min(rank.held for rank in ENGINE.memory)
-    making_room = ours("nodes.memory").free_core_models
+    making_room = ours("parallel.pool.client.comfyui.memory").free_core_models
     found = {}
     for name in ("decode", "decode tiled"):
         with ExitStack() as stack, sure_to_gain():
             stack.enter_context(mock.patch.object(ENGINE, "pool_unless_failing", return_value=pool))
             stack.enter_context(mock.patch.object(pool.supervisor, "devices", ["cuda:0", "cuda:1"]))
-            stack.enter_context(mock.patch.object(ours("nodes.host"), "share_memory"))
+            stack.enter_context(mock.patch.object(ours("parallel.pool.client.comfyui.host"), "share_memory"))
             freeing = stack.enter_context(mock.patch.object(management, "free_memory"))
             seeing_one = mock.patch("torch.cuda.device_count", lambda: 1)(making_room)
-            stack.enter_context(mock.patch.object(ours("nodes.memory"), "free_core_models", seeing_one))
+            stack.enter_context(
+                mock.patch.object(ours("parallel.pool.client.comfyui.memory"), "free_core_models", seeing_one)
+            )
             result = CALLS[name](bands.by_node(tiles.wan(), config(2), stack))
         report = ENGINE.report
         found[name] = {

@@ -13,17 +13,17 @@ from unittest import mock
 import pytest
 import torch
 from comfyui_lockstep import InputError, Lora, Parallel, Pipeline
-from comfyui_lockstep.parallel.common import protocol
-from comfyui_lockstep.parallel.common.messages import Call, Done, Envelope, Notice, Phase, Speeds
-from comfyui_lockstep.parallel.common.protocol import Channel, ProtocolError, decode, encode
+from comfyui_lockstep.parallel.common.checkpoint import Checkpoint
 from comfyui_lockstep.parallel.common.settings import Deadlines
 from comfyui_lockstep.parallel.common.specs import Request, parse_devices
-from comfyui_lockstep.parallel.common.work import Link
-from comfyui_lockstep.parallel.files.checkpoint import Checkpoint
-from comfyui_lockstep.parallel.files.folder import hub_id
-from comfyui_lockstep.parallel.files.formats import read_weights
-from comfyui_lockstep.parallel.files.lora import read_lora
-from comfyui_lockstep.parallel.worker.service import Service
+from comfyui_lockstep.parallel.common.work import LinkSpeed
+from comfyui_lockstep.parallel.pipeline.files.folder import hub_id
+from comfyui_lockstep.parallel.pipeline.files.formats import read_weights
+from comfyui_lockstep.parallel.pipeline.files.lora import read_lora
+from comfyui_lockstep.parallel.pool import protocol
+from comfyui_lockstep.parallel.pool.messages import Call, Done, Envelope, Notice, Phase, Speeds
+from comfyui_lockstep.parallel.pool.protocol import Channel, ProtocolError, decode, encode
+from comfyui_lockstep.parallel.pool.worker.service import Service
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import save
@@ -81,7 +81,11 @@ def test_json_goes_through_a_message_unchanged(value):
 
 
 def test_tuples_bytes_keys_and_nested_dataclasses_keep_their_types():
-    value = {1: (b"\0\xff", [(), []]), (2, "a"): Speeds(1.0, Link(2.0, 0.0), Link(float("inf"), 3.0), 4.0), "$": b""}
+    value = {
+        1: (b"\0\xff", [(), []]),
+        (2, "a"): Speeds(1.0, LinkSpeed(2.0, 0.0), LinkSpeed(float("inf"), 3.0), 4.0),
+        "$": b"",
+    }
     assert sent(value) == value
 
 

@@ -2,10 +2,10 @@
 
 import pytest
 from comfyui_lockstep import InputError, Parallel
-from comfyui_lockstep.parallel.client.cost import Costs, Hardware
-from comfyui_lockstep.parallel.client.layouts import choose_layouts
 from comfyui_lockstep.parallel.common.layout import Layout, check_degrees, degrees, split, split_tokens
-from comfyui_lockstep.parallel.common.work import Link, Shape, Work
+from comfyui_lockstep.parallel.common.work import LinkSpeed, Shape, Work
+from comfyui_lockstep.parallel.pool.client.planner.cost import Costs, Hardware
+from comfyui_lockstep.parallel.pool.client.planner.layouts import choose_layouts
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +13,7 @@ seeded = settings(derandomize=True, deadline=None, max_examples=200)
 shares = st.lists(st.floats(0.05, 1), min_size=1, max_size=9)
 degree = st.integers(1, 4)
 FLUX = Shape(24, 128, 57, 12, 22)
-PCIE, ETHERNET = Link(12e9, 30e-6), Link(0.1e9, 200e-6)
+PCIE, ETHERNET = LinkSpeed(12e9, 30e-6), LinkSpeed(0.1e9, 200e-6)
 
 
 def layout(cfg, ring, ulysses):
@@ -78,13 +78,13 @@ def test_degrees_multiply_or_are_refused(count, ulysses, ring, cfg_parallel, bra
 
 
 def test_two_stages_on_four_cards_fold_cfg_into_ulysses():
-    first, second = choose(machine([1] * 4, Link(100e9, 10e-6)), 2, 1)
+    first, second = choose(machine([1] * 4, LinkSpeed(100e9, 10e-6)), 2, 1)
     assert (first.cfg, first.ring, first.ulysses, second.cfg, second.ring, second.ulysses) == (2, 1, 2, 1, 1, 4)
 
 
 @pytest.mark.parametrize("count", [3, 5, 7])
 def test_odd_rank_counts_use_every_rank(count):
-    assert len(choose(machine([1] * count, Link(50e9, 10e-6)), 2)[0].ranks) == count
+    assert len(choose(machine([1] * count, LinkSpeed(50e9, 10e-6)), 2)[0].ranks) == count
 
 
 def test_a_slower_card_gets_a_smaller_shard():
@@ -100,7 +100,7 @@ def test_a_slow_link_uses_fewer_ranks_unless_the_config_says_otherwise():
 
 
 def test_ulysses_stays_inside_a_host_in_every_stage():
-    hardware = machine([1] * 4, Link(100e9, 10e-6), ("", "", "far", "far"), Link(20e9, 50e-6))
+    hardware = machine([1] * 4, LinkSpeed(100e9, 10e-6), ("", "", "far", "far"), LinkSpeed(20e9, 50e-6))
     for chosen in choose(hardware, 2, 1, tokens=30000):
         assert len(chosen.ranks) == 4
         assert not hardware.crosses(chosen.groups("ulysses"))
@@ -124,7 +124,7 @@ def test_what_needs_no_exchange_is_split_first(ranks, branches, batch, parallel,
 
 
 def test_keys_are_gathered_where_heads_do_not_divide_and_8_bits_only_on_request():
-    (chosen,) = choose(machine([1] * 4, Link(100e9, 10e-6)), 1, shape=Shape(3, 128, 30, 12, 22), tokens=30000)
+    (chosen,) = choose(machine([1] * 4, LinkSpeed(100e9, 10e-6)), 1, shape=Shape(3, 128, 30, 12, 22), tokens=30000)
     assert chosen.gather
     assert not choose(machine([1, 1], ETHERNET), 1)[0].narrow
     assert choose(machine([1, 1]), 1, parallel=Parallel(wire="8-bit"))[0].narrow

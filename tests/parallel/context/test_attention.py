@@ -15,8 +15,8 @@ from comfyui_lockstep.parallel.common.layout import Layout
 from comfyui_lockstep.parallel.context.attention import Attention
 from comfyui_lockstep.parallel.context.exchange import Group, Team, Traffic
 from comfyui_lockstep.parallel.context.kernels import MASKED, find_kernel, sdpa
-from comfyui_lockstep.parallel.context.plan import Attend, Cut
-from comfyui_lockstep.parallel.context.sharding import Sharding, find_modules
+from comfyui_lockstep.parallel.pipeline.plan import Attend, Cut
+from comfyui_lockstep.parallel.pipeline.worker.sharding import Sharding, find_modules
 from hypothesis import given, settings
 from hypothesis import strategies as st
 

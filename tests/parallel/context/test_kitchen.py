@@ -5,7 +5,7 @@ import pytest
 import torch
 from comfyui_lockstep.parallel.context.split.rowwise import by_rows
 from comfyui_lockstep.parallel.context.split.tensor import Split, cut, gathered
-from comfyui_lockstep.parallel.dropin.seams import PER_TOKEN
+from comfyui_lockstep.parallel.pool.seams import PER_TOKEN
 from thread_ranks import on_ranks
 
 ops = torch.ops.comfy_kitchen

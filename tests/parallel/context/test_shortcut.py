@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from comfyui_lockstep.parallel.common.heap import paused_collector
 from comfyui_lockstep.parallel.context.split.attention import Kernels, attend
-from comfyui_lockstep.parallel.context.split.model import Occasion, Splitter
+from comfyui_lockstep.parallel.context.split.model import ForwardKind, Splitter
 from comfyui_lockstep.parallel.context.split.shortcut import DETOUR
 from comfyui_lockstep.parallel.context.split.tensor import Split, gathered
 from thread_ranks import on_ranks
@@ -79,7 +79,7 @@ def test_a_block_gives_the_one_rank_result(name, shares):
         own = copy.deepcopy(blocks)
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for table in tables:
-            with splitter.running(scope, Occasion("a size", "the same")) as tally:
+            with splitter.running(scope, ForwardKind("a size", "the same")) as tally:
                 found = forward(own, table, lambda block, arguments: splitter.block(block, block, arguments, {}))
         return found, tally
 
@@ -97,12 +97,12 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
     block, x = Block(EXTRAS["nothing"][0]), torch.randn(1, TOKENS, WIDTH)
 
     def run(scope):
-        own, is_odd_one = nn.ModuleList([copy.deepcopy(block)]), scope.seat.index == 1
+        own, is_odd_one = nn.ModuleList([copy.deepcopy(block)]), scope.division.index == 1
         if is_odd_one and difference == "one reads a value":
             own[0].extra = lambda block, x, *_: x * torch.ones(()).item()
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for _ in range(2):
-            with splitter.running(scope, Occasion("a size", "the same")) as tally:
+            with splitter.running(scope, ForwardKind("a size", "the same")) as tally:
                 found = gathered(splitter.block(own[0], own[0], (x.clone(), 0.5, None, None), {}))
             if is_odd_one and difference == "one has learnt nothing":
                 splitter._learnt.clear()
@@ -123,7 +123,7 @@ def test_only_a_forward_that_repeats_a_block_says_so_and_none_keeps_a_blocks_inp
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for _ in range(2):
             tokens = x.clone()
-            with splitter.running(scope, Occasion("a size", "the same")):
+            with splitter.running(scope, ForwardKind("a size", "the same")):
                 repeats.append(splitter.repeats_blocks)
                 splitter.block(own[0], own[0], (tokens, 0.5, None, None), {})
         watched = weakref.ref(tokens)

@@ -216,10 +216,10 @@ class PictureChain(Chain):
 
 def in_bands(scope, whole, axis, seed):
     draw = random.Random(seed)
-    cuts = sorted(draw.randint(0, whole.shape[axis]) for _ in scope.seat.shares[1:])
+    cuts = sorted(draw.randint(0, whole.shape[axis]) for _ in scope.division.shares[1:])
     bands = spans_between([0, *cuts, whole.shape[axis]])
-    mine = bands[scope.seat.index]
-    rows = with_bands(Rows(axis, (), (), scope.seat), bands)
+    mine = bands[scope.division.index]
+    rows = with_bands(Rows(axis, (), (), scope.division), bands)
     return from_band(whole.narrow(axis, mine.start, len(mine)).clone(), rows, whole.dim_order(), scope)
 
 

@@ -1,0 +1,141 @@
+"""The switch and the settings under it: those in force, and those that were typed in the sidebar and refused."""
+
+import asyncio
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from ...parallel.common.dependencies import DROP_IN, check_dependencies
+from ...parallel.common.errors import InputError, LockstepError
+from ...parallel.common.specs import Parallel
+from ...parallel.pool.client.comfyui import host, notices
+from ...parallel.pool.client.comfyui.graph import prompt_server
+from ...parallel.pool.client.config_check import checked
+from ...parallel.pool.client.devices import why_one_card
+from ...parallel.pool.client.engine import ENGINE
+from ...parallel.pool.protocol import Json
+from ...parallel.pool.seams import Feature
+from .settings import Settings
+
+_ANY_LAYOUT: dict[str, Json] = {"ulysses": 0, "ring": 0, "cfg_parallel": "auto"}
+# What is given up, in turn, if the saved settings no longer suit the machine
+_RETREATS: dict[str, dict[str, Json]] = {
+    "": {},
+    "Lockstep chooses the layout itself": _ANY_LAYOUT,
+    "Lockstep chooses the layout, attention and transport": _ANY_LAYOUT | {"attention": "auto", "transport": "auto"},
+    "Use all GPUs is off": {"enabled": False, "start_with_comfyui": False},
+}
+_SHOWN = 5  # wrong settings
+
+
+class Refusal(NamedTuple):
+    value: Json
+    error: str
+
+
+def _pool_of(settings: Settings) -> tuple[bool, str, str]:
+    """Any other setting may change without starting workers that Stop has ended."""
+    return settings.enabled, settings.parallel.devices, settings.parallel.transport
+
+
+def _start_workers(parallel: Parallel) -> None:
+    from ...parallel.dropin.client.spread import start_workers
+
+    with suppress(LockstepError):  # a job or the Start button then says why not
+        check_dependencies(DROP_IN)
+        if not why_one_card(parallel, host.own_device()):
+            start_workers(parallel)
+
+
+class Controls:
+    def __init__(self, path: Path) -> None:
+        self.settings = Settings()
+        self.refused: dict[str, Refusal] = {}  # by setting
+        self._path = path
+        self._switch = ExitStack()
+        self._leaving: asyncio.Task | None = None
+
+    def load(self) -> None:
+        """Puts the saved settings in force, as far as they still work."""
+        saved, wrong = Settings.read(self._path)
+        self.settings = saved
+        refusal = None
+        for outcome, changes in _RETREATS.items():
+            try:
+                self._apply(saved.changed(changes), save=False)
+            except LockstepError as error:
+                refusal = error
+                continue
+            if refusal:
+                wrong.append(f"{outcome}, for the saved settings no longer work: {refusal}")
+            break
+        if wrong:
+            notices.post(Settings, " ".join(wrong[:_SHOWN]))
+        if self.settings.enabled or self.settings.start_with_comfyui:
+            _start_workers(self.settings.parallel)
+
+    def change(self, changes: Json) -> None:
+        """All or nothing. Raises LockstepError."""
+        self._apply(self.settings.changed(changes))
+        assert isinstance(changes, dict)
+        self._try_each({name: value for name, value in self._still_wanted().items() if name not in changes})
+
+    def type_in(self, typed: Json) -> None:
+        """A wrong value is kept with its reason, until it is replaced or another setting makes it right."""
+        if not isinstance(typed, dict) or not typed.keys() <= self.settings.as_json().keys():
+            raise InputError("The fields must be a JSON object of settings.")
+        wanted = self._still_wanted() | typed
+        with suppress(LockstepError):  # two values may be right only together
+            self._apply(self.settings.changed(wanted))
+            wanted = {}
+        self._try_each(dict(reversed(wanted.items())))
+
+    def _still_wanted(self) -> dict[str, Json]:
+        """A refused switch springs back, so it does not turn itself on later."""
+        return {name: refusal.value for name, refusal in self.refused.items() if not isinstance(refusal.value, bool)}
+
+    def _try_each(self, wanted: dict[str, Json]) -> None:
+        self.refused = {}
+        for name, value in wanted.items():
+            try:
+                self._apply(self.settings.changed({name: value}))
+            except LockstepError as error:
+                self.refused[name] = Refusal(value, str(error))
+
+    def _apply(self, settings: Settings, save: bool = True) -> None:
+        """Changes nothing if it raises."""
+        if settings.enabled or settings.parallel != self.settings.parallel:
+            checked(settings.parallel)
+        if settings.enabled:
+            check_dependencies(DROP_IN)
+        if save:
+            settings.write(self._path)
+            notices.withdraw(Settings)
+        self._switch.close()
+        if settings.enabled:
+            self._turn_on(settings.parallel)
+        if self.settings.enabled and not settings.enabled:
+            notices.withdraw(Feature.SWITCH)
+            ENGINE.give_up_starting()
+            self._leaving = asyncio.create_task(self._leave())
+        if save and settings.enabled and _pool_of(settings) != _pool_of(self.settings):
+            _start_workers(settings.parallel)
+        self.settings = settings
+
+    def _turn_on(self, parallel: Parallel) -> None:
+        from ...parallel.dropin.client.spread import load_feature
+
+        if switch := load_feature(Feature.SWITCH):
+            self._switch.enter_context(switch.switched_on(parallel))
+
+    async def _leave(self) -> None:
+        """Once no prompt is running, the workers let go of their models, and ComfyUI no longer lists the pool."""
+        queue = prompt_server().prompt_queue
+        while not self.settings.enabled:
+            if not queue.currently_running:
+                await asyncio.to_thread(ENGINE.unload)
+                with queue.mutex:  # so that no prompt starts meanwhile
+                    if not queue.currently_running and not any(rank.held for rank in ENGINE.memory):
+                        host.leave_memory()
+                        return
+            await asyncio.sleep(0.2)

@@ -1,0 +1,23 @@
+"""Lockstep's trouble is never the user's: which errors give a job to ComfyUI, and in what words."""
+
+import logging
+
+from ...common.errors import Cancelled, InputError, Trouble, WorkerError
+from ...pool.client.engine import ENGINE
+
+log = logging.getLogger(__name__)
+
+
+def as_trouble(error: Exception) -> Trouble:
+    """Raises the error itself if it must end the job: a cancel, Stop, or a wrong setting."""
+    if isinstance(error, Trouble):
+        return error
+    if isinstance(error, Cancelled | InputError) or ENGINE.stopping or "Interrupt" in type(error).__name__:
+        raise error
+    if isinstance(error, WorkerError):
+        return Trouble(f"the workers have failed. {error}")
+    log.info("Lockstep met an error.", exc_info=error)
+    text = " ".join(str(error).split())[:300]
+    return Trouble(
+        f"Lockstep met an error ({type(error).__name__}: {text}). If the job runs now, Lockstep may need an update"
+    )

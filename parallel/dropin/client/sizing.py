@@ -1,0 +1,111 @@
+"""What the planner and the report must know of a MODEL before a run: its size and its name."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import comfy.ldm.modules.attention as comfy_attention
+import comfy.model_management as management
+import torch
+from torch import nn
+
+from ...common import survey
+from ...common.specs import Parallel
+from ...common.work import Work
+from ...context.kernels import merges
+from ...pool.client.planner.any_model import Weight, job_for
+from ...pool.client.planner.plans import Job
+from ..patcher import Patcher
+
+_HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
+# Walking through a model takes 20 ms, which a job that ComfyUI then runs by itself should not pay.
+_LAST_JOBS: WeakKeyDictionary[nn.Module, tuple[Hashable, Job]] = WeakKeyDictionary()
+
+
+def name_of(patcher: Patcher) -> str:
+    """Its file's, if the loader has noted that."""
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    paths = [Path(argument) for argument in arguments if isinstance(argument, str | Path)]
+    return next((path.name for path in paths if path.suffix), type(patcher.model).__name__)
+
+
+def planner_job(
+    patcher: Patcher, shapes: Sequence[Sequence[int]], work: Work, parallel: Parallel, working: float = 0
+) -> Job:
+    """`shapes` are the latents', and `work` lacks only its tokens. `working` is ComfyUI's estimate of their memory."""
+    model = patcher.model.diffusion_model
+    dtype = patcher.object_patches.get("manual_cast_dtype") or patcher.model.get_dtype_inference()
+    itemsize = management.dtype_size(dtype)
+    asked = patcher.model_size(), tuple(map(tuple, shapes)), work, itemsize, working
+    if model not in _LAST_JOBS or _LAST_JOBS[model][0] != asked:
+        _LAST_JOBS[model] = asked, _job_of(model, shapes, work, itemsize, working)
+    job = _LAST_JOBS[model][1]
+    # Reference pictures and the like add tokens of their own, which ComfyUI's estimate counts.
+    references = max(0, working / patcher.model.memory_required(shapes[0]) - 1) if len(shapes) == 1 else 0
+    return replace(
+        job,
+        shape=replace(job.shape, merges=kernel_merges(patcher, parallel)),
+        works=[replace(job.works[0], activations=references * job.shape.activations)],
+        needs_bf16=dtype == torch.bfloat16,
+        converted_bytes=job.converted_bytes if patcher.is_dynamic() else 0,
+    )
+
+
+def _job_of(model: nn.Module, shapes: Sequence[Sequence[int]], work: Work, itemsize: int, working: float) -> Job:
+    weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
+    for name, layer in model.named_modules():
+        if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape
+            weights[f"{name}.weight"] = replace(
+                weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
+            )
+    tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
+    job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
+    return replace(job, converted_bytes=_converted_bytes(model))
+
+
+def kernel_merges(patcher: Patcher, parallel: Parallel) -> bool:
+    """Whether the attention kernel that the user has chosen gives the log-sum-exp."""
+    if "optimized_attention_override" in patcher.model_options.get("transformer_options", {}):
+        return False
+    on_cards = patcher.load_device.type == "cuda"
+    comfyuis = getattr(comfy_attention.optimized_attention, "__name__", "").removeprefix("attention_")
+    is_torchs = comfyuis == "pytorch" or (not on_cards and comfyuis in ("basic", "split", "sub_quad"))
+    own = "sdpa" if is_torchs else comfyuis
+    return merges(own if parallel.attention == "auto" else parallel.attention, on_cards)
+
+
+def _converted_bytes(model: nn.Module) -> int:
+    """Of the weights that dynamic VRAM keeps in the file's dtype, and that a worker without it would convert."""
+    total = 0
+    for layer in model.modules():
+        for name, weight in layer._parameters.items():
+            dtype = vars(layer).get(f"{name}_comfy_model_dtype")
+            if dtype and type(weight) is nn.Parameter and weight.dtype != dtype:
+                total += weight.numel() * dtype.itemsize
+    return total
+
+
+def _patch_size(model: nn.Module) -> int:
+    """Latent positions in a token. A single number is the side of a square."""
+    size = getattr(model, "patch_size", 1)
+    if isinstance(size, tuple | list):
+        return math.prod(size)
+    return size**2 if isinstance(size, int) else 1
+
+
+def _shrinking(model: nn.Module) -> int:
+    """Of a UNet's sides, at the level that has most of its blocks. Each level down is about twice as wide."""
+    first = vars(model).get("model_channels")
+    if not (isinstance(first, int) and hasattr(model, "middle_block")):
+        return 1
+    widths = Counter(layer.normalized_shape[-1] for layer in model.modules() if isinstance(layer, nn.LayerNorm))
+    return max(1, max(widths, key=widths.__getitem__, default=first) // first)
+
+
+def _heads(model: nn.Module) -> int:
+    """The most that any attention has, or 0 if none says."""
+    counts = [vars(module).get(name) for module in model.modules() for name in _HEAD_COUNTS]
+    return max((count for count in counts if isinstance(count, int)), default=0)

@@ -1,0 +1,54 @@
+"""What the nodes and the sidebar ask of this route.
+
+The rest of it leans on ComfyUI's internals and is imported only when needed, so a changed ComfyUI breaks nothing else.
+"""
+
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from ...common.dependencies import DROP_IN, check_dependencies
+from ...common.specs import Parallel
+from ...pool.client.comfyui import features
+from ...pool.client.config_check import checked
+from ...pool.client.engine import ENGINE
+from ...pool.seams import Feature
+from ..messages import ImportComfyUI
+from ..patcher import Patcher
+
+if TYPE_CHECKING:
+    from comfy.sd import VAE
+
+_MODULES = {
+    Feature.SWITCH: "switch",
+    Feature.SAMPLER: "sampler.spreading",
+    Feature.WINDOWS: "sampler.steps",
+    Feature.VAE: "vae.calls",
+}
+
+
+def load_feature(feature: Feature) -> ModuleType | None:
+    return features.load(feature, f"{__package__}.{_MODULES[feature]}")
+
+
+def start_workers(parallel: Parallel) -> None:
+    """Returns at once."""
+    ENGINE.start_ahead(parallel, ImportComfyUI())
+
+
+def spread(model: Patcher, parallel: Parallel | None) -> Patcher:
+    """A clone of the MODEL that samplers run on the pool. On a ComfyUI that has changed too much, the MODEL itself."""
+    check_dependencies(DROP_IN)
+    parallel = checked(parallel)
+    spreading = load_feature(Feature.SAMPLER)
+    with features.guarded(Feature.SAMPLER):
+        if spreading:
+            return spreading.add_to_model(spreading.Spread(parallel), model)
+    return model
+
+
+def spread_vae(vae: "VAE", parallel: Parallel | None) -> "VAE":
+    """The same for a VAE."""
+    check_dependencies(DROP_IN)
+    parallel = checked(parallel)
+    calls = load_feature(Feature.VAE)
+    return calls.clone_for_ranks(vae, parallel) if calls else vae

@@ -1,0 +1,101 @@
+"""Use all GPUs: every sampler and VAE runs as if Lockstep's node stood before it, and no graph is changed.
+
+A prompt goes by the settings as they are when it starts to run. While the switch is off, nothing of ComfyUI is patched.
+"""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import nodes
+
+from ...common.aliases import Config, Function, Options
+from ...common.errors import LockstepError
+from ...common.specs import Parallel
+from ...pool.client.comfyui import features, host, prompts
+from ...pool.client.devices import resolve_devices, why_one_card
+from ...pool.seams import Feature, Seam
+from ..patcher import Patcher
+from .reading_ahead import FileReader
+from .spread import load_feature
+
+_VAE_SEAMS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)
+
+
+def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
+    """Surrounds the time in which prompts may start. One that has started keeps its settings to its end."""
+
+    async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
+        with spreading(parallel), ExitStack() as stack:
+            with suppress(AttributeError, LookupError, TypeError, LockstepError):  # an odd graph is not read ahead
+                job = prompts.running()
+                if job and not why_one_card(parallel, host.own_device()):
+                    stack.enter_context(reader.ahead_of(job))
+            return await stock(*args, **kwargs)
+
+    reader = FileReader()
+    for feature in (Feature.SAMPLER, Feature.VAE):  # so that the sidebar says at once if one is missing
+        load_feature(feature)
+    return Seam.RUN_PROMPT.wrapped(execute)
+
+
+@contextmanager
+def spreading(parallel: Parallel) -> Iterator[None]:
+    """Surrounds one prompt."""
+    with ExitStack() as stack:
+        if load_feature(Feature.SWITCH):
+            stack.enter_context(Seam.CACHE_KEY.wrapped(partial(_key_with_settings, parallel)))
+            if load_feature(Feature.SAMPLER):
+                stack.enter_context(Seam.PREPARE_PATCHER.wrapped(partial(_prepare, parallel)))
+            for seam in _VAE_SEAMS if load_feature(Feature.VAE) else ():
+                stack.enter_context(seam.wrapped(partial(_vae_called, parallel, seam.attribute)))
+        yield
+
+
+def _prepare(
+    parallel: Parallel,
+    stock: Function,
+    model: Patcher,
+    conds: Options,
+    model_options: Options,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """`model_options` are a copy for one run of a sampler."""
+    from .sampler.spreading import Spread, add_to_options
+
+    prepared = stock(model, conds, model_options, *args, **kwargs)
+    with features.guarded(Feature.SAMPLER):
+        add_to_options(Spread(parallel, waits=False), model_options)
+    return prepared
+
+
+def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args: Any, **kwargs: Any) -> Any:
+    from .vae.calls import call_on_ranks
+
+    devices = resolve_devices(parallel)
+    if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
+        return stock(vae, *args, **kwargs)
+    return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
+
+
+async def _key_with_settings(
+    parallel: Parallel, stock: Function, cache: Any, node_id: str, *args: Any, **kwargs: Any
+) -> Any:
+    """Makes the settings part of the samplers' keys in ComfyUI's cache, for some settings change the result."""
+    own = await stock(cache, node_id, *args, **kwargs)
+    with suppress(AttributeError, LookupError, TypeError):  # a node that cannot be judged runs again
+        if not _depends_on(parallel, cache.dynprompt.get_node(node_id)):
+            return own
+    return [own, repr(parallel)]
+
+
+def _depends_on(parallel: Parallel, node: Config) -> bool:
+    """Whether the node may sample, or decode otherwise than it would. Some samplers get their MODEL in a bundle."""
+    inputs = node["inputs"]
+    kind = nodes.NODE_CLASS_MAPPINGS[node["class_type"]]
+    if getattr(kind, "API_NODE", False) or "MODEL" in kind.RETURN_TYPES:
+        return False
+    linked = {name for name, value in inputs.items() if isinstance(value, list)}
+    return bool("steps" in inputs or linked & {"model", "guider"} or ("vae" in linked and parallel.decode == "tiled"))

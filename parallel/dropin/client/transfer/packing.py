@@ -1,0 +1,310 @@
+"""Packs objects for the workers: cloudpickle, with node packs' code by value. ../parcels.py lists the references.
+
+The objects that a pickle holds are numbered, in the same order at both ends. Later parcels and replies then speak of an
+object by its number.
+"""
+
+import builtins
+import functools
+import importlib
+import io
+import pickle
+import sys
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import cloudpickle
+import torch
+from cloudpickle import cloudpickle as internals
+from comfy.model_patcher import ModelPatcher
+from torch import Tensor, nn
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
+
+from ....common.aliases import Keywords, Positionals
+from ....common.survey import SCALARS, is_linear
+from ... import parcels
+from ...contents import Holder, holder_of, without_the_managers
+from ...messages import Parcel
+from ...parcels import Global, Reference, Unsent
+from .foreign import goes_by_name, home_of, is_foreign, is_foreign_module
+from .kept import KeptTensors, StandIn
+from .reach import names_in
+from .storages import Storages
+
+_WORTH_KEEPING = 256  # values
+_BUILT_IN = frozenset(vars(builtins))
+_MADE_AT_RUN_TIME = 1 << 9  # among the flags of a class
+_PLAIN = frozenset([*SCALARS, bytes])
+_OF_A_FUNCTION = ("__name__", "__qualname__", "__module__", "__defaults__", "__kwdefaults__", "__dict__")
+_OF_A_TENSOR_AT_HOME = {"_model_dtype", "_is_param"}
+
+
+@dataclass(frozen=True)
+class _Referred:
+    reference: Reference
+
+
+@dataclass(frozen=True, eq=False)
+class _Variables:
+    """The globals of a pack's module."""
+
+    of: Keywords
+
+
+class Table:
+    """The objects that both ends know."""
+
+    def __init__(self) -> None:
+        self.objects: list[Any] = []
+        self.references: dict[int, Reference] = {}  # by an object's id
+        self.variables: dict[tuple[int, str], Global | _Variables] = {}
+
+    def add(self, objects: list[Any]) -> range:
+        numbers = range(len(self.objects), len(self.objects) + len(objects))
+        self.objects += objects
+        self.references |= {id(value): ("known", number) for number, value in zip(numbers, objects, strict=True)}
+        return numbers
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Whether its storage and its geometry are all there is to it."""
+    is_bare = type(tensor) in (Tensor, nn.Parameter) and vars(tensor).keys() <= _OF_A_TENSOR_AT_HOME
+    return is_bare and not tensor.is_meta and tensor.numel() > 0
+
+
+def _is_model(value: Any) -> bool:
+    kind = type(value)
+    return issubclass(kind, ModelPatcher) or (issubclass(kind, nn.Module) and "model_lowvram" in vars(value))
+
+
+def _pack_module(variables: Keywords) -> Positionals:
+    about = {name: variables.get(name) for name in ("__package__", "__file__")}
+    return parcels.pack_module, (id(variables), variables.get("__name__", ""), tuple(variables), about)
+
+
+@functools.cache
+def _module_with(kind: type) -> ModuleType | None:
+    """A compiled class may claim to live in `builtins`, as `safetensors.safe_open` does."""
+    holders = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    return next((x for x in holders if vars(x).get(kind.__name__) is kind and not is_foreign(x)), None)
+
+
+class Packer(cloudpickle.Pickler):
+    """For one parcel, which may have several parts. Raises whatever an object raises as it is pickled."""
+
+    def __init__(
+        self,
+        device: torch.device,
+        table: Table | None = None,
+        model_of: Callable[[Any], Reference | None] = lambda _: None,
+        kept: KeptTensors | None = None,
+        storages: Storages | None = None,
+    ) -> None:
+        """Tensors on `device` land on the rank's own, and the others in its RAM. With `storages`, none travels.
+
+        `model_of` gives the reference for a patcher, or for a model that one has loaded.
+        """
+        self._bytes = io.BytesIO()
+        super().__init__(self._bytes)
+        self._table = table or Table()
+        self._device = device
+        self._model_of = model_of
+        self._kept = kept
+        self._storages = storages
+        self._tensors: dict[str, Tensor] = {}
+        self._seen: dict[int, Any] = {}
+        self._numbering = False
+        self._by_name: set[int] = set()
+        self.passing: set[int] = set()  # the ids of objects that get no number
+        self.changing: set[int] = set()  # the ids of tensors that are new in every step
+        self.code: list[type | FunctionType] = []  # that has travelled whole
+
+    def numbered(self, value: Any) -> tuple[list[Any], list[tuple[int, Holder]]]:
+        """Packs the value, and then what this gives: the objects in it, and the places of those that can change."""
+        self._numbering = True
+        self.dump(value)
+        self._numbering = False
+        objects = [item for key, item in self._seen.items() if key not in self.passing]
+        holders = [None if id(item) in self._by_name else holder_of(item) for item in objects]
+        watched = [(place, holder) for place, holder in enumerate(holders) if holder]
+        self.dump((objects, [place for place, _ in watched]))
+        return objects, watched
+
+    def parcel(self) -> Parcel:
+        return Parcel(self._bytes.getvalue(), self._tensors)
+
+    def persistent_id(self, value: Any) -> Reference | None:
+        kind = type(value)
+        if kind in _PLAIN:
+            return None
+        if kind is _Referred:
+            return value.reference
+        if reference := self._table.references.get(id(value)):
+            return reference
+        if kind is StandIn:
+            return "stored", value.key
+        if kind is torch.device:
+            return ("device",) if value == self._device else None
+        if kind in (type, FunctionType) and parcels.is_ours(value) and "<locals>" not in value.__qualname__:
+            return "ours", value.__module__.removeprefix(parcels.PACKAGE), value.__qualname__
+        if _is_model(value):
+            return self._model_of(value)
+        if self._numbering:
+            self._seen[id(value)] = value
+        return self._own_forward(value) if kind is MethodType else None
+
+    def _own_forward(self, method: MethodType) -> Reference | None:
+        layer = method.__self__
+        known = self._table.references.get(id(method.__self__))
+        if known and isinstance(layer, nn.Module) and is_linear(layer) and method.__func__ is type(layer).forward:
+            return "forward", known[1]
+        return None
+
+    def reducer_override(self, value: Any) -> Any:
+        kind = type(value)
+        if issubclass(kind, Tensor):
+            return self._tensor(value)
+        if kind is FunctionType or issubclass(kind, type | ModuleType):
+            return self._code(value)
+        if kind is CodeType:
+            return parcels.make_code, (internals._code_reduce(value)[1],)
+        if kind is MethodType:
+            return MethodType, (value.__func__, value.__self__)
+        if kind is CellType and value != CellType():  # filled later, for it may hold the function that it belongs to
+            return parcels.make_cell, (), (value.cell_contents,), None, None, parcels.fill_cell
+        if kind is weakref.ref:
+            return parcels.weak, (value(),)
+        if kind is Global:
+            variables, name = value.where()
+            return (
+                parcels.make_global,
+                (self._variables(variables), name),
+                tuple(value),
+                None,
+                None,
+                parcels.fill_global,
+            )
+        if kind is _Variables:
+            self._by_name.add(id(value))
+            return _pack_module(value.of)
+        if kind is functools._lru_cache_wrapper and is_foreign(value.__wrapped__):
+            return parcels.cached, (value.__wrapped__, value.cache_parameters())
+        if kind in self.dispatch_table:
+            return NotImplemented
+        return self._object(value)
+
+    def _object(self, value: Any) -> Any:
+        kind = type(value)
+        if _is_model(value) or issubclass(kind, Iterator) or parcels.belongs_to_a_process(kind):
+            return self._unsent(value, kind.__name__)
+        try:
+            reduced = value.__reduce_ex__(self.proto)
+        except (TypeError, pickle.PicklingError, RuntimeError):
+            return self._unsent(value, kind.__name__)
+        if isinstance(reduced, str):
+            self._by_name.add(id(value))
+            return (
+                self._unsent(value, reduced)
+                if is_foreign_module(str(getattr(value, "__module__", "builtins")))
+                else reduced
+            )
+        if issubclass(kind, nn.Module) and len(reduced) > 2 and type(reduced[2]) is dict:
+            reduced = *reduced[:2], without_the_managers(reduced[2]), *reduced[3:]
+        if hasattr(kind, "__getattr__") and not hasattr(kind, "__setstate__") and 2 < len(reduced) < 6:
+            # ComfyUI's model configs answer any name with None, and pickle would call that.
+            return *reduced, *[None] * (5 - len(reduced)), parcels.fill_attributes
+        return reduced
+
+    def _unsent(self, value: Any, what: str) -> Positionals:
+        self._by_name.add(id(value))
+        return Unsent, (what,)
+
+    def _code(self, value: Any) -> Any:
+        if parcels.belongs_to_a_process(value):
+            return self._unsent(value, value.__name__)
+        if isinstance(value, torch._ops._OpNamespace):
+            return getattr, (torch.ops, value.name)
+        if isinstance(value, ModuleType):
+            return _pack_module(vars(value)) if is_foreign(value) else (importlib.import_module, (value.__name__,))
+        if goes_by_name(value):
+            self._by_name.add(id(value))
+            return NotImplemented
+        if isinstance(value, FunctionType):
+            self.code.append(value)
+            return self._function(value)
+        if value.__module__ != "builtins" and value.__flags__ & _MADE_AT_RUN_TIME:
+            self.code.append(value)
+            return *internals._dynamic_class_reduce(value)[:-1], parcels.fill_class
+        self._by_name.add(id(value))
+        if value in internals._BUILTIN_TYPE_NAMES:
+            return super().reducer_override(value)
+        module = _module_with(value)
+        return (getattr, (module, value.__name__)) if module else self._unsent(value, value.__name__)
+
+    def _function(self, function: FunctionType) -> Positionals:
+        """Unlike cloudpickle's way, this keeps shared what functions share: their cells and their module's globals."""
+        code = function.__code__
+        variables = function.__globals__
+        module = sys.modules.get(str(home_of(function)))
+        used = []
+        values = [cell.cell_contents for cell in function.__closure__ or () if cell != CellType()]
+        if module is None or vars(module) is not variables or is_foreign(module):
+            names = [
+                name for name in internals._extract_code_globals(code) if name in variables or name not in _BUILT_IN
+            ]
+            module = self._variables(variables)
+            used = [self._variable(variables, name) for name in names]
+            values += [variables.get(name) for name in names]
+        modules = _modules_among(values, names_in(code))
+        for pack in filter(is_foreign, modules):
+            used += [self._variable(vars(pack), name) for name in names_in(code) if not name.startswith("__")]
+        state = {name: getattr(function, name) for name in _OF_A_FUNCTION}, (*used, *modules)
+        self.passing.add(id(state[0]))
+        return parcels.make_function, (code, module, function.__closure__), state, None, None, parcels.fill_function
+
+    def _variables(self, variables: Keywords) -> Any:
+        return self._table.variables.setdefault((id(variables), ""), _Variables(variables))
+
+    def _variable(self, variables: Keywords, name: str) -> Any:
+        return self._table.variables.setdefault((id(variables), name), Global(variables, name))
+
+    def _tensor(self, tensor: Tensor) -> Positionals:
+        kind = type(tensor)
+        if kind not in (Tensor, nn.Parameter) and is_traceable_wrapper_subclass(tensor):
+            names, context = tensor.__tensor_flatten__()
+            parts = {name: getattr(tensor, name) for name in names}
+            rest = (context, tensor.shape, tensor.stride())
+            return parcels.unflattened, (kind, parts, rest, isinstance(tensor, nn.Parameter))
+        attributes = {name: value for name, value in vars(tensor).items() if name not in _OF_A_TENSOR_AT_HOME}
+        with torch._C.DisableTorchFunctionSubclass():
+            make, *arguments = self._values(tensor)
+        return make, (kind, *arguments), attributes or None, None, None, parcels.fill_attributes
+
+    def _values(self, tensor: Tensor) -> Positionals:
+        """A function that makes the tensor, and its arguments after the class."""
+        shape = tuple(tensor.size())
+        if tensor.is_meta or (self._storages and not tensor.numel()):
+            return parcels.blank, shape, tensor.dtype, tensor.is_meta
+        if self._storages:
+            storage = _Referred(("storage", self._storages.number_of(tensor)))
+            return parcels.view, storage, tensor.dtype, tensor.storage_offset(), shape, tensor.stride()
+        plain = Tensor._make_subclass(Tensor, tensor)
+        if self._kept and plain.numel() >= _WORTH_KEEPING and id(tensor) not in self.changing:
+            key = self._kept.key_of(plain)
+        else:
+            key = str(len(self._tensors))
+            self._tensors[key] = plain
+        return parcels.as_class, _Referred(("tensor", key, plain.device == self._device))
+
+
+def _modules_among(values: list[Any], names: Sequence[str]) -> list[ModuleType]:
+    """With the modules that those have under any of the names."""
+    modules = [value for value in values if issubclass(type(value), ModuleType)]
+    for module in modules:
+        for inner in map(vars(module).get, names):
+            if issubclass(type(inner), ModuleType) and inner not in modules:
+                modules.append(inner)
+    return modules

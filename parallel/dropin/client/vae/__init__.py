@@ -1,0 +1,1 @@
+"""One call of a VAE, in bands or by tiles. It starts in calls.py."""

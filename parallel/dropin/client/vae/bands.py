@@ -1,0 +1,173 @@
+"""Runs a plain VAE Decode or VAE Encode on all ranks, each with a band of the picture.
+
+ComfyUI's own method runs here, with its cropping, batches and scaling. Only its calls of the network go to the workers.
+"""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, NoReturn
+
+import torch
+from comfy.sd import VAE
+from torch import Tensor
+
+from ....common.errors import TooLarge, Trouble
+from ....common.layout import Layout
+from ....common.report import StageReport
+from ....common.specs import Parallel
+from ....common.swapping import swapped
+from ....pool.client.devices import resolve_devices
+from ....pool.client.engine import ENGINE
+from ....pool.seams import Seam
+from ...backend_flags import read_flags
+from ...messages import BandDone, RunBands
+from ...writes import UnsendableChange
+from ..transfer.mirror import PackedState
+from .band_costs import VaeCall, cut_of, is_faster, repays_a_start
+from .job import NothingToShare, VaeJob
+
+_MARGIN = 1.15  # on a rank's share of the memory, for halos and attention's keys
+
+
+def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> bool:
+    """`source` is the latent or the pixels. It waits for nothing."""
+    if parallel.decode == "whole" or not _is_plain(source):
+        return False
+    devices = resolve_devices(parallel)
+    kinds = {device.partition(":")[0] for device in devices}
+    if kinds != {vae.device.type} or (len(set(devices)) < 2 and devices.count("cpu") < 2):
+        return False
+    call = _described(vae, method, source)
+    if max(call.height, call.width) < 2 or not call.positions:
+        return False
+    if pool := ENGINE.running_pool(parallel):
+        return is_faster(call, pool.hardware)
+    return repays_a_start(call, len(devices))
+
+
+def repays_waiting(vae: VAE, parallel: Parallel, method: str, source: Any) -> bool:
+    """Whether a call by tiles would end sooner on the workers, if it has to wait for them."""
+    wait = ENGINE.seconds_to_wait(parallel)
+    if not wait or not _is_plain(source):
+        return not wait
+    return repays_a_start(_described(vae, method.removesuffix("_tiled"), source), len(resolve_devices(parallel)), wait)
+
+
+def _is_plain(source: Any) -> bool:
+    return isinstance(source, Tensor) and source.ndim >= 4 and not source.is_nested
+
+
+def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:
+    space = round(vae.spacial_compression_decode())
+    time = vae.temporal_compression_decode() or 1
+    if method == "decode":
+        items, _, *frames, height, width = source.shape
+    else:
+        *counts, height, width, _ = source.shape
+        is_video = vae.latent_dim == 3 and not vae.not_video
+        items = 1 if is_video else math.prod(counts)
+        frames = [math.ceil(math.prod(counts) / time)] if is_video else []
+        height //= space
+        width //= space
+    shapes = [weight.shape for weight in vae.first_stage_model.parameters()]
+    weights = sum(shape.numel() for shape in shapes)
+    channels = [shape[1] for shape in shapes if len(shape) > 3 and shape[-1] > 1]
+    itemsize = vae.vae_dtype.itemsize
+    return VaeCall(
+        method, vae.device.type, weights, channels, itemsize, items, math.prod(frames), height, width, space, time
+    )
+
+
+@contextmanager
+def in_bands(job: VaeJob) -> Iterator[None]:
+    """Surrounds a call of the VAE."""
+    vae = job.vae
+    network = _Network(job)
+    with ExitStack() as stack:
+        stack.enter_context(swapped(vae, "first_stage_model", network))
+        stack.enter_context(swapped(vae, "device", torch.device("cpu")))
+        stack.enter_context(Seam.BATCH_FREE_MEMORY.replaced(network.room, on=vae.patcher))
+        yield
+
+
+class _Network:
+    """Stands for the VAE's network in ComfyUI's process."""
+
+    def __init__(self, job: VaeJob) -> None:
+        self._job = job
+        self._model = job.vae.first_stage_model
+        job.share = min(1, _MARGIN / len(resolve_devices(job.parallel)))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def room(self, *_: Any, **__: Any) -> float:
+        """The free memory by which ComfyUI sizes its batches. The ranks' weights are to stay where they are."""
+        job = self._job
+        if any(job.estimate * job.share > rank.total for rank in ENGINE.memory):
+            raise NothingToShare  # ComfyUI turns to tiles
+        free = min(rank.free + rank.ours - rank.held for rank in job.run.survey())
+        return max(0, free - job.vae.patcher.model_size()) / job.share
+
+    def encode(self, pixels: Tensor, **keywords: Any) -> Tensor:
+        if "device" in keywords:
+            keywords["device"] = self._job.vae.patcher.load_device
+        replies = self._run("encode", pixels, round(self._job.vae.spacial_compression_encode()), keywords)
+        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis)
+
+    def decode(self, latent: Tensor, **keywords: Any) -> Tensor:
+        buffer = keywords.get("output_buffer")
+        if buffer is not None:  # each rank makes a band of one
+            keywords["output_buffer"] = tuple(buffer.shape), buffer.dtype
+        replies = self._run("decode", latent, 1, keywords)
+        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis, out=buffer)
+
+    def _run(self, method: str, source: Tensor, step: int, keywords: dict[str, Any]) -> list[BandDone]:
+        """The bands are cut at multiples of `step`, so that they suit every stride."""
+        job = self._job
+        run = job.run
+        speeds = run.pool.hardware.flops
+        axis, steps = cut_of(source.shape[-2] // step, source.shape[-1] // step, speeds)
+        lengths = [count * step for count in steps]
+        lengths[-1] += source.shape[axis] % step
+        layout = Layout(tuple(range(len(speeds))), ring=len(speeds), shares=speeds, gather=True)
+        letter = job.mirror.letter({}, [], keywords)
+        working = len(source) * job.estimate * job.share
+        order = list(source.dim_order())
+        call = RunBands(
+            patches=job.mirror.deliver_patches(),
+            parcel=letter.parcel,
+            working=working,
+            flags=read_flags(),
+            method=method,
+            layout=layout,
+            source=source.permute(order),
+            order=order,
+            axis=axis % source.ndim,
+            lengths=lengths,
+        )
+        try:
+            with run.timed(method):
+                replies = run.call(call)
+        except TooLarge as error:
+            raise Trouble(str(error)) from None
+        for reply in replies:
+            if reply.trouble:
+                raise Trouble(reply.trouble)
+        self._take_draws(replies[0], letter)
+        if not job.report.stages:
+            job.report.stages.append(StageReport(method, layout))
+        job.report.stages[0].count([reply.counts for reply in replies])
+        return replies
+
+    def _take_draws(self, reply: BandDone, letter: PackedState) -> None:
+        """ComfyUI's generators go on from where the VAE has left the ranks'."""
+        try:
+            self._job.mirror.apply(reply.draws, letter, _no_stored_tensor, self._job.undo)
+        except UnsendableChange as untold:
+            raise Trouble(f"it draws {untold}") from None
+
+
+def _no_stored_tensor(*_: Any) -> NoReturn:
+    raise AssertionError("a generator's state is sent as it is")

@@ -1,0 +1,101 @@
+"""One call of a VAE as a job of the pool: its report, its copy on the workers, and its way back to ComfyUI."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cached_property
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from comfy.sd import VAE
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ....common.dependencies import DROP_IN
+from ....common.errors import Trouble
+from ....common.report import Report
+from ....common.specs import Parallel
+from ....pool.client.comfyui import host
+from ....pool.client.engine import ENGINE
+from ....pool.client.run import Run
+from ....pool.seams import Seam
+from ...patcher import Patcher
+from ...snapshots import Undo
+from ..remote import Workers
+from ..sizing import name_of
+from ..transfer.mirror import Mirror
+
+
+class NothingToShare(Exception):
+    """ComfyUI is to run the VAE, and that needs no warning."""
+
+
+class VaeJob(ExitStack):
+    """It takes the pool only when `run` is first used."""
+
+    def __init__(self, vae: VAE, parallel: Parallel) -> None:
+        super().__init__()
+        self.vae = vae
+        self.parallel = parallel
+        self.report = Report(f"VAE ({name_of(vae.patcher)})", parallel, kind="vae")
+        self.estimate = 0.0  # ComfyUI's, of the bytes that it would need beside the weights
+        self.share = 1.0  # of those, which a rank needs
+        self.undo = Undo()  # of what the workers' results have changed here
+
+    @contextmanager
+    def unloaded(self) -> Iterator[None]:
+        """Within this ComfyUI does not load the VAE, and so evicts nothing for it. None of its layers may run here."""
+        layers = {layer for layer in self.vae.first_stage_model.modules() if layer._parameters}
+
+        def load_nothing(models: list, memory_required: float = 0, *_: Any, **__: Any) -> None:
+            self.estimate = memory_required
+
+        def refuse(layer: torch.nn.Module, inputs: Any) -> None:
+            if layer in layers:
+                raise NothingToShare
+
+        with register_module_forward_pre_hook(refuse), Seam.LOAD_VAE.replaced(load_nothing):
+            yield
+
+    def warn(self, trouble: Trouble) -> None:
+        """That ComfyUI is to run the VAE, for which it may need the workers' room."""
+        text = f"Lockstep leaves {self.report.model} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+        ENGINE.warn(self.report, text)
+        host.share_memory()
+
+    @cached_property
+    def run(self) -> Run:
+        patcher = self.vae.patcher
+        watcher = self.enter_context(host.job(DROP_IN))
+        self.enter_context(ENGINE.job(self.report))
+        if any(patcher.callbacks.values()):
+            raise Trouble("a node changes it as ComfyUI loads it")
+        pool = ENGINE.pool_unless_failing(self.parallel, watcher, self.report)
+        self.callback(ENGINE.tidy)
+        need = self.estimate * self.share + patcher.model_size()
+        watcher.make_room({device: need for device in pool.supervisor.devices if device.startswith("cuda")})
+        return Run(ENGINE, pool, self.parallel, watcher, self.report)
+
+    @cached_property
+    def mirror(self) -> Mirror:
+        run = self.run
+        patcher = self.vae.patcher
+        self.enter_context(_with_its_object_patches(patcher))
+        with run.timed("load"):
+            mirror = Mirror(Workers(run, patcher.load_device), patcher, "vae", name_of(patcher), patcher.is_dynamic())
+        self.callback(mirror.close)
+        return mirror
+
+
+@contextmanager
+def _with_its_object_patches(patcher: Patcher) -> Iterator[None]:
+    """As loading would put them on, in the place of those of any clone that is loaded."""
+    loaded = [other for other in management.loaded_models() if patcher.is_clone(other)]
+    for other in [*loaded, patcher]:
+        other.unpatch_model(unpatch_weights=False)
+    patcher.patch_model(load_weights=False)
+    try:
+        yield
+    finally:
+        patcher.unpatch_model(unpatch_weights=False)
+        for other in loaded:
+            other.patch_model(load_weights=False)

@@ -1,0 +1,168 @@
+"""One rank's band of a VAE's plain call. The VAE's own code runs on a split tensor, whose rules exchange the halos.
+
+An operation without a rule ends the call, for after a gather every rank would do all the work.
+"""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import accumulate, count
+from types import SimpleNamespace
+from typing import Any
+
+import comfy.model_management as management
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_forward_pre_hook
+
+from ...common.aliases import Function
+from ...common.errors import Cancelled, LinkError, Trouble
+from ...common.heap import paused_collector
+from ...common.swapping import swapped, wrapped
+from ...context.split.attention import scaled_dot_product_attention
+from ...context.split.halo import bands_of
+from ...context.split.picture_attention import within_a_picture
+from ...context.split.rows import Rows, joined
+from ...context.split.tensor import Scope, Split, WouldGather, from_band, gathered, settled
+from ...pool.seams import VAE_ATTENTION, Seam
+from ...pool.worker.rank import Rank
+from ..backend_flags import with_flags
+from ..messages import BandDone, RunBands
+from ..writes import Description
+from . import free_memory, kernels
+from .meeting import END, ForwardStopped, Meeting
+from .model_store import ModelStore, trouble_from
+from .reflection import Visit
+from .tiles import place_vae
+
+_LAYERS_A_MEETING = 32
+_MB = 2**20
+
+
+def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
+    team = rank.groups.team(call.layout)
+    assert team, "the layout has all ranks"
+    scope = Scope(team, scaled_dot_product_attention, refuses_gathers=True)
+    meeting = Meeting(team.host, rank.device, rank.connection.cancelled, in_step=True)
+    kernels.CHOICES.kernel = None  # the config's is for the diffusion model
+    try:
+        place_vae(call, rank, store)
+        meeting.before(0)
+        with store.reflection.visiting(call.parcel) as visit, with_flags(call.flags):
+            with store.guarding_weights(visit) as guard, _meeting_now_and_then(meeting, rank):
+                result = _run(call, store.opened[0].patcher.model, visit.rest, scope, rank.device)
+            draws = _draws(visit, store, guard.changed)
+        band, axis = _own_band(result, rank)
+        meeting.before(END)
+    except (Cancelled, LinkError):
+        raise
+    except ForwardStopped as stop:
+        return BandDone(rank.counts(0, 0), str(stop))
+    except Exception as error:
+        if not meeting.after_error():
+            raise
+        return BandDone(rank.counts(0, 0), _trouble_from(error))
+    return BandDone(rank.counts(1, call.lengths[rank.number]), band=band, axis=axis, draws=draws)
+
+
+def _run(call: RunBands, model: nn.Module, keywords: dict[str, Any], scope: Scope, device: torch.device) -> Tensor:
+    """A method that is told a device brings its argument there by itself, a few frames at a time."""
+    whole = call.source.movedim(list(range(len(call.order))), call.order)
+    first = [0, *accumulate(call.lengths)][scope.division.index]
+    band = whole.narrow(call.axis, first, call.lengths[scope.division.index])
+    band = band.to("cpu" if "device" in keywords else device, copy=True)
+    source = from_band(band, rows_of(call.axis, call.lengths, scope), tuple(call.order), scope)
+    if keywords.get("output_buffer"):
+        shape, dtype = keywords["output_buffer"]
+        keywords["output_buffer"] = _buffer(call, shape, dtype, scope)
+    with on_split_tensors(model, scope, device):
+        result = getattr(model, call.method)(source, **keywords)
+    return keywords["output_buffer"] if result is None else result
+
+
+def rows_of(axis: int, lengths: Sequence[int], scope: Scope) -> Rows:
+    return Rows(axis, (sum(lengths),), joined(enumerate(lengths)), scope.division)
+
+
+def _buffer(call: RunBands, shape: Sequence[int], dtype: torch.dtype, scope: Scope) -> Split:
+    """In RAM, for the frames that a decoder has finished."""
+    rows = rows_of(call.axis, [length * shape[call.axis] // sum(call.lengths) for length in call.lengths], scope)
+    return from_band(torch.empty(rows.local_shape(shape), dtype=dtype), rows, tuple(range(len(shape))), scope)
+
+
+@contextmanager
+def on_split_tensors(model: nn.Module, scope: Scope, device: torch.device) -> Iterator[None]:
+    """Surrounds a VAE's call. Its attention gets plain tensors, and all ranks hear the same figures for memory."""
+    module, attribute, sliced = VAE_ATTENTION
+    total = -scope.team.agree([-int(management.get_total_memory(device)) // _MB])[0] * _MB
+    with ExitStack() as stack:
+        for layer in model.modules():
+            kernel = vars(layer).get(attribute)
+            if kernel and getattr(kernel, "__module__", "") == module:
+                stack.enter_context(swapped(layer, attribute, partial(within_a_picture, partial(_alone, kernel))))
+        if hasattr(sys.modules.get(module), sliced):
+            stack.enter_context(wrapped(sys.modules[module], sliced, _with_more_keys_than_queries))
+        stack.enter_context(Seam.WORKERS_TOTAL_MEMORY.wrapped(partial(_total_memory, total)))
+        stack.enter_context(free_memory.agreeing(SimpleNamespace(scope=scope)))
+        stack.enter_context(paused_collector())
+        yield
+
+
+def _alone(kernel: Function, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """It exchanges nothing, so it may go by this rank's own free memory."""
+    with swapped(kernels.CHOICES, "in_kernel", True):
+        return kernel(q, k, v)
+
+
+def _with_more_keys_than_queries(sliced: Function, q: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """ComfyUI's sliced attention gives its result the size of the keys."""
+    return sliced(q, *args, **kwargs)[:, :, : q.shape[1]]
+
+
+def _total_memory(least: int, stock: Function, *args: Any, **kwargs: Any) -> Any:
+    """A VAE may size its chunks of frames by this. ComfyUI's manager goes by the rank's own."""
+    own = stock(*args, **kwargs)
+    if sys._getframe(2).f_globals.get("__name__", "").startswith("comfy.model_"):
+        return own
+    return (least, *own[1:]) if isinstance(own, tuple) else least
+
+
+@contextmanager
+def _meeting_now_and_then(meeting: Meeting, rank: Rank) -> Iterator[None]:
+    layers = count(1)
+
+    def before(layer: nn.Module, inputs: Any) -> None:
+        number = next(layers)
+        if number % _LAYERS_A_MEETING == 0:
+            rank.connection.tick()
+            meeting.before(number)
+
+    with register_module_forward_pre_hook(before):
+        yield
+
+
+def _draws(visit: Visit, store: ModelStore, weights_changed: bool) -> list[Description]:
+    """What else ComfyUI's own VAEs note lasts only for one call, such as the frames before."""
+    reflection = store.reflection
+    writes = reflection.writes(visit)
+    known = reflection.around.known
+    draws = {key: change for key, change in writes.items() if key >= 0 and isinstance(known[key], torch.Generator)}
+    if weights_changed or (len(writes) > len(draws) and visit.has_foreign_code):
+        raise Trouble("one of its patches keeps something from one call to the next")
+    return reflection.describe(visit, draws)
+
+
+def _own_band(result: Tensor, rank: Rank) -> tuple[Tensor | None, int]:
+    """With its axis. A result that is not in bands comes whole from the first rank."""
+    result = settled(result)
+    if isinstance(result, Split) and bands_of(result.form.rows):
+        return result.local.cpu(), result.form.rows.start
+    whole = gathered(result)
+    return whole.cpu() if rank.number == 0 else None, 0
+
+
+def _trouble_from(error: Exception) -> str:
+    if isinstance(error, WouldGather):
+        return f"it has an operation that Lockstep cannot share among GPUs ({error})"
+    return str(error) if isinstance(error, Trouble) else trouble_from(error)

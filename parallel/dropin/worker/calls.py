@@ -1,0 +1,106 @@
+"""The drop-in route as the service sees it. ComfyUI is imported when the route's first call comes."""
+
+from typing import TYPE_CHECKING
+
+import torch
+
+from ...pool.messages import Handler
+from ...pool.worker.rank import Rank
+from .. import messages
+from ..code import describe_at
+from ..messages import ImportComfyUI
+from .start import import_comfyui
+
+if TYPE_CHECKING:
+    from .model_store import ModelStore
+    from .sampler_run import SamplerRun
+
+
+class DropinCalls:
+    """All runs under inference mode, as in ComfyUI's own process."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._started: tuple[ModelStore, SamplerRun] | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return sum(held.nbytes for held in self._store.held) if self._started else 0
+
+    @property
+    def pinned(self) -> int:
+        return self._store.pinned if self._started else 0
+
+    @property
+    def models(self) -> list[str]:
+        return [held.name for held in self._store.held if held.role != "helper"] if self._started else []
+
+    @property
+    def _store(self) -> "ModelStore":
+        assert self._started, "ImportComfyUI comes first"
+        return self._started[0]
+
+    @property
+    def _models(self) -> "SamplerRun":
+        assert self._started, "ImportComfyUI comes first"
+        return self._started[1]
+
+    def handlers(self) -> list[Handler]:
+        handlers = [
+            messages.BeginRun.answered_by(lambda call: self._store.begin(call)),
+            messages.Upload.answered_by(lambda call: self._store.upload(call)),
+            messages.Deliver.answered_by(lambda call: self._store.deliver(call)),
+            messages.OpenModel.answered_by(lambda call: self._store.open(call)),
+            messages.SetAttributes.answered_by(lambda call: self._store.dress(call)),
+            messages.DescribeCode.answered_by(lambda call: list(map(describe_at, call.addresses))),
+            messages.PlaceModel.answered_by(lambda call: self._models.place(call)),
+            messages.TimeBlock.answered_by(lambda call: self._models.time_block(call)),
+            messages.Forward.answered_by(lambda call: self._models.forward(call)),
+            messages.FetchStored.answered_by(lambda call: self._models.fetch(call)),
+            messages.RunTiles.answered_by(self.tiles),
+            messages.RunBands.answered_by(self.bands),
+        ]
+        inferring = [Handler(kind, torch.inference_mode()(answer)) for kind, answer in handlers]
+        return [ImportComfyUI.answered_by(self.import_comfyui), *inferring]
+
+    def import_comfyui(self, call: ImportComfyUI) -> str:
+        if self._started is None:
+            try:
+                with self._rank.importing():
+                    import_comfyui(self._rank.device)
+                    from .model_store import ModelStore
+                    from .sampler_run import SamplerRun
+            except Exception as error:
+                return f"a worker cannot start ComfyUI ({error}). On another machine, set COMFYUI_DIR"
+            store = ModelStore(self._rank)
+            self._started = store, SamplerRun(self._rank, self, store)
+        return ""
+
+    def tiles(self, call: messages.RunTiles) -> messages.TilesDone:
+        from .tiles import run_tiles
+
+        return run_tiles(call, self._rank, self._store)
+
+    def bands(self, call: messages.RunBands) -> messages.BandDone:
+        from .bands import run_band
+
+        return run_band(call, self._rank, self._store)
+
+    @torch.inference_mode()
+    def end(self) -> None:
+        if self._started:
+            self._models.end()
+            self._store.end()
+
+    @torch.inference_mode()
+    def free(self, size: float) -> None:
+        if self._started:
+            self._store.free(size)
+
+    @torch.inference_mode()
+    def unload(self) -> None:
+        if self._started:
+            self._store.unload()
+
+
+ROUTE = DropinCalls

@@ -1,0 +1,256 @@
+"""Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
+
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ...common.aliases import Function, Keywords, Options, Positionals
+from ...common.closeness import rounding_of
+from ...common.heap import paused_collector
+from ...common.survey import outline
+from ...context.compiling import Compiler
+from ...context.exchange import Team
+from ...context.split.model import ForwardKind, Layer, Outputs, Splitter, Tally
+from ...context.split.proof import Proof
+from ...context.split.shortcut import tensors_in
+from ...context.split.tensor import Scope, Split, gathered
+from ...context.step_cache import BlockPlace
+from ...pool.worker.rank import Rank
+from ..code import Edit, describe
+from ..contents import SEAM, is_sent
+from ..writes import Description
+from . import free_memory, kernels
+from .block_cache import BlockCache, cached_places
+from .block_guard import OVERRIDE, BlockCode, BlockGuard, without_patches
+from .held_model import HeldModel
+from .meeting import Meeting
+from .overrides import Override, OverrideKind
+from .reflection import Reflection, Visit
+
+_ROUGH = 0.05  # the error that 8-bit keys and values explain
+
+
+@dataclass(frozen=True)
+class Invocation:
+    """What parallel/dropin/client/sampler/sending.py packs for a branch."""
+
+    function: Function | None  # None stands for the whole diffusion model
+    args: Positionals
+    kwargs: Keywords
+    options: Options  # the transformer_options among those
+    compile_options: Keywords | None
+    autocast: torch.dtype | None
+
+
+@dataclass(frozen=True)
+class OtherRanks:
+    """The other ranks, as one forward needs them."""
+
+    team: Team
+    scope: Scope
+    meeting: Meeting
+
+
+@dataclass(frozen=True)
+class Outcome:
+    output: Tensor | list[Tensor]
+    tally: Tally
+    gathers: int
+    writes: list[Description] = field(default_factory=list)
+    untold: str = ""
+
+
+@dataclass
+class _Abridging:
+    """Runs only the first block of each kind and size. Any other gives what the last one of that size gave."""
+
+    _done: set[Hashable] = field(default_factory=set)
+    _latest: dict[Hashable, Outputs] = field(default_factory=dict)
+
+    def block(self, size: Hashable, kind: Hashable, run: Callable[[], Outputs]) -> Outputs:
+        if (size, kind) not in self._done:
+            self._done.add((size, kind))
+            self._latest[size] = run()
+        return tree_map_only(Tensor, torch.clone, self._latest[size])
+
+
+@dataclass(frozen=True)
+class _ForwardState:
+    """During a forward, outside its blocks."""
+
+    others: OtherRanks
+    cache: BlockCache | None
+    abridging: _Abridging | None
+    guard: BlockGuard | None  # if a patch's code runs in this forward, and its blocks may take the shortcut
+
+
+class ForwardRunner:
+    def __init__(self, held: HeldModel, rank: Rank) -> None:
+        self.held = held
+        self._device = rank.device
+        self._tick = rank.connection.tick
+        self._unused: set[str] = set()  # the names of numbers on a block that its code never reads, such as its place
+        self.splitter = Splitter(held.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
+        self.compiler = Compiler(rank.device)
+        self._blocks: dict[nn.Module, tuple[list[nn.Module], BlockCode]] = {}
+        self._digest = ""
+        self._places: dict[str, BlockPlace] = {}
+        self._in_blocks: set[int] = set()
+        self._now: _ForwardState | None = None
+        self._compile_options: Keywords | None = None
+
+    def survey(self) -> None:
+        """Comes when the layers have got their attributes, and so maybe other classes."""
+        held = self.held
+        if held.digest == self._digest:
+            return
+        self._digest = held.digest
+        self._places = cached_places(held.blocks)
+        self._survey_blocks()
+        self.splitter.survey()
+        for layer in held.layers:
+            vars(layer).pop(SEAM, None)
+        for number, (name, block) in enumerate(held.blocks):
+            vars(block)[SEAM] = partial(self._block, number, name, block)
+
+    def _survey_blocks(self) -> None:
+        layers = {block: list(block.modules()) for _, block in self.held.blocks}
+        kinds = {block: frozenset(map(type, members)) for block, members in layers.items()}
+        code = {classes: BlockCode(classes) for classes in set(kinds.values())}
+        self._blocks = {block: (layers[block], code[kinds[block]]) for block in layers}
+        self._in_blocks = {id(layer) for members in layers.values() for layer in members}
+        numbers = {name for block in layers for name, value in vars(block).items() if type(value) is int}
+        self._unused = numbers.difference(*(own.names for own in code.values()))
+
+    def _is_setting(self, name: str) -> bool:
+        return is_sent(name) and name not in self._unused
+
+    def run(
+        self, visit: Visit, reflection: Reflection, others: OtherRanks, cache: BlockCache | None, abridged: bool
+    ) -> Outcome:
+        call = Invocation(options=visit.options, **visit.rest)
+        scope = others.scope
+        scope.gathers = 0
+        splitting = others.team.context.size > 1
+        self.splitter.layers_edited = any(map(_is_below_the_models, visit.edits))
+        override = None
+        if splitting and OVERRIDE in call.options:
+            override = call.options[OVERRIDE] = Override(
+                call.options[OVERRIDE], scope, OverrideKind(kernels.CHOICES.override)
+            )
+        kind_of_forward = (
+            self._kind_of_forward(call, visit, reflection, others.team) if splitting and not abridged else None
+        )
+        is_patched = visit.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
+        if call.compile_options is not None:
+            self.compiler.begin_forward(None if is_patched or cache else self.held.fixed_weights)
+        with ExitStack() as stack:
+            tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind_of_forward))
+            stack.enter_context(free_memory.agreeing(self.splitter))
+            guard = (
+                BlockGuard(self._blocks)
+                if is_patched and kind_of_forward and kind_of_forward.setting is not None
+                else None
+            )
+            now = _ForwardState(others, cache, _Abridging() if abridged else None, guard)
+            # A graph is captured for its place in a forward, and one that repeats blocks goes another way.
+            stack.enter_context(self._running(now, None if self.splitter.repeats_blocks else call.compile_options))
+            # A prefetched weight gets its LoRA in place, and so once more each time that its block runs.
+            call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.splitter.repeats_blocks
+            if call.autocast:
+                stack.enter_context(torch.autocast(self._device.type, call.autocast))
+            function = call.function or self.held.patcher.model.diffusion_model
+            output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
+        kernels.CHOICES.override = override.nature if override else kernels.CHOICES.override
+        if not isinstance(output, Tensor):
+            output = list(output)
+            if not all(isinstance(item, Tensor) for item in output):
+                raise TypeError("the model's result is not made of tensors")
+        return Outcome(output, tally, scope.gathers)
+
+    def _kind_of_forward(self, call: Invocation, visit: Visit, reflection: Reflection, team: Team) -> ForwardKind:
+        """Nothing in it differs between the ranks."""
+        options = call.options
+        layout = team.layout
+        shapes = tuple(leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor))
+        edits = tuple(f"{name} {describe(value)}" for _, name, value in visit.edits)
+        kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), OVERRIDE in options
+        may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
+        may_differ = may_differ or OVERRIDE in options
+        rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
+        rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
+        proof = Proof(_ROUGH if rough else rounding, partial(reflection.undoing, visit))
+        return ForwardKind(
+            key=(self._digest, shapes, call.autocast, edits, kernel),
+            setting=None if may_differ else outline(options),
+            proof=None if reflection.around.stored else proof,  # a write to a stored tensor cannot be undone
+            room=self.held.room,
+        )
+
+    @contextmanager
+    def _running(self, now: _ForwardState, compile_options: Keywords | None) -> Iterator[None]:
+        self._now = now
+        self._compile_options = None if now.abridging else compile_options
+        try:
+            with paused_collector():
+                yield
+        finally:
+            self._now = None
+
+    def _block(self, number: int, name: str, block: nn.Module, *args: Any, **kwargs: Any) -> Outputs:
+        now = self._now
+        arguments = (*args, *kwargs.values())
+        if now is None:  # one block calls another
+            return block._call_impl(*args, **kwargs)
+        run = partial(self._run_block, now, number, name, block, args, kwargs)
+        if now.abridging is None:
+            return run()
+        size = type(block), *(x.shape for x in tensors_in(arguments))
+        return now.abridging.block(size, self.splitter.rough_kinds.get(block), run)
+
+    def _run_block(
+        self, now: _ForwardState, number: int, name: str, block: nn.Module, args: Positionals, kwargs: Keywords
+    ) -> Outputs:
+        shards = self.held.shards
+        self._tick()
+        is_touched = bool(now.guard and not now.guard.is_untouched(block, (*args, *kwargs.values())))
+        is_touched = now.others.meeting.before(number, is_touched)
+        self.splitter.around_shortcut = None if is_touched else without_patches if now.guard else nullcontext
+        run = partial(self.splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
+        self._now = None
+        try:
+            with shards.present(number) if shards else nullcontext():
+                if now.cache and name in self._places:
+                    return now.cache.block(self._places[name], run, (*args, *kwargs.values()), now.others.team)
+                return run()
+        finally:
+            self._now = now
+
+    def _prepare_linear(self, layer: nn.Module, forward: Layer, x: Split) -> Layer:
+        """The compiler cannot see through a split tensor, so a block without a shortcut compiles these alone."""
+        return kernels.with_agreed_scale(layer, self._compiled_if_asked(layer, forward, {"mode": "default"}), x)
+
+    def _compiled_if_asked(self, module: nn.Module, call: Function, otherwise: Keywords | None = None) -> Function:
+        """`otherwise` are the options to use if the user has given none."""
+        options = self._compile_options
+        if options is None:
+            return call
+        if options.get("backend") == "cudagraphs":  # it would capture the exchange too
+            options = {}
+        if options and self.splitter.scope:
+            options = options | {"fullgraph": False}  # the exchange for a kernel that we do not know breaks the graph
+        return self.compiler.compiled(module, call, options or otherwise)
+
+
+def _is_below_the_models(edit: Edit) -> bool:
+    """Whether it is to code that a single layer may run, as torch's is."""
+    owner, _, value = edit
+    return callable(value) and not (owner.__module__ if isinstance(owner, type) else owner.__name__).startswith(
+        "comfy.ldm"
+    )

@@ -1,1 +1,0 @@
-"""Reads model folders, checkpoints and LoRA files. Runs in both processes."""

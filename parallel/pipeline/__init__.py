@@ -1,0 +1,1 @@
+"""The pipeline route: the workers run a diffusers folder, in Lockstep's own loop."""

@@ -1,0 +1,1 @@
+"""Checks a job of the pipeline route, and takes the workers through its phases."""

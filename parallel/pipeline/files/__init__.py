@@ -1,0 +1,1 @@
+"""Reads model folders, quantised weights and LoRA files."""

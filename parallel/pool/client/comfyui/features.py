@@ -1,0 +1,30 @@
+"""Loads a feature if this ComfyUI still has what it needs, and else tells the sidebar."""
+
+import importlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+from ...seams import Feature, Outdated, leaning_on
+from . import notices
+
+
+def load(feature: Feature, name: str) -> ModuleType | None:
+    """The module of that name, which has the feature's code, or None if it cannot be used."""
+    try:
+        with leaning_on(feature):
+            module = importlib.import_module(name)
+    except Outdated as outdated:
+        notices.post(feature, str(outdated))
+        return None
+    notices.withdraw(feature)
+    return module
+
+
+@contextmanager
+def guarded(feature: Feature) -> Iterator[None]:
+    """For a step of a loaded feature. If ComfyUI has changed under it, the rest of the step is left out."""
+    try:
+        yield
+    except (ImportError, AttributeError, TypeError) as error:
+        notices.post(feature, str(Outdated(feature, f"something that it needs ({error})")))

@@ -1,0 +1,359 @@
+"""Owns the pool: starts it for a job's devices, keeps it warm, replaces it after a fault, and tells listeners."""
+
+import atexit
+import contextlib
+import logging
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import NamedTuple
+
+from ...common.errors import Cancelled, LockstepError, WorkerError
+from ...common.package import PACKAGE
+from ...common.report import Report
+from ...common.settings import Deadlines, read_deadlines
+from ...common.specs import Parallel
+from ...common.watcher import Watcher
+from ..messages import Call, DeviceMemory, EndJob, Free, Status, Unload
+from .devices import resolve_devices
+from .early_start import START_SECONDS, EarlyStart, Wanted
+from .planner.timings import Timings
+from .process import COMMAND
+from .startup import Pool, start_pool
+
+log = logging.getLogger(__name__)
+
+_TELL_SECONDS = 0.2
+_RETRY_SECONDS = 600
+
+
+class _Notes(logging.Handler):
+    def __init__(self, report: Report) -> None:
+        super().__init__(logging.WARNING)
+        self.report = report
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.getMessage() not in self.report.notes:
+            self.report.notes.append(record.getMessage())
+
+
+class Progress(NamedTuple):
+    phase: str = ""
+    done: int = 0
+    total: int = 0  # 0 if it is not known
+
+
+class _FailedStart(NamedTuple):
+    wanted: Wanted
+    error: str
+    until: float
+
+
+class _OrStopped(Watcher):
+    """Also cancels when the engine is told to stop."""
+
+    def __init__(self, watcher: Watcher, stopping: threading.Event) -> None:
+        self._watcher = watcher
+        self._stopping = stopping
+
+    def cancelled(self) -> bool:
+        return self._stopping.is_set() or self._watcher.cancelled()
+
+
+def _wanted_by(parallel: Parallel) -> Wanted:
+    return resolve_devices(parallel), parallel.transport
+
+
+class Engine:
+    """Runs one job at a time. It starts no process until it is asked to. Others only read its attributes."""
+
+    def __init__(self, command: Sequence[str] = COMMAND, deadlines: Deadlines | None = None) -> None:
+        self.command = command
+        self.deadlines = deadlines
+        self.pool: Pool | None = None
+        self.memory: list[DeviceMemory] = []  # each rank's, at the last survey
+        self.report: Report | None = None  # of the running job, or of the last
+        self.progress = Progress()  # of the running job
+        self.error = ""
+        self.listeners: list[Callable[[], None]] = []
+        self._activity = ""
+        self._lock = threading.RLock()
+        self._stopping = threading.Event()
+        self._job_thread: int | None = None
+        self._failed_start: _FailedStart | None = None
+        self._ahead: EarlyStart | None = None  # the last start in the background
+        self._told = 0.0  # when the listeners last heard of progress
+        atexit.register(self.stop)
+
+    def __enter__(self) -> "Engine":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.stop()
+
+    @property
+    def state(self) -> str:
+        if self._starting:
+            return "starting"
+        return self._activity or ("idle" if self.pool and not self.pool.supervisor.closed else "stopped")
+
+    @property
+    def _starting(self) -> EarlyStart | None:
+        return self._ahead if self._ahead and self._ahead.is_running else None
+
+    @property
+    def stopping(self) -> bool:
+        """Whether Stop has been pressed during the present job."""
+        return self._stopping.is_set() and self.busy_here
+
+    @property
+    def busy_here(self) -> bool:
+        """Whether this thread is inside a job."""
+        return self._job_thread == threading.get_ident()
+
+    @cached_property
+    def timings(self) -> Timings:
+        return Timings.of_user()
+
+    def changed(self) -> None:
+        for listener in self.listeners:
+            try:
+                listener()
+            except Exception:  # telling of a job must not lose it
+                log.info("A listener has failed.", exc_info=True)
+
+    def advance(self, phase: str, done: int = 0, total: int = 0) -> None:
+        """Listeners hear of each new phase, and of its steps a few times a second."""
+        before = self.progress
+        self.progress = Progress(phase, done, total)
+        if before.phase != phase or time.monotonic() - self._told > _TELL_SECONDS:
+            self._told = time.monotonic()
+            self.changed()
+
+    @contextlib.contextmanager
+    def job(self, report: Report) -> Iterator[None]:
+        """Holds the engine for a job, and keeps the job's warnings, time and outcome in its report."""
+        logger = logging.getLogger(PACKAGE)
+        notes = _Notes(report)
+        with self._lock:
+            self._stopping.clear()
+            self.report = report
+            self.error = ""
+            self._activity = "working"
+            self._job_thread = threading.get_ident()
+            report.began = time.time()
+            self.advance("prepare")
+            logger.addHandler(notes)
+            try:
+                yield
+                report.outcome = "done"
+            except BaseException as error:
+                self._gave_up(report, error)
+                raise
+            finally:
+                logger.removeHandler(notes)
+                report.total = time.time() - report.began
+                self._activity = ""
+                self._job_thread = None
+                self.progress = Progress()
+                self.timings.save()
+                self.changed()
+
+    def _gave_up(self, report: Report, error: BaseException) -> None:
+        # ComfyUI's cancel is an exception of its own.
+        cancelled = isinstance(error, Cancelled | KeyboardInterrupt) or "Interrupt" in type(error).__name__
+        report.outcome, self.error = ("cancelled", "") if cancelled else ("failed", str(error) or repr(error))
+        report.add(self.progress.phase, max(0, time.time() - report.began - sum(report.seconds.values())))
+        if self.listeners:  # they learn what the ranks hold once those have stopped, which the caller need not wait for
+            threading.Thread(target=self.tidy, daemon=True).start()
+
+    def running_pool(self, parallel: Parallel) -> Pool | None:
+        """The pool, if it is one that the config could use at once."""
+        pool = self.pool
+        if pool is None or pool.supervisor.closed:
+            return None
+        return pool if (tuple(pool.supervisor.devices), pool.asked_for) == _wanted_by(parallel) else None
+
+    def seconds_to_wait(self, parallel: Parallel) -> float:
+        """About how long `pool_unless_failing` would take."""
+        ahead = self._starting
+        if ahead and ahead.wanted == _wanted_by(parallel):
+            return ahead.seconds_left
+        return 0 if self.running_pool(parallel) or self._failure(parallel) else START_SECONDS
+
+    def start_ahead(self, parallel: Parallel, warm_up: Call) -> None:
+        """Starts workers and sends them `warm_up`, but returns at once. It takes no pool from another thread's job."""
+        wanted = _wanted_by(parallel)
+        before = self._starting
+        is_under_way = before and before.wanted == wanted and not before.cancelled()
+        if is_under_way or self.running_pool(parallel) or not self._lock.acquire(blocking=False):
+            return
+        try:
+            self.give_up_starting()
+            self.error = ""
+            self._ahead = EarlyStart(wanted, partial(self._start_in_background, before, self.pool, warm_up))
+            self.pool = None
+            self.memory = []
+            self._ahead.begin()
+        finally:
+            self._lock.release()
+        self.changed()
+
+    def _start_in_background(
+        self, before: EarlyStart | None, old: Pool | None, warm_up: Call, ahead: EarlyStart
+    ) -> None:
+        """Nobody else sees the pool until it is ready, so this needs no lock."""
+        try:
+            if before:
+                before.wait(Watcher())
+                self._close()
+            if old:
+                old.supervisor.close()
+            with contextlib.ExitStack() as unless_ready:
+                pool = self._new_pool(ahead.wanted, ahead)
+                unless_ready.callback(pool.supervisor.close)
+                pool.supervisor.call(warm_up, ahead)  # a job hears of any trouble when it asks again
+                self.memory = pool.supervisor.call(Status(), ahead)
+                unless_ready.pop_all()
+            self.pool = pool
+        except Cancelled:
+            pass
+        except Exception as error:
+            log.info("Lockstep's workers did not start: %s", error)
+            ahead.error = str(error)
+            self.error = f"The workers did not start. {error}"
+            self._failed_start = _FailedStart(ahead.wanted, str(error), time.monotonic() + _RETRY_SECONDS)
+        finally:
+            ahead.is_running = False
+            self.changed()
+
+    def give_up_starting(self) -> None:
+        if self._ahead:
+            self._ahead.cancel()
+
+    def wait_for_start(self, watcher: Watcher) -> None:
+        """For the one in the background, if any. Raises WorkerError if that fails."""
+        if ahead := self._starting:
+            ahead.wait(watcher)
+            if ahead.error:
+                raise WorkerError(ahead.error)
+
+    def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        pool = None if self._starting else self.running_pool(parallel)
+        if pool is None or not pool.supervisor.alive():
+            pool = self._start(parallel, watcher, report)
+        report.cards = ["cpu" if rank.device == "cpu" else rank.card for rank in pool.ranks]
+        return pool
+
+    def _start(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        if watcher.cancelled():
+            raise Cancelled
+        wanted = _wanted_by(parallel)
+        if self._ahead and self._ahead.wanted != wanted:
+            self.give_up_starting()
+        pool = None
+        self._activity = "starting"
+        start = time.perf_counter()
+        self.advance("start")
+        watcher = _OrStopped(watcher, self._stopping)
+        try:
+            self.wait_for_start(watcher)
+            pool = self.running_pool(parallel)
+            if pool is None:
+                self._close()
+                pool = self._new_pool(wanted, watcher)
+                self.pool = pool
+        except Cancelled:
+            if not self._stopping.is_set():
+                raise
+        finally:
+            self._activity = "working"
+        if pool is None or self._stopping.is_set():
+            self._close()
+            raise WorkerError("The workers were stopped while they were starting. Queue the job again to start them.")
+        report.add("start", time.perf_counter() - start)
+        self.advance("load")
+        return pool
+
+    def _new_pool(self, wanted: Wanted, watcher: Watcher) -> Pool:
+        pool = start_pool(*wanted, self.command, self.deadlines or read_deadlines(os.environ), watcher)
+        self._failed_start = None
+        log.info("Lockstep started %d worker(s), linked by %s.", len(pool.ranks), pool.transport.name)
+        return pool
+
+    def _failure(self, parallel: Parallel) -> str:
+        """Why a start of the same pool has just failed, if one has."""
+        failed = self._failed_start
+        is_recent = failed and failed.wanted == _wanted_by(parallel) and time.monotonic() < failed.until
+        return failed.error if failed and is_recent and not self._starting else ""
+
+    def pool_unless_failing(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        """For a job that can do without. It does not wait for a start that has just failed in the same way."""
+        if failure := self._failure(parallel):
+            raise WorkerError(f"They did not start a short while ago. To try again now, press Start. {failure}")
+        try:
+            return self.pool_for(parallel, watcher, report)
+        except WorkerError as error:
+            if not self.stopping:
+                self._failed_start = _FailedStart(_wanted_by(parallel), str(error), time.monotonic() + _RETRY_SECONDS)
+            raise
+
+    def show(self, report: Report) -> None:
+        """Makes this the report that listeners see, and tells them that it has changed."""
+        self.report = report
+        self.changed()
+
+    def warn(self, report: Report, text: str) -> None:
+        """Logs a warning once in a job, and shows that job's report."""
+        if text not in report.notes:
+            log.warning("%s", text)
+            self.show(report)
+
+    def survey(self, pool: Pool, watcher: Watcher) -> list[DeviceMemory]:
+        self.memory = pool.supervisor.call(Status(), watcher)
+        self.changed()
+        return self.memory
+
+    def unload(self) -> None:
+        """Frees the workers' weights once the running job has ended. The next job loads what it needs."""
+        self._free(Unload())
+
+    def free(self, device: str, size: float) -> None:
+        """Takes about that many bytes of weights off one device. The other devices keep theirs."""
+        devices = self.pool.supervisor.devices if self.pool else []
+        if ranks := [rank for rank, name in enumerate(devices) if name == device]:
+            self._free(Free(size / len(ranks)), ranks)
+
+    def tidy(self) -> None:
+        """Frees what the last job worked in, and leaves the weights."""
+        self._free(EndJob())
+
+    def _free(self, call: Call[None], ranks: Sequence[int] | None = None) -> None:
+        with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
+            if (pool := self.pool) and pool.supervisor.alive():
+                pool.supervisor.call(call, Watcher(), ranks)
+                self.survey(pool, Watcher())
+            elif pool:
+                self._close()  # one dead worker leaves the others of no use
+        self.changed()
+
+    def stop(self) -> None:
+        """Ends the workers at once, also if they are starting. A job that is running fails."""
+        self._stopping.set()
+        self.give_up_starting()
+        if self._ahead:
+            self._ahead.wait(Watcher())
+        self._close()
+
+    def _close(self) -> None:
+        pool = self.pool
+        self.pool = None
+        self.memory = []
+        if pool:
+            pool.supervisor.close()
+            self.changed()
+
+
+ENGINE = Engine()

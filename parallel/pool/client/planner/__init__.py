@@ -1,0 +1,1 @@
+"""Chooses each job's placement and layouts, by estimated and measured times."""

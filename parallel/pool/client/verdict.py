@@ -1,0 +1,120 @@
+"""What Measure has found: who was fastest, whether the times can be believed, and how to say so. No torch."""
+
+import platform
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from ...common.report import count_cards, name_cards
+from .planner.timings import Cases
+from .startup import Pool
+
+_AGREEING = 1.2  # the most that a contender's second-best round may take, against its best
+_BEYOND_THE_CARDS = 1.05  # the speed-up for each card that is still noise
+
+
+class JobTimes(NamedTuple):
+    """The seconds of a whole job, or of one node of it."""
+
+    loading: float = 0.0
+    sampling: float = 0.0
+    vae: float = 0.0
+    rest: float = 0.0
+
+
+def added(parts: Iterable[JobTimes]) -> JobTimes:
+    return JobTimes(*map(sum, zip(*parts, strict=True)))
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str  # a layout's, or stock ComfyUI
+    cards: Sequence[str]  # one for each rank that it uses
+    steps: Sequence[float]  # the seconds of a step, in each round
+    parts: JobTimes  # at the job's own number of steps
+    weights: int  # bytes on the fullest card
+    difference: float  # of its latents from the first contender's
+
+    @property
+    def seconds(self) -> float:
+        """Noise only ever adds to a time."""
+        return min(self.steps)
+
+    @property
+    def label(self) -> str:
+        return f"{name_cards(self.cards)}: {self.name}"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """Of one sampler. The first contender is the one that the others are compared with."""
+
+    model: str
+    size: str
+    pool: Pool
+    contenders: Sequence[Contender]
+    timings: Cases  # for `auto` to adopt
+
+    @property
+    def baseline(self) -> Contender:
+        return self.contenders[0]
+
+    @property
+    def challenger(self) -> Contender:
+        """The fastest of those that use several ranks, if there are any."""
+        several = [contender for contender in self.contenders if len(contender.cards) > 1]
+        return min(several or self.contenders, key=lambda contender: contender.seconds)
+
+    def speedup(self, contender: Contender) -> float:
+        return self.baseline.seconds / contender.seconds
+
+    @property
+    def doubt(self) -> str:
+        """Why the times cannot be believed. Empty if they can."""
+        for contender in (self.baseline, self.challenger):
+            best, second = sorted(contender.steps)[:2]
+            if second > _AGREEING * best:
+                return f"the rounds do not agree: a step of {contender.name} took {best:.3f} s, and {second:.3f} s"
+        cards = self.challenger.cards
+        speedup = self.speedup(self.challenger)
+        if speedup > _BEYOND_THE_CARDS * count_cards(cards):
+            return (
+                f"{speedup:.2f}× is more than {name_cards(cards)} can give, unless the model does not fit on one card"
+            )
+        return ""
+
+    @property
+    def verdict(self) -> str:
+        job = f"{self.model} at {self.size}"
+        challenger = self.challenger
+        if self.doubt:
+            return f"The measurement of {job} was disturbed, for {self.doubt}. Close other programs, and measure again."
+        several = name_cards(challenger.cards)
+        one = name_cards(challenger.cards[:1])
+        alone = [contender for contender in self.contenders if len(contender.cards) == 1]
+        if not alone:
+            return f"{job} is placed on all of {several}, where {challenger.name} is fastest."
+        if len(challenger.cards) == 1:
+            return f"Lockstep has only {one}, so {job} cannot run faster."
+        gain = f"{self.speedup(challenger):.2f}×"
+        if min(contender.seconds for contender in alone) <= challenger.seconds:
+            return f"{one} is fastest for {job}: {several} reach {gain} the speed of {self.baseline.name}."
+        return f"{job} samples {gain} as fast on {several} as on one, with {challenger.name}."
+
+    def markdown(self) -> str:
+        pool = self.pool
+        cards = ", ".join(f"{count} × {name}" for name, count in Counter(rank.name for rank in pool.ranks).items())
+        rate = f", {pool.hardware.far.bandwidth / 1e9:.1f} GB/s" if len(pool.ranks) > 1 else ""
+        job = f"{cards} | {pool.transport.name}{rate} | {self.model.replace('|', '/')} | {self.size}"
+        lines = [
+            "| Cards | Link | Model | Size | Layout | Seconds a step | Speed-up | Memory | Difference from one card |",
+            "|---" * 9 + "|",
+        ]
+        for contender in self.contenders:
+            speed = f"{contender.seconds:.3f} | {self.speedup(contender):.2f}×"
+            memory = f"{contender.weights / 2**30:.2f} GB"
+            lines.append(f"| {job} | {contender.name} | {speed} | {memory} | {contender.difference:.1e} |")
+        versions = pool.ranks[0].versions
+        software = f"Lockstep {versions['lockstep']}, torch {versions['torch']}, {platform.system()}."
+        return "\n".join([*lines, "", self.verdict, f"{software} Memory is the weights on the fullest card."])

@@ -1,1 +1,0 @@
-"""Runs ComfyUI's own models in a worker. Nothing else in parallel/ imports ComfyUI."""
