@@ -1,9 +1,11 @@
 """What an installation holds, and what importing it costs."""
 
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from collections import Counter
 from importlib.metadata import version
 
 import pytest
@@ -88,3 +90,9 @@ def test_a_newer_diffusers_runs_with_a_warning_in_the_report(monkeypatch, pools,
 
 def test_installing_replaces_no_diffusers_or_transformers():
     assert {"diffusers", "transformers"} <= set(REQUIREMENTS)
+
+
+def test_no_two_classes_share_a_name():
+    sources = [path.read_text("utf-8") for part in ("parallel", "nodes", "cli") for path in (ROOT / part).rglob("*.py")]
+    names = Counter(name for source in sources for name in re.findall(r"^class _?(\w+)", source, re.M))
+    assert [name for name, count in names.items() if count > 1] == []
