@@ -100,7 +100,7 @@ class Attention:
         queries = self._gather(row, heads.q, in_row)
         yield
         q = queries().permute(1, 2, 0, 3)
-        (k, v) = keys().permute(1, 2, 3, 0, 4)
+        k, v = keys().permute(1, 2, 3, 0, 4)
         if row.size == 1:
             heads.out.copy_(self._local(q, k, v, shards, lse=False)[0].permute(2, 0, 1, 3))
             return
@@ -117,7 +117,7 @@ class Attention:
         if group.size == 1:
             return lambda: mine
         shape = mine.shape[1:]
-        lengths = [size * mine.shape[1:].numel() for size in sizes]
+        lengths = [size * shape.numel() for size in sizes]
         to_all = mine.flatten().expand(group.size, -1)
         arrival = self._exchange(group, to_all, [mine.numel()] * group.size, lengths, shape[-1])
         return lambda: arrival().view(sum(sizes), *shape)

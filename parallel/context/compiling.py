@@ -73,7 +73,7 @@ class Compiler:
         return self._compiled[key]
 
     def drop_graphs(self) -> None:
-        """That also frees the memory that they work in."""
+        """Forgets the captured CUDA graphs, which also frees their working memory."""
         if self._captured_for is not None:
             self._captured_for = None
             torch.compiler.reset()

@@ -110,7 +110,7 @@ class Team:
         return (self.context_on_host or self.context).largest(values)
 
     def my_branches(self, count: int) -> list[int]:
-        """A group that is one short repeats the last, for sharded weights need all ranks in every forward."""
+        """Ranks with no branch left repeat the last one, because sharded weights need all ranks in every forward."""
         return [min(first + self.cfg.index, count - 1) for first in range(0, count, self.cfg.size)]
 
 
@@ -127,7 +127,8 @@ class Groups:
         """The one of `groups` that this rank is in, or a group of itself alone."""
         found = Group(1, 0, self.traffic)
         for ranks in groups:
-            if self._link and len(ranks) > 1 and (carrier := self._link.carrier(ranks, on_host)):
+            carrier = self._link.carrier(ranks, on_host) if self._link and len(ranks) > 1 else None
+            if carrier:
                 found = Group(len(ranks), ranks.index(self.rank), self.traffic, carrier)
         return found
 

@@ -104,7 +104,7 @@ class Shards:
 
     @contextmanager
     def present(self, number: int) -> Iterator[None]:
-        """The block has its weights within this, and the next block's are on their way."""
+        """Gives the block its whole weights for the `with` body, and starts fetching the next block's."""
         flat = self._arrived(number)
         if flat is None:
             flat = self._fetch(number)()
@@ -120,7 +120,7 @@ class Shards:
 
     @contextmanager
     def settling(self) -> Iterator[None]:
-        """Surrounds a forward, and then lets go of a block that was fetched and never ran."""
+        """Wrap a forward in this. At its end, a block that was fetched ahead but never ran is dropped."""
         try:
             yield
         finally:
@@ -129,7 +129,7 @@ class Shards:
     def _arrived(self, number: int) -> Tensor | None:
         if self._coming is None:
             return None
-        (coming, wait) = self._coming
+        coming, wait = self._coming
         self._coming = None
         flat = wait()
         return flat if coming == number else None

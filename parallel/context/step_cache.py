@@ -26,7 +26,7 @@ class BlockPlace:
 
 
 def _copy(tree: Outputs) -> Outputs:
-    """Blocks write to their inputs."""
+    """A copy is needed because later blocks write to their inputs."""
     return tree_map_only(Tensor, Tensor.clone, tree)
 
 

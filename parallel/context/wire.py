@@ -23,9 +23,8 @@ def narrow_exchange(group: Group, source: Tensor, send: Sequence[int], receive: 
     def in_bytes(sizes: Sequence[int]) -> list[int]:
         return [size // width * (width + _SCALE_BYTES) for size in sizes]
 
-    arrival = group.exchange(
-        packed.expand(group.size, -1) if same_to_all else packed, in_bytes(send), in_bytes(receive)
-    )
+    outgoing = packed.expand(group.size, -1) if same_to_all else packed
+    arrival = group.exchange(outgoing, in_bytes(send), in_bytes(receive))
 
     def wait() -> Tensor:
         values, scales = arrival().view(sum(receive) // width, width + _SCALE_BYTES).split([width, _SCALE_BYTES], 1)

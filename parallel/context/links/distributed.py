@@ -42,9 +42,8 @@ class _DistributedCarrier:
 
 class DistributedLink:
     def __init__(self) -> None:
-        self._groups: dict[
-            tuple[tuple[int, ...], str], dist.ProcessGroup | int
-        ] = {}  # a number where this rank is none of them
+        # torch gives a number in place of a group that this rank is not in.
+        self._groups: dict[tuple[tuple[int, ...], str], dist.ProcessGroup | int] = {}
 
     def carrier(self, ranks: tuple[int, ...], on_host: bool) -> _DistributedCarrier | None:
         backend = "gloo" if on_host and dist.get_backend() == "nccl" else dist.get_backend()

@@ -100,7 +100,7 @@ class Receiver(_LaneEnd):
             if words[DUE + number] > time.monotonic_ns():
                 break
             transfer = message.transfer
-            (start, size, slot) = self._next_piece(message)
+            start, size, slot = self._next_piece(message)
             transfer.arrived = self._copier.take(message.flat, start, size, slot, transfer.ready)
             self._copying.append((transfer.arrived, message, False))
             if message.moved == message.size:

@@ -16,13 +16,13 @@ _BUDGET = 256 * 2**20
 _SMALLEST_SLOT = 64 * 2**10
 _LARGEST_SLOT = 4 * 2**20  # bytes
 # The words of a header. Those of different writers lie in different cache lines.
-PUBLISHED = 0
-RELEASED = 8  # how many pieces the sender has put in slots, and the receiver has taken out
-MEETINGS = 16
-MEETING_VALUES = 32
-MEETING_SIZE = 16  # a count, and two sets of values that are used in turn
-TOTALS = 64
-DUE = 64 + SLOTS  # for each slot: the size of the whole message, and when the piece may be taken
+PUBLISHED = 0  # how many pieces the sender has put in slots
+RELEASED = 8  # how many the receiver has taken out
+MEETINGS = 16  # how many meetings the sender has come to
+MEETING_VALUES = 32  # two sets of values, which meetings use in turn
+MEETING_SIZE = 16  # words in each set
+TOTALS = 64  # for each slot, the size of the whole message
+DUE = 64 + SLOTS  # for each slot, when its piece may be taken
 
 
 def slot_size(ranks: int) -> int:

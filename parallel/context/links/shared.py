@@ -120,11 +120,10 @@ class _SharedCarrier:
                 if sending:
                     messages.append((link.senders[rank], Message(transfer, flat, sent * width, sending * width)))
                 if receiving:
-                    messages.append(
-                        (link.receivers[rank], Message(transfer, arrived, received * width, receiving * width))
-                    )
+                    incoming = Message(transfer, arrived, received * width, receiving * width)
+                    messages.append((link.receivers[rank], incoming))
             sent = 0 if same_to_all else sent + sending
-            received = received + receiving
+            received += receiving
         link.post(messages)
         arrived[own[0]] = flat[own[1]]
 

@@ -95,7 +95,7 @@ def _whole_keys(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
     gathers = k.scope.gathers if isinstance(k, Split) else 0
     if _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows and k.shape == v.shape:
         both = gathered(torch.stack([k, v]))
-        k.scope.gathers = gathers  # this is attention's own exchange, and no want of a rule
+        k.scope.gathers = gathers  # this is attention's own exchange, so it does not count as a missing rule
         return both[0], both[1]
     return gathered(k), gathered(v)
 

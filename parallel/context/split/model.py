@@ -18,6 +18,7 @@ from torch import Tensor, nn
 
 from ...common.aliases import Function, Keywords, Positionals
 from ...common.survey import find_blocks, is_linear, outline
+from ...common.swapping import swapped
 from ..exchange import Team
 from .bare import bare
 from .proof import Proof
@@ -36,7 +37,7 @@ Layer = Callable[[Tensor], Tensor]
 
 @dataclass
 class Tally:
-    """Of one forward."""
+    """The tokens and the work that one forward has counted."""
 
     picture: int = 0  # the tokens of the longest stream that has come first among a block's
     tokens: int = 0  # this rank's, of those
@@ -62,8 +63,10 @@ def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
     """Where it can, the split tensor uses the stream's own memory. Most models hold on to that until they end."""
     split = cut(stream, *_token_axes(stream), scope)
     take = split.form.rows.taker(tuple(stream.shape), stream.ndim)
-    if take and stream.is_contiguous() and (own := take(bare(stream))).is_contiguous():
-        split.local = own
+    if take and stream.is_contiguous():
+        own = take(bare(stream))
+        if own.is_contiguous():
+            split.local = own
     return split
 
 
@@ -74,7 +77,7 @@ def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
 
 
 def _treats_tokens_alone(layer: nn.Module) -> bool:
-    """These would run by their rules too, but a forward has hundreds, and this way takes the host less time."""
+    """Such layers run straight on this rank's rows. Their rules would work too, but take the host longer."""
     if not type(layer).__module__.startswith(_STOCK):
         return False
     if isinstance(layer, nn.LayerNorm | nn.RMSNorm):
@@ -94,7 +97,7 @@ def _class_forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _for_each(function: Function, value: Any) -> Any:
-    """In nested lists and tuples. A local function that called itself would keep its tensors until a collection."""
+    """Maps over nested lists and tuples. As a recursive closure, it would keep its tensors until a collection."""
     return type(value)(_for_each(function, item) for item in value) if type(value) in (tuple, list) else function(value)
 
 
@@ -133,7 +136,7 @@ class Splitter:
         self._prepare = prepare
         self._is_setting = is_setting
         self.layers_edited = False  # whether a node has replaced code that stock layers may run
-        # Surrounds the next block where it takes the shortcut, given its arguments. With None, it may not.
+        # Makes the context for the next block's shortcut, from its arguments. None forbids the shortcut.
         self.around_shortcut: Callable[[Positionals], AbstractContextManager] | None = nullcontext
         self._stream_ndim = 0  # inside a block
         self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
@@ -141,7 +144,6 @@ class Splitter:
         self._shortcuts: Shortcuts | None = None  # of the present forward
         self._proving: tuple[Proof, Hashable] | None = None  # if that still has to prove a block
         self._room: Room = lambda: math.inf
-        self._forwards: dict[nn.Module, Layer] = {}  # which the layers get during a forward
         self.survey()
 
     def survey(self) -> None:
@@ -153,7 +155,7 @@ class Splitter:
         # Many blocks differ only in a number, such as their place.
         self.rough_kinds = self._kinds or _kinds(blocks, lambda name, x: self._is_setting(name) and type(x) is not int)
         self._commonest = max(map(type, blocks), key=Counter(map(type, blocks)).__getitem__, default=None)
-        self._forwards = {}
+        self._forwards: dict[nn.Module, Layer] = {}  # which the layers get during a forward
         for layer in self._model.modules():
             if is_linear(layer):
                 self._forwards[layer] = self.forward_of(layer)
@@ -163,13 +165,13 @@ class Splitter:
         self._forwards |= {layer: partial(self._convolution, layer) for layer in self._unet.convolutions}
 
     def forward_of(self, layer: nn.Module) -> Layer:
-        """Of a linear layer. A patch that has replaced it gets this for the one that was there."""
+        """Our forward for a linear layer. A patch that has replaced the layer's forward calls it as the original."""
         # With a bound method, which is another object for each layer, the compiler would trace every block anew.
         return partial(Splitter._linear, self, layer, partial(_class_forward, layer))
 
     @contextmanager
     def running(self, scope: Scope | None, forward_kind: ForwardKind | None = None) -> Iterator[Tally]:
-        """Surrounds one forward. Without a scope nothing is cut."""
+        """Gives the layers our forwards for one forward of the model. Without a scope nothing is cut."""
         self._shortcuts = self._proving = None
         if scope and forward_kind:
             self._recall(forward_kind, scope.team)
@@ -208,7 +210,7 @@ class Splitter:
         """Runs a block. `on_plain` stands for it where it gets plain tensors."""
         if not (self._proving and self.scope and type(block) is self._commonest):
             return self._cutting(block, on_plain, args, kwargs)
-        (proof, key) = self._proving
+        proof, key = self._proving
         self._proving = None
         if not has_room(self._room, tensors_in((*args, *kwargs.values())), self.scope):
             self._proved.add(key)
@@ -285,14 +287,14 @@ class Splitter:
             self.tally.tokens = own
 
     def _is_trusted(self, layer: nn.Module) -> bool:
-        """To treat each token alone."""
+        """Whether the layer's code is known to treat each token alone."""
         return not self.layers_edited and _is_stock(type(layer).forward)
 
     def _on_own_rows(self, layer: nn.Module, x: Tensor) -> Tensor:
         forward = type(layer).forward
-        return (
-            on_rows(partial(forward, layer), x) if type(x) is Split and self._is_trusted(layer) else forward(layer, x)
-        )
+        if type(x) is Split and self._is_trusted(layer):
+            return on_rows(partial(forward, layer), x)
+        return forward(layer, x)
 
     def _convolution(self, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x = settled(x)
@@ -377,11 +379,5 @@ class _BlockWays:
             return self.on_plain_tensors(block, arguments, tally)
 
     def on_plain_tensors(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
-        splitter = self.splitter
-        before = splitter.scope, splitter.tally
-        splitter.scope = None
-        splitter.tally = tally
-        try:
+        with swapped(self.splitter, "scope", None), swapped(self.splitter, "tally", tally):
             return call_with(block, arguments, self.keywords)
-        finally:
-            splitter.scope, splitter.tally = before

@@ -15,7 +15,7 @@ def within_a_picture(kernel: Callable[[Tensor, Tensor, Tensor], Tensor], q: Tens
     gathers = q.scope.gathers
     keys = gathered(k)
     values = gathered(v)
-    q.scope.gathers = gathers  # this is attention's own exchange, and no want of a rule
+    q.scope.gathers = gathers  # this is attention's own exchange, so it does not count as a missing rule
     own = kernel(q.local, keys, values) if q.form.rows.mine else q.local
     channels_last = (0, *range(2, q.ndim), 1)  # as fused kernels leave it
     return from_band(own, q.form.rows, channels_last, q.scope)

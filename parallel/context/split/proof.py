@@ -64,12 +64,11 @@ class Proof:
 
 
 def _nudged(x: Tensor, size: float) -> Tensor:
-    """A copy. It draws from no generator that a patch could see."""
+    """A copy with each value moved by that fraction, up or down. It draws from no generator that a patch can see."""
     if not size or not x.is_floating_point():
         return x.clone()
-    signs = torch.randint(
-        2, x.shape, generator=torch.Generator(x.device).manual_seed(0), device=x.device, dtype=x.dtype
-    )
+    generator = torch.Generator(x.device).manual_seed(0)
+    signs = torch.randint(2, x.shape, generator=generator, device=x.device, dtype=x.dtype)
     return x + x * (2 * signs - 1) * size
 
 

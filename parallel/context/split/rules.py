@@ -53,7 +53,7 @@ class Operation:
 
     @cached_property
     def _names(self) -> list[str]:
-        """Of the values."""
+        """The parameter's name for each of `values`."""
         positional = len(self.values) - len(self.keywords)
         return [argument.name for argument in self.op._schema.arguments[:positional]] + list(self.keywords)
 
@@ -62,7 +62,7 @@ class Operation:
         return {argument.name: argument.default_value for argument in self.op._schema.arguments}
 
     def argument(self, name: str, values: Values | None = None) -> Any:
-        """A float may be another in each call that the rule serves, so take one from that call's real `values`."""
+        """One rule serves calls whose floats differ, so to read a float, pass that call's real `values`."""
         return (values or self.values)[self._names.index(name)] if name in self._names else self._defaults.get(name)
 
     def on_part(self, **changes: Any) -> OnPart:
@@ -265,9 +265,8 @@ def pieces(call: Operation) -> Answer:
     for result in call.results:
         tokens = result.shape[rows.start : rows.stop]
         last = first + math.prod(tokens)
-        owners.append(
-            Rows.simplest(rows.start, tokens, between(rows.runs, first, last), rows.division) if last > first else rows
-        )
+        runs = between(rows.runs, first, last)
+        owners.append(Rows.simplest(rows.start, tokens, runs, rows.division) if last > first else rows)
         spans.append((rows.owned_before(first), rows.owned_before(last) - rows.owned_before(first)))
         first = last
     return Way(lambda values: [values[0].local.narrow(rows.start, *span) for span in spans], owners)
@@ -338,11 +337,10 @@ def concatenate(call: Operation) -> Answer:
         tokens = operand.shape[rows.start : rows.stop]
         if along_tokens:
             fits = operand.rows and (operand.rows.start, operand.rows.tokens) == (rows.start, tokens)
-            wanted = (
-                operand.rows
-                if operand.rows and fits
-                else Rows(dim, tokens, rows.division.deal(math.prod(tokens)), rows.division)
-            )
+            if operand.rows and fits:
+                wanted = operand.rows
+            else:
+                wanted = Rows(dim, tokens, rows.division.deal(math.prod(tokens)), rows.division)
             runs += wanted.runs
         if operand.rows and operand.rows != wanted:
             return MakeWhole(operand)
@@ -360,9 +358,8 @@ def noise_like(call: Operation) -> Answer:
     """Every rank draws all of it, as one GPU would. What it is added to then takes its own tokens."""
     (x,) = call.operands
     draw = call.on_part()
-    blank = partial(
-        torch.empty_strided, x.shape, torch.empty_like(x.meta).stride(), dtype=x.meta.dtype, device=x.device
-    )
+    strides = torch.empty_like(x.meta).stride()
+    blank = partial(torch.empty_strided, x.shape, strides, dtype=x.meta.dtype, device=x.device)
     return Instead(lambda values: draw(blank(), values))
 
 

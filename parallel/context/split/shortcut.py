@@ -5,7 +5,6 @@ runs on split tensors, under a witness. It then runs again on plain ones, with i
 it. If the witness had no objection and every rank got the same results, such blocks take the shortcut from then on.
 """
 
-import math
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
@@ -122,7 +121,7 @@ def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
 
 
 def has_room(room: Room, tensors: Sequence[Tensor], scope: Scope) -> bool:
-    """On every rank, for running a block once more. Windows does not fail on a full card, but goes on in RAM."""
+    """Whether all ranks have the memory to run a block once more. On a full card, Windows would go on in RAM."""
     needed = _EXTRA_RUN * max((x.numel() * x.itemsize for x in tensors), default=0)
     return not scope.team.agree([room() < needed])[0]
 
@@ -130,14 +129,14 @@ def has_room(room: Room, tensors: Sequence[Tensor], scope: Scope) -> bool:
 class Shortcuts:
     """For one model, layout and setting."""
 
-    def __init__(self, room: Room = lambda: math.inf) -> None:
+    def __init__(self, room: Room) -> None:
         self._room = room
         self._recipes: dict[Hashable, _Recipe | None] = {}
         self.is_learning = True  # whether the present forward may run a block twice, for its trial
         self._has_met_new_blocks = True
 
     def agree(self, team: Team) -> None:
-        """Comes before a forward. If the ranks have not learnt the same, all start afresh."""
+        """Call it before each forward. If the ranks have not learnt the same, all start afresh."""
         most, minus_least, met_new = team.agree([len(self._recipes), -len(self._recipes), self._has_met_new_blocks])
         if most != -minus_least:
             self._recipes.clear()
@@ -164,14 +163,13 @@ class Shortcuts:
 
 def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
     plain = recipe.plain(tensors)
-    outputs = list[Tensor]()
     with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
         result = ways.plain(replace_tensors(arguments, iter(plain)), recipe.work)
     for place in recipe.written:
         stream = tensors[place]
         assert isinstance(stream, Split)
         stream.origin.written = True
-    _tensors(result, outputs)
+    outputs = tensors_in(result)
     given = {id(own): tensor for own, tensor in zip(plain, tensors, strict=True)}
     for place, (output, form) in enumerate(zip(outputs, recipe.outputs, strict=True)):
         if id(output) in given:
@@ -209,14 +207,14 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
 
     with DETOUR.through(record), Witness(tensors) as witness:
         result = ways.split(arguments)
-    possible = not witness.minds and scope.gathers == gathers and any(isinstance(x, Split) for x in tensors)
+    possible = not witness.has_objection and scope.gathers == gathers and any(isinstance(x, Split) for x in tensors)
     recipe = _by_trial(ways, arguments, _Seen(before, tensors, attended, result), witness, scope) if possible else None
     (any_failed,) = scope.team.agree([recipe is None])
     return result, None if any_failed else recipe
 
 
 def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witness, scope: Scope) -> _Recipe | None:
-    """This rank's own verdict."""
+    """The recipe, if this rank's trial on plain tensors gives the same results."""
     recipe = _Recipe()
     for place, rows in witness.tables.items():
         taker = rows.taker(tuple(seen.after[place].shape), seen.after[place].ndim)
@@ -238,7 +236,7 @@ def _repeats_much(work: Multiplications, scope: Scope) -> bool:
 
 @dataclass(frozen=True)
 class _Seen:
-    """Of the run on split tensors."""
+    """What was recorded while the block ran on split tensors."""
 
     before: list[Tensor]  # the arguments' tensors
     after: list[Tensor]
@@ -264,16 +262,12 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
         recipe.attentions.append(forms)
         return _own(attended.output)
 
-    for place, after in enumerate(seen.after):
-        if isinstance(after, Split) and after.origin.written:
-            recipe.written.append(place)
+    recipe.written = [place for place, x in enumerate(seen.after) if isinstance(x, Split) and x.origin.written]
     plain = recipe.plain(seen.before)
-    found = list[Tensor]()
-    expected = list[Tensor]()
     with DETOUR.through(hand_back):
         result, recipe.work = ways.trial(replace_tensors(arguments, iter(plain)))
-    _tensors(result, found)
-    _tensors(seen.result, expected)
+    found = tensors_in(result)
+    expected = tensors_in(seen.result)
     for own, other in zip([*found, *plain], [*expected, *recipe.plain(seen.after)], strict=True):
         _check(own, other)
     if waiting or any(_is_view_of_any(output, seen.after) for output in expected):
@@ -289,7 +283,7 @@ def _is_view_of_any(output: Tensor, arguments: list[Tensor]) -> bool:
 
 
 def _check(found: Tensor | None, expected: Tensor | None) -> None:
-    """A kernel may round otherwise for a tensor that lies otherwise in memory."""
+    """Raises unless they are equal but for rounding, which may depend on how a tensor lies in memory."""
     assert found is not None and expected is not None
     expected = _own(expected)
     if found.shape != expected.shape or found.dtype != expected.dtype:

@@ -11,7 +11,7 @@ All ranks must run the same operations on the same shapes, under `torch.inferenc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -26,7 +26,6 @@ from .rows import Division, Rows, Shape, orders
 from .rulebook import find_rules
 from .rules import Instead, MakeWhole, Operand, Operation, Step, Values, Way, is_view_of
 
-Tree = TypeVar("Tree")
 _MAX_STEPS = 50_000
 _CUDNN = torch.ops.aten.cudnn_convolution.default
 _SDPA = torch.ops.aten.scaled_dot_product_attention.default
@@ -86,7 +85,7 @@ class Split(Tensor):
         try:
             key = (id(op), keywords, *map(_describe, values))
         except _Joined:
-            return call_with(op, [_map_splits(settled, value) for value in values], keywords)
+            return call_with(op, [tree_map_only(Split, settled, value) for value in values], keywords)
         step = _STEPS.get(key)
         if step is None:
             if len(_STEPS) > _MAX_STEPS:
@@ -198,9 +197,8 @@ def gathered(x: Tensor) -> Tensor:
     # Results take their layout from their operands', so the copy keeps the order of the dimensions in memory.
     if x.is_contiguous():
         return whole.contiguous()
-    return torch.empty_strided(x.shape, torch.empty_like(_meta(x)).stride(), dtype=x.dtype, device=x.device).copy_(
-        whole
-    )
+    strides = torch.empty_like(_meta(x)).stride()
+    return torch.empty_strided(x.shape, strides, dtype=x.dtype, device=x.device).copy_(whole)
 
 
 def join(x: Split) -> Tensor:
@@ -229,10 +227,6 @@ def _describe(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
     return kind if kind is float else (kind, value)
-
-
-def _map_splits(function: Callable[[Split], Tensor], value: Tree) -> Tree:
-    return tree_map_only(Split, function, value)
 
 
 def call_with(op: Function, values: Values | Positionals, keywords: Sequence[str]) -> Any:
@@ -334,8 +328,8 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.A
         _refuse_if_asked(op, values)
         for value, alias in zip(values, aliasing, strict=True):
             if alias:
-                _map_splits(join, value)
-        return call_with(op, _map_splits(gathered, values), keywords)
+                tree_map_only(Split, join, value)
+        return call_with(op, tree_map_only(Split, gathered, values), keywords)
 
     return step
 
@@ -343,7 +337,7 @@ def _whole(op: OpOverload, keywords: tuple[str, ...], aliasing: "list[torch._C.A
 def _joining_first(op: OpOverload, keywords: tuple[str, ...], number: int) -> Step:
     def step(values: Values) -> Any:
         _refuse_if_asked(op, values)
-        _map_splits(join, _tensors(values)[number])
+        tree_map_only(Split, join, _tensors(values)[number])
         return call_with(op, values, keywords)
 
     return step

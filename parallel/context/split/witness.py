@@ -1,4 +1,4 @@
-"""Watches a block run on split tensors, to learn whether it ever minds which tokens it has. shortcut.py asks."""
+"""Watches a block run on split tensors, to tell shortcut.py whether it depends on which tokens it has."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _READING = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.defa
 class Witness(TorchDispatchMode):
     """A block may join its streams and part them again, and may use an argument that has an entry for each token.
 
-    It minds if it picks out any other run of tokens, works such a table out for itself, reads a value to steer by, or
+    The witness objects if it picks out other tokens, works such a table out for itself, reads a value to steer by, or
     mixes tokens outside attention.
     """
 
@@ -28,7 +28,7 @@ class Witness(TorchDispatchMode):
         self._arguments = arguments
         self._streams = {x.form.rows.runs for x in arguments if isinstance(x, Split)}
         self._scopes = [x.scope for x in arguments if isinstance(x, Split)]
-        self.minds = False
+        self.has_objection = False
         self.tables: dict[int, Rows] = {}  # by the argument's place, with the rows along its own token axis
 
     def __torch_dispatch__(
@@ -37,7 +37,7 @@ class Witness(TorchDispatchMode):
         crossings = [scope.crossings for scope in self._scopes]
         with torch._C.DisableTorchFunctionSubclass():  # a weight's own class, such as GGUF's, has had its turn
             result = op(*args, **kwargs or {})
-        self.minds |= op in _READING or crossings != [scope.crossings for scope in self._scopes]
+        self.has_objection |= op in _READING or crossings != [scope.crossings for scope in self._scopes]
         if Split in types:
             operands = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
             for made in tree_leaves(result):
@@ -48,15 +48,15 @@ class Witness(TorchDispatchMode):
     def _judge(self, op: OpOverload, operands: list[Tensor], rows: Rows) -> None:
         wholes = [x for x in operands if not isinstance(x, Split)]
         if op is torch.ops.aten.cat.default:
-            self.minds |= bool(wholes)
+            self.has_objection |= bool(wholes)
         else:
             known = self._streams | {x.form.rows.runs for x in operands if isinstance(x, Split)}
-            self.minds |= rows.runs not in known
-        self.minds |= len(rows.tokens) > 1 or 0 in rows.sizes
+            self.has_objection |= rows.runs not in known
+        self.has_objection |= len(rows.tokens) > 1 or 0 in rows.sizes
         for whole in wholes:
             if rows.tokens[0] in whole.shape:
                 self._note_table(whole, rows.moved(whole.shape.index(rows.tokens[0]) - rows.start))
 
     def _note_table(self, table: Tensor, rows: Rows) -> None:
         places = [place for place, argument in enumerate(self._arguments) if argument is table]
-        self.minds |= len(places) != 1 or self.tables.setdefault(places[0], rows) != rows
+        self.has_objection |= len(places) != 1 or self.tables.setdefault(places[0], rows) != rows
