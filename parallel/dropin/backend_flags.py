@@ -1,4 +1,4 @@
-"""The switches in `torch.backends` that `--fast` and some nodes set. The workers follow ComfyUI's in every forward."""
+"""The flags in `torch.backends` that `--fast` and some nodes set. The workers follow ComfyUI's in every forward."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -24,7 +24,7 @@ def read_flags() -> dict[str, bool]:
 
 @contextmanager
 def with_flags(flags: Mapping[str, bool]) -> Iterator[None]:
-    """Sets those switches, and afterwards puts all back as they were."""
+    """Sets those flags, and afterwards puts all back as they were."""
     before = read_flags()
     _write(flags)
     try:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
+from operator import is_
 from types import CellType, MethodType, ModuleType
 from typing import Any
 
@@ -80,16 +81,19 @@ def _same(name: str, one: Any, other: Any) -> bool:
     if name != STATE:
         return type(one) in SCALARS and one == other
     if isinstance(one, Tensor):
-        return (one.shape, one.dtype) == (other.shape, other.dtype) and torch.equal(
-            _bytes(one), _bytes(other).to(one.device)
-        )
+        alike = one.shape == other.shape and one.dtype == other.dtype
+        return alike and torch.equal(_bytes(one), _bytes(other).to(one.device))
     if isinstance(one, np.ndarray):
         return one.shape == other.shape and one.tobytes() == other.tobytes()
     return one == other
 
 
+def same_objects(ones: Collection[Any], others: Collection[Any]) -> bool:
+    return len(ones) == len(others) and all(map(is_, ones, others))
+
+
 def _bytes(x: Tensor) -> Tensor:
-    """So that NaN equals itself."""
+    """Tensors are compared as bytes, so that NaN equals itself."""
     return x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
 
 
@@ -115,7 +119,7 @@ class Holder:
         return contents
 
     def write(self, change: Change) -> None:
-        plain = type if isinstance(self.value, type) else object  # the object's own way has had its say already
+        plain = type if isinstance(self.value, type) else object  # its own __setattr__ has run in the other process
         for name in change.gone:
             plain.__delattr__(self.value, name)
         for name, value in change.new.items():
@@ -211,7 +215,7 @@ def is_sent(name: str) -> bool:
 
 
 def without_the_managers(attributes: Contents) -> Contents:
-    """Of a layer that a patch holds, and that belongs to another model."""
+    """Drops the memory manager's attributes, for a layer of another model that a patch holds."""
     kept = ("comfy_cast_weights", "lockstep_lora")
     return {name: value for name, value in attributes.items() if name in kept or not _MANAGED.fullmatch(name)}
 
@@ -253,7 +257,7 @@ class LayerHolder(Holder):
 
     def read(self) -> Contents:
         layer = self.value
-        own = vars(self.value)
+        own = vars(layer)
         contents = {name: own[name] for name in _sent_among(tuple(own))}
         if any(map(callable, contents.values())):
             contents = {name: value for name, value in contents.items() if not _is_leftover(layer, name, value)}

@@ -85,12 +85,12 @@ class Patcher(ModelPatcher):
         return super().patch_weight_to_device(key, *args, **kwargs) if layer is None else layer.weight
 
     def load(self, *args: Any, **kwargs: Any) -> None:
-        self._hand_out({})
+        self._give_layers_their_patches({})
         super().load(*args, **kwargs)
 
     def patch_hooks(self, hooks: HookGroup | None, *args: Any, **kwargs: Any) -> None:
         super().patch_hooks(hooks, *args, **kwargs)
-        self._hand_out(self.get_combined_hook_patches(hooks))
+        self._give_layers_their_patches(self.get_combined_hook_patches(hooks))
 
     def patch_hook_weight_to_device(
         self, hooks: HookGroup, combined_patches: WeightPatches, key: str, *args: Any, **kwargs: Any
@@ -98,7 +98,7 @@ class Patcher(ModelPatcher):
         if self._packed_layer(key) is None:
             super().patch_hook_weight_to_device(hooks, combined_patches, key, *args, **kwargs)
 
-    def _hand_out(self, hooked: WeightPatches) -> None:
+    def _give_layers_their_patches(self, hooked: WeightPatches) -> None:
         for name, layer in self.model.named_modules():
             key = f"{name}.weight"
             if self._packed_layer(key) is not None:

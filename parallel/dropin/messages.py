@@ -132,7 +132,7 @@ class Forwarded(Record):
     outputs: dict[int, "Tensor | list[Tensor]"] = field(default_factory=dict)  # by branch, from its first rank
     trouble: str = ""
     writes: list[Any] = field(default_factory=list)  # what a branch has changed, as dropin/writes.py describes it
-    untold: str = ""  # a change that cannot be described
+    unsendable: str = ""  # a change that cannot be described
     skipped: int = 0  # forwards that the step cache cut short
 
 

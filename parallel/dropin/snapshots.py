@@ -4,7 +4,6 @@ import random
 from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
-from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -13,14 +12,14 @@ import torch
 from torch import Tensor, nn
 
 from ..common.survey import SCALARS
-from .contents import ITEMS, STATE, Change, Contents, Holder, LayerHolder, holder_of, tables_of
+from .contents import ITEMS, STATE, Change, Contents, Holder, LayerHolder, holder_of, same_objects, tables_of
 from .parcels import belongs_to_a_process, is_ours
 
 _GROUP = 64  # layers
 
 
 def generators(device: torch.device) -> list[Any]:
-    """Those that code draws from when it names none."""
+    """The default generators of random numbers: torch's, the card's, Python's and numpy's."""
     on_card = torch.cuda.default_generators[device.index or 0] if device.type == "cuda" else torch.Generator()
     return [torch.default_generator, on_card, random._inst, np.random.mtrand._rand]
 
@@ -38,8 +37,7 @@ class _Layers:
         self._marks = self._present_marks()
 
     def may_have_changed(self) -> bool:
-        marks = self._present_marks()
-        return len(marks) != len(self._marks) or not all(map(is_, marks, self._marks))
+        return not same_objects(self._present_marks(), self._marks)
 
     def _present_marks(self) -> list[Any]:
         return [*map(type, self._layers), *chain.from_iterable(self._tables)]
@@ -50,7 +48,7 @@ class Snapshot:
 
     def __init__(self, holders: Iterable[tuple[int, Holder]] = ()) -> None:
         self.holders: dict[int, Holder] = {}
-        self._contents: dict[int, Contents] = {}
+        self.contents: dict[int, Contents] = {}
         self._marks: dict[int, list[Any] | None] = {}
         self._groups: list[_Layers] = []
         self._single: list[int] = []  # the numbers that are in no group
@@ -61,26 +59,22 @@ class Snapshot:
         for number, holder in holders:
             self.holders[number] = holder
             self._marks[number] = holder.marks()
-            self._contents[number] = holder.read()
+            self.contents[number] = holder.read()
             (layers if type(holder) is LayerHolder else self._single).append(number)
         for first in range(0, len(layers), _GROUP):
             numbers = layers[first : first + _GROUP]
             self._groups.append(_Layers(numbers, [self.holders[number].value for number in numbers]))
 
-    def contents(self, number: int) -> Contents:
-        return self._contents[number]
-
     def changes(self) -> dict[int, Change]:
         return {number: change for number, _, change in self._changed()}
 
     def restore(self, numbers: Iterable[int] | None = None) -> None:
-        """Those objects, or all."""
-        for number, now, _ in list(self._changed(numbers)):
-            self.holders[number].write(Change.between(now, self._contents[number]))
+        """Puts the objects of those numbers back as they were, or all of them."""
+        changed = self._changed() if numbers is None else list(self._changed_among(numbers))
+        for number, now, _ in changed:
+            self.holders[number].write(Change.between(now, self.contents[number]))
 
-    def _changed(self, numbers: Iterable[int] | None = None) -> Iterator[tuple[int, Contents, Change]]:
-        if numbers is not None:
-            return self._changed_among(numbers)
+    def _changed(self) -> list[tuple[int, Contents, Change]]:
         found = list(self._changed_among(self._single))
         for group in self._groups:
             if group.may_have_changed():
@@ -88,17 +82,17 @@ class Snapshot:
                 found += changed
                 if not changed:
                     group.remember()
-        return iter(found)
+        return found
 
     def _changed_among(self, numbers: Iterable[int]) -> Iterator[tuple[int, Contents, Change]]:
         for number in numbers:
             holder = self.holders[number]
             marks = holder.marks()
             known = self._marks[number]
-            if marks and known and len(marks) == len(known) and all(map(is_, marks, known)):
+            if marks and known and same_objects(marks, known):
                 continue
             now = holder.read()
-            if change := Change.between(self._contents[number], now):
+            if change := Change.between(self.contents[number], now):
                 yield number, now, change
             else:
                 self._marks[number] = marks
@@ -111,7 +105,7 @@ class Undo:
         self._changes: dict[int, tuple[Holder, Change]] = {}
 
     def note(self, holder: Holder, change: Change) -> None:
-        """Comes before the change is made."""
+        """Call it before making the change."""
         _, back = self._changes.setdefault(id(holder.value), (holder, Change({}, [])))
         if names := [name for name in (*change.new, *change.gone) if name not in back.new and name not in back.gone]:
             before = holder.read()

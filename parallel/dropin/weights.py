@@ -1,7 +1,6 @@
 """Notices when a model's weights have been written to, or when a weight or a layer has been replaced."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from operator import is_
 from typing import Any
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor, UntypedStorage, nn
 from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from . import pages
+from .contents import same_objects
 
 _COLUMNS = 251  # a prime, so that values which have only changed places land in other columns
 _SMALL = 2**16  # bytes. Such storages are summed together
@@ -85,10 +85,7 @@ class WeightWatch:
         return cls(layers, [x for x, is_dirty in zip(mapped, dirty, strict=True) if not is_dirty], others)
 
     def changed(self) -> bool:
-        members = self._present_members()
-        if len(members) != len(self._members) or not all(map(is_, members, self._members)):
-            return True
-        if self._present_addresses() != self._addresses:
+        if not same_objects(self._present_members(), self._members) or self._present_addresses() != self._addresses:
             return True
         return any(pages.written(self._mapped)) or checksum(self._others) != self.checksum
 

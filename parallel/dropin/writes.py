@@ -71,7 +71,8 @@ class ChangeDescriber:
         kind = type(value)
         if kind in SCALARS or kind is bytes:
             return value
-        if (number := self._number_of(value)) is not None:
+        number = self._number_of(value)
+        if number is not None:
             return ["known", number]
         if id(value) in self._made:
             return ["made", self._made[id(value)][0]]

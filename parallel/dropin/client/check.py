@@ -19,7 +19,6 @@ import comfy.sd
 import folder_paths
 import torch
 from comfy.ldm.wan.model import WanModel
-from comfy.patcher_extension import WrappersMP
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -32,7 +31,7 @@ from ...pool.client.devices import left_out, resolve_devices, why_one_card
 from ...pool.client.engine import ENGINE
 from ...pool.client.startup import describe_pool
 from ..patcher import Patcher
-from .sampler.steps import KEY
+from .sampler.steps import as_stock
 from .sizing import kernel_merges
 from .spread import spread
 
@@ -86,7 +85,7 @@ def _check(parallel: Parallel, watcher: Watcher, lines: list[str]) -> None:
         lines.append(f"Model: {dtype}, {kernel}, dynamic VRAM {'on' if model.is_dynamic() else 'off'}")
         tolerance = _ROUGH if "sage" in kernel else _ROUNDINGS * rounding_of(dtype)
         with _step("running it in stock ComfyUI"):
-            expected = _sample(_as_stock(model))
+            expected = _sample(as_stock(model))
         for doing, config in _ways(parallel, ranks, kernel_merges(model, parallel)).items():
             with _step(doing):
                 lines.append(_compare(spread(model, config), expected, tolerance))
@@ -129,13 +128,6 @@ def _load() -> Patcher:
     path.parent.mkdir(parents=True, exist_ok=True)
     save_file({name: weight.half() for name, weight in weights.items()}, path)
     return comfy.sd.load_diffusion_model(str(path))
-
-
-def _as_stock(model: Patcher) -> Patcher:
-    """A wrapper under our key keeps the switch from adding its own."""
-    model = model.clone()
-    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, lambda run, *args, **kwargs: run(*args, **kwargs))
-    return model
 
 
 def _sample(model: Patcher) -> Tensor:

@@ -1,4 +1,4 @@
-"""Lockstep's trouble is never the user's: which errors give a job to ComfyUI, and in what words."""
+"""Decides which errors hand a job back to ComfyUI instead of failing it, and words the reason for the user."""
 
 import logging
 

@@ -7,7 +7,6 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from comfy.patcher_extension import WrapperExecutor, WrappersMP
 from comfy.samplers import CFGGuider
 from comfy.sd import VAE
 from torch import Tensor
@@ -19,15 +18,10 @@ from ...pool.client.engine import ENGINE
 from ...pool.client.measure import STEPS, Progress, TimedRun, compare, fullest, open_to_all_layouts
 from ...pool.client.verdict import Comparison, JobTimes
 from ..patcher import Patcher
-from .sampler.steps import KEY
+from .sampler.steps import as_stock
 from .spread import spread, spread_vae
 
 _VAE_ROUNDS = 2
-
-
-def _as_stock(executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
-    """In the place of our wrapper, which keeps the switch from adding one."""
-    return executor(*args, **kwargs)
 
 
 def _size(model: Patcher, latent: Tensor) -> str:
@@ -65,9 +59,7 @@ def measure_sampler(
         streams = [stream.cpu() for stream in (latent.unbind() if latent.is_nested else [latent])]
         return TimedRun(step, JobTimes(loading, step * (len(sigmas) - 1)), weights(), streams, _size(model, streams[0]))
 
-    stock = model.clone()
-    stock.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    stock.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, _as_stock)
+    stock = as_stock(model)
     shared = spread(model, open_to_all_layouts(parallel))
     comparison = compare(
         ENGINE, lambda: run(shared, lambda: fullest(ENGINE)), lambda: run(stock, stock.loaded_size), progress, most

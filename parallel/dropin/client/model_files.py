@@ -12,7 +12,7 @@ from ..patcher import Patcher
 
 @contextmanager
 def naming_damage(path: str) -> Iterator[None]:
-    """Surrounds ComfyUI's loading of a file. An error is the file's if its tensors cannot even be read."""
+    """If loading the file fails within this, and its tensors cannot be read either, reports it as damaged."""
     import comfy.utils
 
     try:

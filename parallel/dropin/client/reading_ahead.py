@@ -31,11 +31,14 @@ def model_files(job: UserJob) -> list[str]:
 
 
 def read(paths: Sequence[str], most: float, ended: threading.Event) -> None:
-    """Up to `most` bytes in all."""
+    """Reads up to `most` bytes of the files in all, and throws them away."""
     buffer = bytearray(_CHUNK)
     for path in paths:
         with suppress(OSError), open(path, "rb", buffering=0) as file:  # its loader says what is wrong with it
-            while most >= _CHUNK and not ended.is_set() and (size := file.readinto(buffer)):
+            while most >= _CHUNK and not ended.is_set():
+                size = file.readinto(buffer)
+                if not size:
+                    break
                 most -= size
 
 
@@ -45,7 +48,7 @@ class FileReader:
 
     @contextmanager
     def ahead_of(self, job: UserJob) -> Iterator[None]:
-        """Surrounds the job."""
+        """Reads the job's new files in a thread, until the `with` body ends."""
         paths = model_files(job)
         new = [path for path in paths if path not in self._before]
         self._before = paths

@@ -21,21 +21,8 @@ from ...pool.client.planner.plans import Job
 from ...pool.client.run import PlannedRun, Run
 from ...pool.client.startup import even_out
 from ...pool.messages import Call, Reply
+from .. import messages
 from ..code import Address
-from ..messages import (
-    BeginRun,
-    Deliver,
-    DescribeCode,
-    FetchStored,
-    Forward,
-    Forwarded,
-    ImportComfyUI,
-    Parcel,
-    PlaceModel,
-    StoragePlace,
-    TimeBlock,
-    Upload,
-)
 
 if TYPE_CHECKING:
     from .transfer.storages import Storages
@@ -59,7 +46,7 @@ class Workers:
             self.draws_alike = {rank.name for rank in run.pool.ranks} == {torch.cuda.get_device_name(device)}
         else:
             self.draws_alike = {rank.device for rank in run.pool.ranks} == {device.type}
-        for trouble in filter(None, run.call(ImportComfyUI())):
+        for trouble in filter(None, run.call(messages.ImportComfyUI())):
             raise Trouble(trouble)
 
     def call(self, call: Call[Reply], ranks: Iterable[int] | None = None) -> list[Reply]:
@@ -72,16 +59,16 @@ class Workers:
         _raise_any(self.call(call))
 
     def begin(self) -> None:
-        self.delivered = set.intersection(*map(set, self.call(BeginRun())))
+        self.delivered = set.intersection(*map(set, self.call(messages.BeginRun())))
 
-    def deliver(self, key: str, parcel: Parcel, storages: "Storages") -> None:
+    def deliver(self, key: str, parcel: messages.Parcel, storages: "Storages") -> None:
         stretches = storages.stretches()
         if remote := [peer.rank for peer in self._run.pool.supervisor.peers if peer.host]:
             self._upload(stretches, storages, remote)
-        self.tell(Deliver(key, parcel, stretches))
+        self.tell(messages.Deliver(key, parcel, stretches))
         self.delivered.add(key)
 
-    def _upload(self, stretches: Sequence[StoragePlace], storages: "Storages", ranks: Sequence[int]) -> None:
+    def _upload(self, stretches: Sequence[messages.StoragePlace], storages: "Storages", ranks: Sequence[int]) -> None:
         """Other machines map a file if they have the same under the same path. They are sent all else."""
         files = {stretch.source for stretch in stretches if stretch.source.is_file}
         theirs = {source for source in files if self._all_have(source.name)}
@@ -90,7 +77,7 @@ class Workers:
             if stretch.source not in theirs:
                 waiting[number] = storages.bytes_of(number)
             if number == len(stretches) - 1 or sum(map(len, waiting.values())) > _UPLOAD:
-                self.call(Upload(waiting), ranks)
+                self.call(messages.Upload(waiting), ranks)
                 waiting = {}
 
     def _all_have(self, path: str) -> bool:
@@ -103,7 +90,7 @@ class Workers:
     def describe(self, addresses: Sequence[Address]) -> list[str]:
         known = self._run.pool.fresh_code
         if new := [address for address in addresses if address not in known]:
-            known.update(zip(new, self.call(DescribeCode(new))[0], strict=True))
+            known.update(zip(new, self.call(messages.DescribeCode(new))[0], strict=True))
         return [known[address] for address in addresses]
 
 
@@ -123,13 +110,13 @@ class RemoteModel:
     last_layout: Layout | None = None  # of the last forward that counted, in which any stored tensor is split
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
-    def place(self, patches: str, edits: Parcel, pinnable: float) -> None:
+    def place(self, patches: str, edits: messages.Parcel, pinnable: float) -> None:
         """`pinnable` is the bytes of RAM that the workers may pin together."""
         run = self.run
-        plan = self.run.plan
+        plan = run.plan
         working = tuple(size * (1 + self.job.margin) for size in plan.working)
         each = pinnable / len(plan.costs.hardware.able)
-        self.workers.tell(PlaceModel(patches, edits, run.parallel, plan.placement, run.budgets, working, each))
+        self.workers.tell(messages.PlaceModel(patches, edits, run.parallel, plan.placement, run.budgets, working, each))
         if run.pool.has_unlike_cards and self.job.key not in run.pool.speeds:
             self._time_blocks()
         run.survey()
@@ -138,8 +125,8 @@ class RemoteModel:
         """From then on, each card's share of this model's tokens goes by its time for one of the model's blocks."""
         run = self.run
         shape = self.job.shape
-        hardware = self.run.plan.costs.hardware
-        seconds = run.call(TimeBlock(self.job.works[0].tokens, shape.heads, shape.head_width), hardware.able)
+        hardware = run.plan.costs.hardware
+        seconds = run.call(messages.TimeBlock(self.job.works[0].tokens, shape.heads, shape.head_width), hardware.able)
         speeds = list(run.pool.hardware.flops)
         if all(seconds):
             fastest = max(speeds[rank] for rank in hardware.able)
@@ -151,7 +138,7 @@ class RemoteModel:
         self._layouts.clear()
 
     def layout(self, work: Work, whole_batch: bool = True) -> Layout:
-        """It stays the same for a whole run, whatever is learnt meanwhile."""
+        """The layout for that work. It stays the same for a whole run, whatever the planner learns meanwhile."""
         if (work, whole_batch) not in self._layouts:
             plan = self.run.plan
             parallel = self.run.parallel
@@ -161,29 +148,29 @@ class RemoteModel:
             self._layouts[work, whole_batch] = layout
         return self._layouts[work, whole_batch]
 
-    def forward(self, call: Forward) -> list[Forwarded]:
+    def forward(self, call: messages.Forward) -> list[messages.Forwarded]:
         with self.run.timed("sample"):
             replies = self.workers.call(call)
         _raise_any(reply.trouble for reply in replies)
         return replies
 
     def fetch(self, key: str) -> Tensor:
-        """With a fresh watcher, for a patch's state must come back after a cancel too."""
+        """Fetches a stored tensor. It uses a fresh watcher, because a patch needs its state after a cancel too."""
         assert self.last_layout, "a forward has stored it"
         if not self.run.pool.supervisor.alive():
             raise WorkerError("They have ended.")
         speaker = self.last_layout.ranks[0]
-        tensor = self.run.pool.supervisor.call(FetchStored(key, speaker), Watcher())[speaker]
+        tensor = self.run.pool.supervisor.call(messages.FetchStored(key, speaker), Watcher())[speaker]
         assert tensor is not None
         return tensor
 
     def learn(self, layout: Layout, work: Work, seconds: float) -> None:
-        """From the step that has ended, if all of it ran in that layout. `seconds` include the client's own work."""
+        """Tells the planner the last step's time, our own work included, if all of it ran in that layout."""
         if {sent.layout for sent in self.sent} == {layout}:
             self.run.learn(layout, work, seconds, sum(sent.busy for sent in self.sent))
 
-    def count(self, layout: Layout, replies: list[Forwarded]) -> None:
-        """For a forward whose result is used."""
+    def count(self, layout: Layout, replies: list[messages.Forwarded]) -> None:
+        """Adds a forward to the report. Call it only if its result is used."""
         self.last_layout = layout
         self.sent.append(Sent(layout, max(reply.counts.busy_seconds for reply in replies)))
         stages = self.run.report.stages

@@ -26,7 +26,7 @@ _LAST_JOBS: WeakKeyDictionary[nn.Module, tuple[Hashable, Job]] = WeakKeyDictiona
 
 
 def name_of(patcher: Patcher) -> str:
-    """Its file's, if the loader has noted that."""
+    """The name of the model's file if the loader has noted it, and otherwise that of its class."""
     _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
     paths = [Path(argument) for argument in arguments if isinstance(argument, str | Path)]
     return next((path.name for path in paths if path.suffix), type(patcher.model).__name__)
@@ -58,9 +58,8 @@ def _job_of(model: nn.Module, shapes: Sequence[Sequence[int]], work: Work, items
     weights = {name: Weight(tuple(weight.shape), weight.nbytes) for name, weight in model.named_parameters()}
     for name, layer in model.named_modules():
         if survey.is_linear(layer) and f"{name}.weight" in weights:  # a packed weight has another shape
-            weights[f"{name}.weight"] = replace(
-                weights[f"{name}.weight"], shape=(layer.out_features, layer.in_features)
-            )
+            shape = layer.out_features, layer.in_features
+            weights[f"{name}.weight"] = replace(weights[f"{name}.weight"], shape=shape)
     tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
     job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
     return replace(job, converted_bytes=_converted_bytes(model))
@@ -97,7 +96,7 @@ def _patch_size(model: nn.Module) -> int:
 
 
 def _shrinking(model: nn.Module) -> int:
-    """Of a UNet's sides, at the level that has most of its blocks. Each level down is about twice as wide."""
+    """How many times shorter a UNet's sides are where most of its blocks lie. Each level is about twice as wide."""
     first = vars(model).get("model_channels")
     if not (isinstance(first, int) and hasattr(model, "middle_block")):
         return 1

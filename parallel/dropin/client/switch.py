@@ -24,7 +24,7 @@ _VAE_SEAMS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)
 
 
 def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
-    """Surrounds the time in which prompts may start. One that has started keeps its settings to its end."""
+    """Prompts that start within this use all GPUs. One that has started keeps its settings to its end."""
 
     async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
         with spreading(parallel), ExitStack() as stack:
@@ -42,7 +42,7 @@ def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
 
 @contextmanager
 def spreading(parallel: Parallel) -> Iterator[None]:
-    """Surrounds one prompt."""
+    """Sends samplers and VAEs to the workers, for the length of one prompt."""
     with ExitStack() as stack:
         if load_feature(Feature.SWITCH):
             stack.enter_context(Seam.CACHE_KEY.wrapped(partial(_key_with_settings, parallel)))

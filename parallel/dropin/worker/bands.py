@@ -93,7 +93,7 @@ def _buffer(call: RunBands, shape: Sequence[int], dtype: torch.dtype, scope: Sco
 
 @contextmanager
 def on_split_tensors(model: nn.Module, scope: Scope, device: torch.device) -> Iterator[None]:
-    """Surrounds a VAE's call. Its attention gets plain tensors, and all ranks hear the same figures for memory."""
+    """Within this, a VAE's attention gets plain tensors, and all ranks hear the same figures for memory."""
     module, attribute, sliced = VAE_ATTENTION
     total = -scope.team.agree([-int(management.get_total_memory(device)) // _MB])[0] * _MB
     with ExitStack() as stack:
@@ -143,7 +143,7 @@ def _meeting_now_and_then(meeting: Meeting, rank: Rank) -> Iterator[None]:
 
 
 def _draws(visit: Visit, store: ModelStore, weights_changed: bool) -> list[Description]:
-    """What else ComfyUI's own VAEs note lasts only for one call, such as the frames before."""
+    """The new states of the random generators. All else that ComfyUI's own VAEs write lasts for one call only."""
     reflection = store.reflection
     writes = reflection.writes(visit)
     known = reflection.around.known

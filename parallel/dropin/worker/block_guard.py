@@ -8,7 +8,6 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from itertools import chain
-from operator import is_
 from types import FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -17,7 +16,7 @@ from torch import nn
 
 from ...common.aliases import Positionals
 from ..code import names_in
-from ..contents import is_sent
+from ..contents import is_sent, same_objects
 
 OVERRIDE = "optimized_attention_override"
 _PATCHES = ("patches", "patches_replace")  # in ComfyUI's options
@@ -80,20 +79,16 @@ class BlockGuard:
         layers, code = self._blocks[block]
         if any(callable(x) or (type(x) is dict and OVERRIDE in x) for x in arguments) or _modes() != self._modes:
             return False
-        return _are_same(code.marks(), self._code[code]) and all(map(self._is_as_it_was, layers))
+        return same_objects(code.marks(), self._code[code]) and all(map(self._is_as_it_was, layers))
 
     def _is_as_it_was(self, layer: nn.Module) -> bool:
-        (kind, before) = self._layers[layer]
+        kind, before = self._layers[layer]
         now = vars(layer)
         if type(layer) is not kind or now["_forward_hooks"] or now["_forward_pre_hooks"]:
             return False
-        if len(now) == len(before) and all(map(is_, now.values(), before.values())):
+        if same_objects(now.values(), before.values()):
             return True
         return all(now.get(name) is before.get(name) for name in now.keys() | before.keys() if is_sent(name))
-
-
-def _are_same(ours: list[Any], theirs: list[Any]) -> bool:
-    return len(ours) == len(theirs) and all(map(is_, ours, theirs))
 
 
 def _modes() -> tuple[int, ...]:
@@ -128,7 +123,7 @@ class _Tripwire(dict):
 
 @contextmanager
 def without_patches(arguments: Positionals) -> Iterator[None]:
-    """Surrounds a block that runs on plain tensors. If it would call a patch, it raises instead."""
+    """For a block that runs on plain tensors: within this, looking a patch up raises PatchInside."""
     with ExitStack() as undo:
         for options in (value for value in arguments if type(value) is dict):
             for name in filter(options.get, _PATCHES):

@@ -8,7 +8,6 @@ from ...pool.messages import Handler
 from ...pool.worker.rank import Rank
 from .. import messages
 from ..code import describe_at
-from ..messages import ImportComfyUI
 from .start import import_comfyui
 
 if TYPE_CHECKING:
@@ -41,7 +40,7 @@ class DropinCalls:
         return self._started[0]
 
     @property
-    def _models(self) -> "SamplerRun":
+    def _sampler_run(self) -> "SamplerRun":
         assert self._started, "ImportComfyUI comes first"
         return self._started[1]
 
@@ -51,19 +50,19 @@ class DropinCalls:
             messages.Upload.answered_by(lambda call: self._store.upload(call)),
             messages.Deliver.answered_by(lambda call: self._store.deliver(call)),
             messages.OpenModel.answered_by(lambda call: self._store.open(call)),
-            messages.SetAttributes.answered_by(lambda call: self._store.dress(call)),
+            messages.SetAttributes.answered_by(lambda call: self._store.set_attributes(call)),
             messages.DescribeCode.answered_by(lambda call: list(map(describe_at, call.addresses))),
-            messages.PlaceModel.answered_by(lambda call: self._models.place(call)),
-            messages.TimeBlock.answered_by(lambda call: self._models.time_block(call)),
-            messages.Forward.answered_by(lambda call: self._models.forward(call)),
-            messages.FetchStored.answered_by(lambda call: self._models.fetch(call)),
+            messages.PlaceModel.answered_by(lambda call: self._sampler_run.place(call)),
+            messages.TimeBlock.answered_by(lambda call: self._sampler_run.time_block(call)),
+            messages.Forward.answered_by(lambda call: self._sampler_run.forward(call)),
+            messages.FetchStored.answered_by(lambda call: self._sampler_run.fetch(call)),
             messages.RunTiles.answered_by(self.tiles),
             messages.RunBands.answered_by(self.bands),
         ]
         inferring = [Handler(kind, torch.inference_mode()(answer)) for kind, answer in handlers]
-        return [ImportComfyUI.answered_by(self.import_comfyui), *inferring]
+        return [messages.ImportComfyUI.answered_by(self.import_comfyui), *inferring]
 
-    def import_comfyui(self, call: ImportComfyUI) -> str:
+    def import_comfyui(self, call: messages.ImportComfyUI) -> str:
         if self._started is None:
             try:
                 with self._rank.importing():
@@ -89,7 +88,7 @@ class DropinCalls:
     @torch.inference_mode()
     def end(self) -> None:
         if self._started:
-            self._models.end()
+            self._sampler_run.end()
             self._store.end()
 
     @torch.inference_mode()

@@ -63,7 +63,7 @@ class Outcome:
     tally: Tally
     gathers: int
     writes: list[Description] = field(default_factory=list)
-    untold: str = ""
+    unsendable: str = ""
 
 
 @dataclass
@@ -106,7 +106,7 @@ class ForwardRunner:
         self._compile_options: Keywords | None = None
 
     def survey(self) -> None:
-        """Comes when the layers have got their attributes, and so maybe other classes."""
+        """Call it once the layers have their attributes, which may have changed their classes."""
         held = self.held
         if held.digest == self._digest:
             return
@@ -138,26 +138,19 @@ class ForwardRunner:
         scope = others.scope
         scope.gathers = 0
         splitting = others.team.context.size > 1
-        self.splitter.layers_edited = any(map(_is_below_the_models, visit.edits))
+        self.splitter.layers_edited = any(map(_edits_layer_code, visit.edits))
         override = None
         if splitting and OVERRIDE in call.options:
-            override = call.options[OVERRIDE] = Override(
-                call.options[OVERRIDE], scope, OverrideKind(kernels.CHOICES.override)
-            )
-        kind_of_forward = (
-            self._kind_of_forward(call, visit, reflection, others.team) if splitting and not abridged else None
-        )
+            override = Override(call.options[OVERRIDE], scope, OverrideKind(kernels.CHOICES.override))
+            call.options[OVERRIDE] = override
+        kind = self._kind_of_forward(call, visit, reflection, others.team) if splitting and not abridged else None
         is_patched = visit.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
         if call.compile_options is not None:
             self.compiler.begin_forward(None if is_patched or cache else self.held.fixed_weights)
         with ExitStack() as stack:
-            tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind_of_forward))
+            tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind))
             stack.enter_context(free_memory.agreeing(self.splitter))
-            guard = (
-                BlockGuard(self._blocks)
-                if is_patched and kind_of_forward and kind_of_forward.setting is not None
-                else None
-            )
+            guard = BlockGuard(self._blocks) if is_patched and kind and kind.setting is not None else None
             now = _ForwardState(others, cache, _Abridging() if abridged else None, guard)
             # A graph is captured for its place in a forward, and one that repeats blocks goes another way.
             stack.enter_context(self._running(now, None if self.splitter.repeats_blocks else call.compile_options))
@@ -167,7 +160,7 @@ class ForwardRunner:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.held.patcher.model.diffusion_model
             output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
-        kernels.CHOICES.override = override.nature if override else kernels.CHOICES.override
+        kernels.CHOICES.override = override.kind if override else kernels.CHOICES.override
         if not isinstance(output, Tensor):
             output = list(output)
             if not all(isinstance(item, Tensor) for item in output):
@@ -175,7 +168,7 @@ class ForwardRunner:
         return Outcome(output, tally, scope.gathers)
 
     def _kind_of_forward(self, call: Invocation, visit: Visit, reflection: Reflection, team: Team) -> ForwardKind:
-        """Nothing in it differs between the ranks."""
+        """Describes the forward for the splitter. All ranks must come to the same description."""
         options = call.options
         layout = team.layout
         shapes = tuple(leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor))
@@ -248,9 +241,8 @@ class ForwardRunner:
         return self.compiler.compiled(module, call, options or otherwise)
 
 
-def _is_below_the_models(edit: Edit) -> bool:
-    """Whether it is to code that a single layer may run, as torch's is."""
+def _edits_layer_code(edit: Edit) -> bool:
+    """Whether the edit replaces code that a single layer may run, such as torch's, and not a model's own."""
     owner, _, value = edit
-    return callable(value) and not (owner.__module__ if isinstance(owner, type) else owner.__name__).startswith(
-        "comfy.ldm"
-    )
+    module = owner.__module__ if isinstance(owner, type) else owner.__name__
+    return callable(value) and not module.startswith("comfy.ldm")

@@ -28,7 +28,7 @@ _MANAGERS = (
 
 @contextmanager
 def agreeing(splitter: Any) -> Iterator[None]:
-    """Surrounds a forward. Within it, ComfyUI's answers about memory are the least among the ranks."""
+    """Within this, ComfyUI's answers about memory are the least among the ranks."""
     with ExitStack() as stack:
         stack.enter_context(Seam.WORKERS_FREE_MEMORY.wrapped(partial(_ask, splitter)))
         if hasattr(management, PIN_BUDGET):
@@ -43,7 +43,7 @@ def _ask(splitter: Any, stock: Function, *args: Any, **kwargs: Any) -> Any:
 
 
 def least(scope: Scope | None, answer: Any) -> Any:
-    """Of a figure, a flag or a tuple of those. A kernel that has this rank's own tokens chooses for itself."""
+    """The ranks' least figure, flag or tuple of those. Inside a kernel, each rank keeps its own answer."""
     if scope is None or CHOICES.in_kernel:
         return answer
     figures, structure = tree_flatten(answer)

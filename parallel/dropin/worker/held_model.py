@@ -32,14 +32,13 @@ class HeldModel:
         self.name = call.name
         self.key = call.skeleton
         self.layers = [nn.Module() for _ in skeleton.layers]
-        for layer, bones in zip(self.layers, skeleton.layers, strict=True):
-            layer._modules |= {
-                name: None if place is None else self.layers[place] for name, place in bones.children.items()
-            }
-            layer._parameters |= bones.parameters  # type: ignore[arg-type]
-            layer._buffers |= bones.buffers
-            if bones.casts is not None:
-                vars(layer)["comfy_cast_weights"] = bones.casts
+        for layer, weights in zip(self.layers, skeleton.layers, strict=True):
+            for name, place in weights.children.items():
+                layer._modules[name] = None if place is None else self.layers[place]
+            layer._parameters |= weights.parameters  # type: ignore[arg-type]
+            layer._buffers |= weights.buffers
+            if weights.casts is not None:
+                vars(layer)["comfy_cast_weights"] = weights.casts
         usual = comfy.model_patcher.CoreModelPatcher if call.dynamic else comfy.model_patcher.ModelPatcher
         self.patcher: Patcher = (skeleton.patcher or usual)(self.layers[0], device, management.unet_offload_device())
         if hasattr(self.patcher, "fast_disk"):  # which newer versions keep for each model
@@ -84,7 +83,7 @@ class HeldModel:
         weights = self.patcher.loaded_size() if self.patcher.is_dynamic() else 0
         return float(management.get_free_memory(self.patcher.load_device) + weights)
 
-    def dressed(self, digest: str) -> None:
+    def finish_setup(self, digest: str) -> None:
         if self._needs_casting:
             self._needs_casting = False
             for layer in self.layers:

@@ -60,10 +60,9 @@ class Meeting:
 
     def _meet(self, cancelled: bool, failed: bool, block: int, touched: bool, patience: timedelta | None) -> list[int]:
         made = self._group.traffic.exchanges - self._exchanges
-        largest = self._group.largest([cancelled, failed, block, -block, touched, made, -made], patience)
+        mine = [cancelled, failed, block, -block, touched, made, -made]
+        *largest, most, minus_least = self._group.largest(mine, patience)
         any_failed = largest[1]
-        most = largest[5]
-        minus_least = largest[6]
         if (any_failed or self._in_step) and most != -minus_least:
             raise LinkError("the ranks stopped at different places")
-        return largest[:5]
+        return largest

@@ -124,12 +124,12 @@ class ModelStore:
         self.reflection.add_layers(held.layers, patcher)
         return ""
 
-    def dress(self, call: SetAttributes) -> str:
+    def set_attributes(self, call: SetAttributes) -> str:
         try:
             with paused_collector():
-                root, *_ = self.reflection.dress(call.attributes)
+                root, *_ = self.reflection.set_attributes(call.attributes)
             held = next(held for held in self.opened if held.layers[0] is root)
-            held.dressed(call.digest)
+            held.finish_setup(call.digest)
             if held in self.runners:
                 self.runners[held].survey()
         except Exception as error:
@@ -152,10 +152,10 @@ class ModelStore:
 
     def forget_opened(self) -> None:
         """For models that are no longer what their keys say."""
-        opened = set(map(id, self.opened))
+        opened = self.opened
         self.opened = []
         self.placed = []
-        self._evict([identity for identity, held in self._held.items() if id(held) in opened])
+        self._evict([identity for identity, held in self._held.items() if held in opened])
 
     def end(self) -> None:
         for held in self.opened:

@@ -29,33 +29,33 @@ class OverrideKind(IntEnum):
 
 
 class Override:
-    """For one forward. Each call is tried at the present nature, and moves on to the next if that does not do."""
+    """For one forward. Each call is tried as the present kind, and moves on to the next if that does not do."""
 
-    def __init__(self, override: Attention, scope: Scope, nature: OverrideKind) -> None:
+    def __init__(self, override: Attention, scope: Scope, kind: OverrideKind) -> None:
         self._override = override
         self._scope = scope
-        self.nature = OverrideKind(scope.team.agree([nature])[0])
+        self.kind = OverrideKind(scope.team.agree([kind])[0])
         self._has_been_watched = False  # as a kernel
         self._is_dense = any(word in describe(override).lower() for word in ("sage", "flash"))
 
     def __call__(self, function: Attention, *args: Any, **kwargs: Any) -> Tensor:
         as_kernel = partial(spread(partial(self._override, function), is_override=True, is_dense=self._is_dense), *args)
-        if self.nature is OverrideKind.KERNEL and self._has_been_watched:
+        if self.kind is OverrideKind.KERNEL and self._has_been_watched:
             return as_kernel(**kwargs)
-        if self.nature is OverrideKind.KERNEL_WITH_STATE or not _any_split(args):
+        if self.kind is OverrideKind.KERNEL_WITH_STATE or not any(type(value) is Split for value in args):
             return self._override(function, *tree_map_only(Split, gathered, args), **kwargs)
         before = Snapshot(enumerate(reachable([self._override], (), skipping=(torch.nn.Module,))))
-        result = self._as_python(function, args, kwargs) if self.nature is OverrideKind.PYTHON else None
+        result = self._as_python(function, args, kwargs) if self.kind is OverrideKind.PYTHON else None
         if result is None:
             before.restore()
-            self.nature = OverrideKind.KERNEL
+            self.kind = OverrideKind.KERNEL
             self._has_been_watched = True
             result = as_kernel(**kwargs)
             # A set that grows is a log, which says each thing once.
             changed = [number for number in before.changes() if type(before.holders[number].value) is not set]
             if self._scope.team.agree([bool(changed)])[0]:
                 before.restore()
-                self.nature = OverrideKind.KERNEL_WITH_STATE
+                self.kind = OverrideKind.KERNEL_WITH_STATE
                 return self(function, *args, **kwargs)
         return result
 
@@ -69,7 +69,3 @@ class Override:
             return None
         finally:
             self._scope.refuses_kernels = False
-
-
-def _any_split(args: tuple) -> bool:
-    return any(type(value) is Split for value in args)

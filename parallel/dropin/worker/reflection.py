@@ -1,4 +1,4 @@
-"""A worker's copies of the objects that ComfyUI's process holds, for one run. ../client/mirror.py is the other end."""
+"""A worker's copies of ComfyUI's objects, for one run. ../client/transfer/mirror.py is the other end."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -77,7 +77,7 @@ class Reflection:
         self.around.patchers[first] = patcher
         self._bare |= {number: LayerHolder(layer, number == first) for number, layer in enumerate(layers, first)}
 
-    def dress(self, attributes: Parcel) -> list[nn.Module]:
+    def set_attributes(self, attributes: Parcel) -> list[nn.Module]:
         """Gives some of the layers their classes and attributes. Gives those layers."""
         unpacker = Unpacker(attributes, self.around)
         contents = unpacker.load()
@@ -91,7 +91,7 @@ class Reflection:
         return [holder.value for holder in holders.values()]
 
     def restore(self) -> None:
-        """Comes after loading or unpacking, which may have changed layers or a pack's globals."""
+        """Call it after loading or unpacking, which may have changed layers or a pack's globals."""
         self._baseline.restore()
 
     @contextmanager
@@ -99,14 +99,14 @@ class Reflection:
         """Afterwards, all is as it was when the run began."""
         visit = None
         try:
-            visit = self._arrive(parcel)
+            visit = self._unpack(parcel)
             with edited(visit.edits):
                 yield visit
         finally:
             self._baseline.restore(visit.touched if visit else None)
 
     def writes(self, visit: Visit) -> dict[int, Change]:
-        """What the call has changed. Comes last in a visit."""
+        """What the call has changed. Call it last in a visit."""
         if Unsent.used:
             raise UnsentError(Unsent.used[0])
         since_start = self._baseline.changes()
@@ -115,7 +115,7 @@ class Reflection:
         return others | visit.before.changes()
 
     def describe(self, visit: Visit, writes: dict[int, Change]) -> list[Description]:
-        """Raises Untold."""
+        """The writes as plain data for the reply. Raises UnsendableChange."""
         if not writes:
             return []
         own = _numbers((~place, value) for place, value in enumerate(visit.objects))
@@ -149,7 +149,7 @@ class Reflection:
         self._numbered = len(known)
         return self._numbers
 
-    def _arrive(self, parcel: Parcel) -> Visit:
+    def _unpack(self, parcel: Parcel) -> Visit:
         Unsent.used.clear()
         unpacker = Unpacker(parcel, self.around)
         changes, edits, options, _ = unpacker.load()

@@ -141,9 +141,8 @@ class SamplerRun:
         except Exception as error:
             if not others.meeting.after_error():
                 raise
-            return Forwarded(
-                rank.counts(0, 0), trouble=str(error) if isinstance(error, Disproved) else trouble_from(error)
-            )
+            trouble = str(error) if isinstance(error, Disproved) else trouble_from(error)
+            return Forwarded(rank.counts(0, 0), trouble=trouble)
         return self._reply(outcomes, others, skipped)
 
     def fetch(self, call: FetchStored) -> Tensor | None:
@@ -158,13 +157,12 @@ class SamplerRun:
         layout = call.layout
         sharded = self.placing.placement == "shard"
         team = groups.team(layout)
-        meeting = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), on_host=True)
+        group = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), on_host=True)
         if team is None:
             return None
         scope = self._run.scopes.setdefault(layout, Scope(team, scaled_dot_product_attention))
-        return OtherRanks(
-            team, scope, Meeting(meeting, self.rank.device, self.rank.connection.cancelled, in_step=not sharded)
-        )
+        meeting = Meeting(group, self.rank.device, self.rank.connection.cancelled, in_step=not sharded)
+        return OtherRanks(team, scope, meeting)
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
         """Ranks that share a branch have seen the same calls in that layout, so all keep or drop the same caches."""
@@ -189,9 +187,9 @@ class SamplerRun:
                 outcome = runner.run(visit, reflection, others, cache, abridged)
             try:
                 writes = reflection.describe(visit, reflection.writes(visit))
-            except UnsendableChange as untold:
-                return replace(outcome, untold=str(untold))
-        return replace(outcome, writes=writes, untold="the model's weights" if guard.changed else "")
+            except UnsendableChange as change:
+                return replace(outcome, unsendable=str(change))
+        return replace(outcome, writes=writes, unsendable="the model's weights" if guard.changed else "")
 
     def _reply(self, outcomes: dict[int, Outcome], others: OtherRanks, skipped: int) -> Forwarded:
         done = outcomes.values()
@@ -203,9 +201,9 @@ class SamplerRun:
             linear_work=sum(outcome.tally.done for outcome in done),
             whole_linear_work=sum(outcome.tally.whole for outcome in done),
         )
-        untold = max(outcome.untold for outcome in done)
+        unsendable = max(outcome.unsendable for outcome in done)
         if others.team.context.index:  # the branch's first rank speaks for it
-            return Forwarded(counts, untold=untold)
+            return Forwarded(counts, unsendable=unsendable)
         outputs = {number: outcome.output for number, outcome in outcomes.items()}
         writes = [write for outcome in done for write in outcome.writes]
-        return Forwarded(counts, outputs, writes=writes, untold=untold, skipped=skipped)
+        return Forwarded(counts, outputs, writes=writes, unsendable=unsendable, skipped=skipped)

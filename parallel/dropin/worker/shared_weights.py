@@ -11,7 +11,7 @@ from torch import nn
 
 class SharedWeights:
     def __init__(self, layers: Sequence[nn.Module]) -> None:
-        """Comes before the model is first loaded."""
+        """Make it before the model is first loaded."""
         self._weights = [
             (layer, name, weight, None if isinstance(weight, QuantizedTensor) else weight.data)
             for layer in layers

@@ -78,11 +78,10 @@ def map_storages(stretches: Sequence[StoragePlace], uploaded: Mapping[int, Tenso
         if (stretch.offset, stretch.size) in streamed[source]:
             return streamed[source][stretch.offset, stretch.size]
         if source not in mapped:
-            mapped[source] = (
-                pages.map_file(source.name, source.is_writable)
-                if source.is_file
-                else pages.map_shared(source.name, source.size)
-            )
+            if source.is_file:
+                mapped[source] = pages.map_file(source.name, source.is_writable)
+            else:
+                mapped[source] = pages.map_shared(source.name, source.size)
             if len(mapped[source]) != source.size:
                 raise OSError(f"{source.name} has been replaced")
         with warnings.catch_warnings():

@@ -81,7 +81,7 @@ def weights_stay_shared(form):
         vars(own).update(
             {name: x for name, x in vars(layer).items() if not name.startswith("_") or name not in vars(own)}
         )
-    held.dressed("")
+    held.finish_setup("")
     plain_parts, addresses = ours("parallel.dropin.weights").plain_parts, replica.storages.addresses
 
     def is_shared(weight):

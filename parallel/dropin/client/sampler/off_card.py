@@ -28,24 +28,24 @@ from ...patcher import Patcher
 from ..transfer.foreign import is_foreign
 
 _PLACED_BY_A_PACK: WeakSet[nn.Module] = WeakSet()
-# For each model that has rested: the id of patches that it was left with, and that of the patches it really has on.
-_RESTED: WeakKeyDictionary[nn.Module, tuple[UUID, UUID]] = WeakKeyDictionary()
+# For each model that was kept off the card: the made-up id of patches that we left on it, and the real one.
+_LEFT_OFF_CARD: WeakKeyDictionary[nn.Module, tuple[UUID, UUID]] = WeakKeyDictionary()
 
 
 @contextmanager
 def off_card(patcher: Patcher, free_memory: float) -> Iterator[None]:
-    """The sampler batches its conditions as if the card had `free_memory`."""
+    """Within this, loading puts no weights on the card, and the sampler batches as if the card had `free_memory`."""
 
     def note_hooks(hooks: HookGroup | None, *_: Any, **__: Any) -> None:
         patcher.current_hooks = hooks
 
     model = patcher.model
-    has_rested = _RESTED.get(model) == (model.current_weight_patches_uuid, patcher.patches_uuid)
+    is_off_card = _LEFT_OFF_CARD.get(model) == (model.current_weight_patches_uuid, patcher.patches_uuid)
     with ExitStack() as stack:
         if not patcher.is_dynamic():
             stack.enter_context(_loading_afresh_later(model))
-        if has_rested or model in _PLACED_BY_A_PACK:
-            stack.enter_context(Seam.LOAD.replaced(partial(_load_resting, patcher), on=patcher))
+        if is_off_card or model in _PLACED_BY_A_PACK:
+            stack.enter_context(Seam.LOAD.replaced(partial(_load_off_card, patcher), on=patcher))
         for flag in vars(args).keys() & NO_RECORDING:
             stack.enter_context(swapped(args, flag, True))
         stack.enter_context(limited(patcher, 0))
@@ -57,41 +57,41 @@ def off_card(patcher: Patcher, free_memory: float) -> Iterator[None]:
 
 @contextmanager
 def _loading_afresh_later(model: nn.Module) -> Iterator[None]:
-    """A pack's way to load, such as GGUF's or DisTorch's, would give a resting layer its LoRA a second time."""
+    """Makes the next load start afresh, or a pack's loader, such as GGUF's, would apply a LoRA a second time."""
     state = vars(model)
     name = "current_weight_patches_uuid"
-    if model in _RESTED and _RESTED[model][0] == state[name]:
-        state[name] = _RESTED[model][1]
+    if model in _LEFT_OFF_CARD and _LEFT_OFF_CARD[model][0] == state[name]:
+        state[name] = _LEFT_OFF_CARD[model][1]
     try:
         yield
     finally:
         if state[name] is not None:
-            _RESTED[model] = uuid4(), state[name]
-            state[name] = _RESTED[model][0]
+            _LEFT_OFF_CARD[model] = uuid4(), state[name]
+            state[name] = _LEFT_OFF_CARD[model][0]
 
 
 def overrule_placing(patcher: Patcher) -> bool:
-    """Comes after loading. Says whether a pack places this model itself, as DisTorch does, and undoes that."""
+    """Call it after loading. Says whether a pack places this model itself, as DisTorch does, and undoes that."""
     blocks = find_blocks(patcher.model.diffusion_model)
     layers = [layer for _, block in islice(blocks, 1) for layer in block.modules() if is_linear(layer)]
     loaded = [getattr(x, "comfy_patched_weights", False) for x in layers if hasattr(x, "comfy_cast_weights")]
     if loaded and all(loaded) and is_foreign(type(patcher).partially_load):
         _PLACED_BY_A_PACK.add(patcher.model)
         patcher.unpatch_model(patcher.offload_device)
-        _load_resting(patcher, patcher.load_device)
+        _load_off_card(patcher, patcher.load_device)
     return patcher.model in _PLACED_BY_A_PACK
 
 
-def _load_resting(patcher: Patcher, device: torch.device, *_: Any, **__: Any) -> None:
-    """In the place of `partially_load`. As ComfyUI does with a loaded model, it leaves resting weights as they are."""
-    rests = patcher.model.current_weight_patches_uuid == patcher.patches_uuid and patcher.model.model_lowvram
-    patcher.unpatch_model(patcher.offload_device, unpatch_weights=not rests)
-    patcher.patch_model(device, NOTHING, load_weights=not rests)
+def _load_off_card(patcher: Patcher, device: torch.device, *_: Any, **__: Any) -> None:
+    """Replaces `partially_load`. Weights that are patched and off the card already are left as they are."""
+    is_off_card = patcher.model.current_weight_patches_uuid == patcher.patches_uuid and patcher.model.model_lowvram
+    patcher.unpatch_model(patcher.offload_device, unpatch_weights=not is_off_card)
+    patcher.patch_model(device, NOTHING, load_weights=not is_off_card)
 
 
 @dataclass(frozen=True)
 class _Merged:
-    """Stands for ComfyUI's way to apply a LoRA to a resting weight, which does not round to the weight's own type."""
+    """Replaces ComfyUI's LoRA patch for a weight off the card, which does not round to the weight's own type."""
 
     patcher: Patcher
     key: str
@@ -128,7 +128,7 @@ def with_loras_merged(patcher: Patcher) -> Iterator[None]:
 
 @contextmanager
 def hooks_applied(patcher: Patcher) -> Iterator[None]:
-    """For one forward of a resting model in ComfyUI's own process."""
+    """Applies the hook LoRAs, for one forward in ComfyUI's own process while the model is off the card."""
     hooks = patcher.current_hooks
     type(patcher).patch_hooks(patcher, hooks)
     try:

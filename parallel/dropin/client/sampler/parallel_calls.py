@@ -46,7 +46,6 @@ class _Rehearsed(Exception):
 class _MixingTest:
     """Whether a kind of batch may go in pieces."""
 
-    kind: Hashable
     whole: PackedCall
     pieces: list[PackedCall]
 
@@ -74,7 +73,7 @@ def _likeness(x: Tensor) -> tuple[bool, ...]:
 
 
 def _without_control(condition: Options) -> Options:
-    """A ControlNet has done its work in the rehearsal."""
+    """For the second run, because the ControlNet has run in the rehearsal already."""
     return {name: value for name, value in condition.items() if name != "control"}
 
 
@@ -92,13 +91,13 @@ class ParallelCalls:
         self._packed: dict[Hashable, PackedCall] = {}
         self._outputs: dict[Hashable, Output] | None = None  # None during the rehearsal
         self._key: Hashable = None  # of the call that is being made
-        self._questions: dict[Hashable, _MixingTest] = {}
+        self._mixing_tests: dict[Hashable, _MixingTest] = {}
 
     def run(self, step: Step, conds: Sequence[Conditions | None]) -> list[Tensor]:
         """`step` must call the model through `apply_model`."""
         step(conds)
-        for question in self._questions.values():
-            mixes = self._sender.mirror.main.history.mixes[question.kind] = self._mixes(question)
+        for kind, test in self._mixing_tests.items():
+            mixes = self._sender.mirror.main.history.mixes[kind] = self._mixes(test)
             if mixes:
                 raise ItemsMix
         outputs = self._sender.send_together(list(self._packed.values()), self._layout)
@@ -123,9 +122,9 @@ class ParallelCalls:
             mixes = self._sender.mirror.main.history.mixes
             if mixes.get(kind):
                 raise ItemsMix
-            if kind not in mixes and kind not in self._questions:
+            if kind not in mixes and kind not in self._mixing_tests:
                 self._denoise(kind, executor, x, *args, **kwargs)
-                self._questions[kind] = _MixingTest(kind, self._packed.pop(kind), [self._packed[key] for key in keys])
+                self._mixing_tests[kind] = _MixingTest(self._packed.pop(kind), [self._packed[key] for key in keys])
         return torch.cat(results)
 
     def call(self, call: ModelCall) -> Output:
@@ -147,11 +146,8 @@ class ParallelCalls:
             for part in range(self._layout.batch if self._layout else 1):
                 items = self._layout.items(part, size) if self._layout else slice(0, size)
                 items = slice(place * size + items.start, place * size + items.stop)
-                yield (
-                    (tuple(window), uuid, branch, part),
-                    items,
-                    options | {"uuids": [uuid], "cond_or_uncond": [branch]},
-                )
+                key = tuple(window), uuid, branch, part
+                yield key, items, options | {"uuids": [uuid], "cond_or_uncond": [branch]}
 
     def _denoise(self, key: Hashable, executor: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._key = key
@@ -171,10 +167,10 @@ class ParallelCalls:
             self._kinds[size] = size, *(_likeness(x) for x in tensors if x.shape[:1] == tensors[0].shape[:1])
         return self._kinds[size]
 
-    def _mixes(self, question: _MixingTest) -> bool:
-        (whole,) = self._sender.send_together([question.whole], abridged=True)
+    def _mixes(self, test: _MixingTest) -> bool:
+        (whole,) = self._sender.send_together([test.whole], abridged=True)
         try:
-            pieces = self._sender.send_together(question.pieces, self._layout, abridged=True)
+            pieces = self._sender.send_together(test.pieces, self._layout, abridged=True)
         except Trouble:
             return True
         for expected, *found in zip(*map(tree_leaves, [whole, *pieces]), strict=True):

@@ -2,7 +2,7 @@
 
 The MODEL carries only the wrapper of spreading.py. All else is put on for that run, and taken off after:
 
-    prepare_sampling   the pool starts and plans, and ComfyUI's own copy rests
+    prepare_sampling   the pool starts and plans, and ComfyUI's own copy stays off the card
     calc_cond_batch    the step's independent calls are sent together, if no patch could tell
     the model's call   goes to the workers, from inside the nodes' own diffusion-model wrappers
 """
@@ -56,7 +56,7 @@ Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
 
 
 class Sampling(ExitStack):
-    """Whatever makes the model rest or go to the workers is on this stack, so closing it gives the model back."""
+    """All that keeps the model off the card or sends it to the workers is on this stack. Closing gives it back."""
 
     def __init__(self, parallel: Parallel, waits: bool, guider: CFGGuider, watcher: Watcher, report: Report) -> None:
         super().__init__()
@@ -70,7 +70,7 @@ class Sampling(ExitStack):
         self.is_comfyuis = False  # whether the run has been given back
         self._steps: Steps | None = None  # None while ComfyUI runs the model itself
         self._undo = Undo()
-        self._has_run_at_home = False
+        self._has_run_in_comfyui = False
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
         self._models: list[ModelPatcher] = []  # ControlNets and the like
 
@@ -81,7 +81,7 @@ class Sampling(ExitStack):
         add_wrapper_with_key(WrappersMP.PREPARE_SAMPLING, KEY, self._prepare, self._model_options, True)
 
     def end(self) -> None:
-        """The options and this refer to each other, and ComfyUI takes a MODEL that a cycle keeps alive for a leak."""
+        """Takes our wrappers off too: they form a cycle with the options, which ComfyUI would report as a leak."""
         for wrappers in self._model_options["transformer_options"].get("wrappers", {}).values():
             wrappers.pop(KEY, None)
             wrappers.pop(COMPILE_KEY, None)
@@ -158,7 +158,7 @@ class Sampling(ExitStack):
             _keep_prefix_with_the_model(self._model_options["transformer_options"])
         applying = self._model_options["transformer_options"]["wrappers"].get(WrappersMP.APPLY_MODEL, {})
         if COMPILE_KEY in applying:
-            applying[COMPILE_KEY] = [partial(self._only_at_home, wrapper) for wrapper in applying[COMPILE_KEY]]
+            applying[COMPILE_KEY] = [partial(self._only_in_comfyui, wrapper) for wrapper in applying[COMPILE_KEY]]
 
     def _plan(self, noise_shape: Sequence[int], working: float) -> ForwardSender:
         patcher = self._patcher
@@ -185,7 +185,7 @@ class Sampling(ExitStack):
             return ForwardSender(RemoteModel(planned, job, workers), patcher, math.prod(shapes[0][1:]), self._undo)
 
     def warn(self, trouble: Trouble) -> None:
-        """That the run is ComfyUI's from here on."""
+        """Tells the user that ComfyUI runs the model from here on, and why."""
         self.is_comfyuis = True
         if not self._report.stages:
             self._report.placement = ""  # the plan never ran
@@ -194,7 +194,7 @@ class Sampling(ExitStack):
             text = f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip()
         ENGINE.warn(self._report, text)
 
-    def _go_home(self, trouble: Trouble) -> None:
+    def _give_back(self, trouble: Trouble) -> None:
         """From here on, ComfyUI runs the model as it would without us."""
         self._steps = None
         hooks = self._patcher.current_hooks
@@ -211,7 +211,7 @@ class Sampling(ExitStack):
         layers.restore()
         self._patcher.patch_hooks(hooks)
 
-    def _only_at_home(self, wrapper: Function, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
+    def _only_in_comfyui(self, wrapper: Function, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
         """TorchCompileModel's wrapper. The workers compile for themselves."""
         return executor(*args, **kwargs) if self._steps else wrapper(executor, *args, **kwargs)
 
@@ -229,30 +229,29 @@ class Sampling(ExitStack):
         return self._forward(ModelCall(executor.original, args, kwargs), executor)
 
     def _forward(self, call: ModelCall, stock: Callable[..., Output]) -> Output:
-        def at_home() -> Output:
+        def in_comfyui() -> Output:
             self._report.at_home += 1
             return stock(*call.args, **call.kwargs)
 
-        if (steps := self._steps) is None:
-            return at_home()
+        steps = self._steps
+        if steps is None:
+            return in_comfyui()
         if steps.is_rehearsing:
             return steps.rehearsed(call)
         try:
             return steps.forward(call)
-        except UnsendableChange as untold:
-            if not self._has_run_at_home:  # many patches only prepare something in their first call
-                self._has_run_at_home = True
+        except UnsendableChange as change:
+            if not self._has_run_in_comfyui:  # many patches only prepare something in their first call
+                self._has_run_in_comfyui = True
                 steps.close()
                 management.load_models_gpu([self._patcher, *self._models], **self._memory)
                 with hooks_applied(self._patcher):
-                    return at_home()
-            reason = (
-                f"one of its patches changes something that ComfyUI must see, and that cannot be sent back ({untold})"
-            )
-            self._go_home(Trouble(reason, "patch"))
+                    return in_comfyui()
+            reason = "one of its patches changes something that ComfyUI must see, and that cannot be sent back"
+            self._give_back(Trouble(f"{reason} ({change})", "patch"))
         except Exception as error:
-            self._go_home(as_trouble(error))
-        return at_home()
+            self._give_back(as_trouble(error))
+        return in_comfyui()
 
 
 def _keep_prefix_with_the_model(options: Options) -> None:

@@ -56,7 +56,7 @@ class PackedCall:
     """A call that is ready to send, with its size."""
 
     branch: Branch
-    letter: PackedState
+    state: PackedState
     tokens: int
     batch: int
 
@@ -76,7 +76,7 @@ class ForwardSender:
         self._kept = KeptTensors()
         self._values = values
         self._mirror: Mirror | None = None
-        self._weights_change = False  # whether they have been seen to, in this run
+        self._weights_change = False  # whether they have changed in this run
 
     @property
     def mirror(self) -> Mirror:
@@ -111,12 +111,12 @@ class ForwardSender:
             self._mirror = None
 
     def close(self) -> None:
-        """Raises Lost."""
+        """Closes the model and fetches the tensors that the workers have stored. Raises TensorsLost."""
         self.forget_model()
         self.stored.fetch_all()
 
     def pack(self, call: ModelCall) -> PackedCall:
-        """At once, for the hooks and the edits that are on now may not be by the time that the branch is sent."""
+        """Packs the call now, because the hooks and edits that apply to it may be gone by the time it is sent."""
         if self._mirror and self._watches_first and self._mirror.weights_changed():
             self.forget_model()
         device = self._patcher.load_device
@@ -131,15 +131,15 @@ class ForwardSender:
         }
         latents = tree_leaves(call.args[0])
         changing = set(map(id, tree_leaves([latents, call.kwargs.get("control")])))
-        letter = self.mirror.letter(options, latents, invocation, self._kept, changing)
+        state = self.mirror.pack_state(options, latents, invocation, self._kept, changing)
         window = getattr(options.get("context_window"), "index_list", None)
         name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
         tokens = self.remote.job.works[0].tokens * latents[0][0].numel() // self._values
-        return PackedCall(Branch(letter.parcel, name, self._hooks()), letter, max(1, tokens), len(latents[0]))
+        return PackedCall(Branch(state.parcel, name, self._hooks()), state, max(1, tokens), len(latents[0]))
 
     @property
     def _watches_first(self) -> bool:
-        """Otherwise the weights are looked at during the forward. One that has stored tensors may write to those."""
+        """Whether to check the weights before a forward, not during it: a discarded one may spoil stored tensors."""
         return self._weights_change or bool(self.stored.keys)
 
     def _hooks(self) -> tuple[tuple[str, float], ...]:
@@ -158,11 +158,11 @@ class ForwardSender:
         layout = self.remote.last_layout if self.stored.keys else wanted
         layout = layout or self._layout_for([call])
         replies = self._forward([call], layout)
-        for untold in filter(None, (reply.untold for reply in replies)):
-            raise UnsendableChange(untold)
+        for unsendable in filter(None, (reply.unsendable for reply in replies)):
+            raise UnsendableChange(unsendable)
         writes = replies[layout.ranks[0]].writes
-        if self.mirror.matter(writes, call.letter):
-            self.mirror.apply(writes, call.letter, self.stored.stand_in, self._undo)
+        if self.mirror.writes_matter(writes, call.state):
+            self.mirror.apply(writes, call.state, self.stored.stand_in, self._undo)
         self.remote.count(layout, replies)
         return self._outputs(replies)[0]
 
@@ -178,7 +178,7 @@ class ForwardSender:
         for group in [calls] if in_parts else _rounds(calls, len(self.remote.run.budgets)):
             layout = in_parts or self._layout_for(group)
             replies = self._forward(group, layout, abridged)
-            if any(reply.untold or self.mirror.matter(reply.writes, group[0].letter) for reply in replies):
+            if any(reply.unsendable or self.mirror.writes_matter(reply.writes, group[0].state) for reply in replies):
                 raise CallsChangedState
             outputs |= zip(group, self._outputs(replies), strict=True)
             done.append((layout, replies))
@@ -217,12 +217,12 @@ class ForwardSender:
 
 def _for_the_workers(options: Options, wrappers_have_run: bool) -> Options:
     """Without what only ComfyUI's process runs and reads. The model's own wrappers may be among that, or not."""
-    at_home = set(_SAMPLERS_WRAPPERS)
+    unsent = set(_SAMPLERS_WRAPPERS)
     if not wrappers_have_run and any(options.get("wrappers", {}).get(WrappersMP.DIFFUSION_MODEL, {}).values()):
-        at_home.remove(WrappersMP.DIFFUSION_MODEL)
-    unread = ("callbacks", "easycache") if WrappersMP.DIFFUSION_MODEL in at_home else ("callbacks",)
+        unsent.remove(WrappersMP.DIFFUSION_MODEL)
+    unread = ("callbacks", "easycache") if WrappersMP.DIFFUSION_MODEL in unsent else ("callbacks",)
     sent = {name: value for name, value in options.items() if name not in unread}
-    sent["wrappers"] = {kind: found for kind, found in options.get("wrappers", {}).items() if kind not in at_home}
+    sent["wrappers"] = {kind: found for kind, found in options.get("wrappers", {}).items() if kind not in unsent}
     return sent
 
 

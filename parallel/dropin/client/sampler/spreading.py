@@ -26,7 +26,7 @@ from ....pool.seams import Feature
 from ...snapshots import Snapshot, generators, reachable
 from ..falling_back import as_trouble
 from .sampling import Sampling
-from .steps import KEY
+from .steps import KEY, with_wrapper
 
 
 @dataclass(frozen=True)
@@ -87,14 +87,11 @@ class Spread:
 
 
 def add_to_model(spread: Spread, model: ModelPatcher) -> ModelPatcher:
-    model = model.clone()
-    model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
-    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, spread)
-    return model
+    return with_wrapper(model, spread)
 
 
 def add_to_options(spread: Spread, model_options: Options) -> None:
-    """Unless a Lockstep node has put its own there."""
+    """Adds the wrapper, unless a Lockstep node has put its own there."""
     if not get_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY, model_options, True):
         add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, spread, model_options, True)
 

@@ -27,6 +27,19 @@ def is_patched(options: Options) -> bool:
     return bool(options.get("patches") or options.get("patches_replace"))
 
 
+def with_wrapper(model: Patcher, wrapper: Function) -> Patcher:
+    """A clone of the MODEL, with that as our wrapper around a sampler's run."""
+    model = model.clone()
+    model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
+    return model
+
+
+def as_stock(model: Patcher) -> Patcher:
+    """A clone that ComfyUI runs itself. An idle wrapper under our key keeps the switch from adding its own."""
+    return with_wrapper(model, lambda executor, *args, **kwargs: executor(*args, **kwargs))
+
+
 class Steps:
     """For one run of a sampler."""
 
@@ -41,7 +54,7 @@ class Steps:
         self._has_checked_split = False
         self._may_rehearse = True
         self._may_cut_batch = True
-        self._entangled = False  # whether calls that went together have changed something
+        self._has_changed_state = False  # whether calls that went together have changed something
         self._kinds_of_batch: dict[Hashable, Hashable] = {}
         self._warm = False  # a run's first step is slow, and teaches the planner nothing
 
@@ -65,15 +78,15 @@ class Steps:
         remote = self._sender.remote
         if not self._on_workers or self._parallel_calls or not conditions:
             return step(conds)
-        may_part = len(conditions) * len(x) > 1 and self._nothing_could_tell(options)
-        branches, batch = (len(conditions), len(x)) if may_part else (1, len(conditions) * len(x))
+        may_separate = len(conditions) * len(x) > 1 and self._may_separate(options)
+        branches, batch = (len(conditions), len(x)) if may_separate else (1, len(conditions) * len(x))
         work = replace(remote.job.works[0], branches=branches, batch=batch)
-        layout = remote.layout(work, whole_batch=not (may_part and self._may_cut_batch))
+        layout = remote.layout(work, whole_batch=not (may_separate and self._may_cut_batch))
         remote.sent.clear()
         start = time.perf_counter()
         if layout.batch > 1:
             result = self._run_together(step, conds, options, layout)
-        elif layout.cfg > 1 or self._most_would_part(branches):
+        elif layout.cfg > 1 or self._gains_by_separating(branches):
             result = self._run_together(step, conds, options)
         else:
             with swapped(self, "_layout", layout):
@@ -107,7 +120,7 @@ class Steps:
         # A node's callback or wrapper would see the rehearsal.
         watched = handler.callbacks or len(get_all_wrappers(WrappersMP.CALC_COND_BATCH, options, True)) > 1
         ranks = len(self._sender.remote.run.budgets)
-        if self._on_workers and not watched and self._most_would_part(ranks + 1) and self._nothing_could_tell(options):
+        if self._on_workers and not watched and self._gains_by_separating(ranks + 1) and self._may_separate(options):
             return self._run_together(step, conds, options)
         return step(conds)
 
@@ -157,14 +170,14 @@ class Steps:
         inner = get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options)
         return bool(others or inner or "model_function_wrapper" in self._model_options)
 
-    def _most_would_part(self, calls: int) -> bool:
-        """Of more calls than there are ranks."""
+    def _gains_by_separating(self, calls: int) -> bool:
+        """Whether there are more calls than ranks, and the planner would run a round of them on separate ranks."""
         remote = self._sender.remote
         ranks = len(remote.run.budgets)
         return calls > ranks and remote.layout(replace(remote.job.works[0], branches=ranks)).cfg > 1
 
-    def _nothing_could_tell(self, model_options: Options) -> bool:
-        """Whether the step may run otherwise than ComfyUI would batch it."""
+    def _may_separate(self, model_options: Options) -> bool:
+        """Whether the step's calls may leave ComfyUI's batches, without a patch or the model noticing."""
         options = model_options["transformer_options"]
         run = self._sender.remote.run
         watched = options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or is_patched(options)
@@ -190,8 +203,8 @@ class Steps:
         except WeightsChanged:
             pass
         except CallsChangedState:  # many models only fill a cache in their first call
-            self._may_rehearse = not self._entangled
-            self._entangled = True
+            self._may_rehearse = not self._has_changed_state
+            self._has_changed_state = True
         except ItemsMix:
             self._may_rehearse = in_parts is not None
             self._may_cut_batch = False

@@ -103,7 +103,7 @@ class Mirror:
         self._blocks_are_patched = False  # the same for the blocks alone
         self._in_blocks = {id(layer) for _, block in find_blocks(patcher.model) for layer in block.modules()}
         for number in self._layers:
-            self._note_layer(number, self._snapshot.contents(number))
+            self._note_layer(number, self._snapshot.contents[number])
         self._note_edits(self.edits())
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Mirror:
         self._snapshot.add(zip(numbers, replica.holders, strict=True))
         self._workers.tell(OpenModel(role, replica.history.identity, name, key, dynamic))
         packer = Packer(self._device, self._table, self._model_of)
-        contents = {number: self._snapshot.contents(number) for number in numbers}
+        contents = {number: self._snapshot.contents[number] for number in numbers}
         packer.passing = {id(contents), *map(id, contents.values())}
         objects, watched = packer.numbered(contents)
         digest = hashlib.sha256(key.encode() + packer.parcel().pickle).hexdigest()
@@ -188,7 +188,7 @@ class Mirror:
             packer.dump(self.edits())
         return packer.parcel()
 
-    def letter(
+    def pack_state(
         self,
         options: Options,
         latents: Sequence[Tensor],
@@ -220,27 +220,25 @@ class Mirror:
             if not has_new_edits and len(self._replicas) == models:
                 return PackedState(packer.parcel(), objects, has_foreign_code)
 
-    def matter(self, writes: list[Description], letter: PackedState) -> bool:
-        """Some of ComfyUI's models note values on their layers in every forward, and never read them."""
+    def writes_matter(self, writes: list[Description], state: PackedState) -> bool:
+        """Whether any code may read the writes. Some models note values in every forward, and never read them."""
         is_read = self.main.history.reach.is_read
         for number, new, gone in writes:
-            if letter.has_foreign_code or number not in self._layers or any(map(is_read, [*new, *gone])):
+            if state.has_foreign_code or number not in self._layers or any(map(is_read, [*new, *gone])):
                 return True
         return False
 
-    def apply(
-        self, writes: list[Description], letter: PackedState, stand_in: Callable[..., Tensor], undo: Undo
-    ) -> None:
+    def apply(self, writes: list[Description], state: PackedState, stand_in: Callable[..., Tensor], undo: Undo) -> None:
         """Makes a forward's changes in ComfyUI's own objects: all of them, or none if it raises UnsendableChange."""
 
         def known(number: int) -> Any:
-            return self._table.objects[number] if number >= 0 else letter.objects[~number]
+            return self._table.objects[number] if number >= 0 else state.objects[~number]
 
         changes = ChangeReader(known, stand_in, self._device).changes(writes)
         for value in map(known, changes):
             if isinstance(value, torch.Generator) and not self._workers.draws_alike:
                 raise UnsendableChange("random numbers, which come out otherwise on another kind of card")
-            if isinstance(value, Tensor) and self._is_shared(value, letter):
+            if isinstance(value, Tensor) and self._is_shared(value, state):
                 raise UnsendableChange("a part of another tensor")
         for number, change in changes.items():
             holder = self._snapshot.holders.get(number) or holder_of(known(number))
@@ -248,9 +246,9 @@ class Mirror:
             undo.note(holder, change)
             holder.write(change)
 
-    def _is_shared(self, tensor: Tensor, letter: PackedState) -> bool:
+    def _is_shared(self, tensor: Tensor, state: PackedState) -> bool:
         """The workers have a copy of each tensor, so a write to one does not show in its views there."""
         address = tensor.untyped_storage().data_ptr()
-        others = [x for x in (*self._table.objects, *letter.objects) if type(x) is Tensor and x is not tensor]
+        others = [x for x in (*self._table.objects, *state.objects) if type(x) is Tensor and x is not tensor]
         in_weights = any(address in replica.storages.addresses for replica in self._replicas)
         return in_weights or any(other.untyped_storage().data_ptr() == address for other in others)

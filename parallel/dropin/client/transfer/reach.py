@@ -106,9 +106,8 @@ class Reach:
     def _compare(self, slot: tuple[Owner, str], value: Any, known: str) -> None:
         self._values[slot] = value
         self._edits.pop(slot, None)
-        by_compiler = str(home_of(value)).startswith("torch._dynamo") and not is_foreign(
-            getattr(value, "__wrapped__", 0)
-        )
+        is_dynamos = str(home_of(value)).startswith("torch._dynamo")
+        by_compiler = is_dynamos and not is_foreign(getattr(value, "__wrapped__", 0))
         is_the_users = value is not _MISSING and not is_our_wrapper(value) and not by_compiler
         if is_the_users and (is_foreign(value) or describe(value) != known):
             self._edits[slot] = value
@@ -176,10 +175,7 @@ class Reach:
                 self._note(kind, name)
 
     def _note(self, owner: Owner, name: str) -> None:
-        if (
-            (owner, name) not in self._values
-            and not name.startswith("_global_")
-            and _is_compared(_address(owner, name)[0], name)
-        ):
+        is_new = (owner, name) not in self._values
+        if is_new and not name.startswith("_global_") and _is_compared(_address(owner, name)[0], name):
             self._values[owner, name] = _MISSING
             self._new.append((owner, name))

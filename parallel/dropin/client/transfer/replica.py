@@ -41,16 +41,10 @@ class History:
 _HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
 
 
-def history_of(model: nn.Module) -> History:
-    if model not in _HISTORIES:
-        _HISTORIES[model] = History()
-    return _HISTORIES[model]
-
-
 class Replica:
     def __init__(self, model: nn.Module, patcher: Patcher | None, role: str, device: torch.device) -> None:
         """Without a patcher, the workers get the weights as they are now."""
-        self.history = history_of(model)
+        self.history = _HISTORIES.setdefault(model, History())
         children = [_NETWORK] if role == "model" else None
         self.layers = [model, *model.get_submodule(_NETWORK).modules()] if children else list(model.modules())
         self.holders = [LayerHolder(model, True, children), *map(LayerHolder, self.layers[1:])]
@@ -96,7 +90,7 @@ class Replica:
 
     def _skeleton_of(self, patcher: Patcher | None, roots_children: list[str] | None) -> Skeleton:
         places = {id(layer): place for place, layer in enumerate(self.layers)}
-        bones = []
+        layers = []
         for layer in self.layers:
             names = roots_children if roots_children and layer is self.layers[0] else layer._modules
             children = {name: places.get(id(layer._modules[name])) for name in names}
@@ -104,13 +98,13 @@ class Replica:
             casts = own.get("prev_comfy_cast_weights", own.get("comfy_cast_weights"))
             if casts == getattr(type(layer), "comfy_cast_weights", None):
                 casts = None
-            bones.append(LayerWeights(children, layer._parameters, layer._buffers, casts))
+            layers.append(LayerWeights(children, layer._parameters, layer._buffers, casts))
         if patcher is None:
-            return Skeleton(bones, None, {}, [], streams="dynamic_vbars" in vars(self.layers[0]))
+            return Skeleton(layers, None, {}, [], streams="dynamic_vbars" in vars(self.layers[0]))
         merged = sorted(patcher.backup.keys() & patcher.patches.keys())
         if not is_foreign(patcher):
-            return Skeleton(bones, None, {}, merged, patcher.is_dynamic())
+            return Skeleton(layers, None, {}, merged, patcher.is_dynamic())
         usual = vars(ModelPatcher(nn.Module(), patcher.load_device, patcher.offload_device))
         own = {name: value for name, value in vars(patcher).items() if name not in usual and not name.startswith("_")}
         settings = {name: value for name, value in own.items() if type(value) in SCALARS}
-        return Skeleton(bones, type(patcher), settings, merged, patcher.is_dynamic())
+        return Skeleton(layers, type(patcher), settings, merged, patcher.is_dynamic())

@@ -81,7 +81,7 @@ def _described(vae: VAE, method: str, source: Tensor) -> VaeCall:
 
 @contextmanager
 def in_bands(job: VaeJob) -> Iterator[None]:
-    """Surrounds a call of the VAE."""
+    """Within this, the VAE's network runs on the workers, in bands."""
     vae = job.vae
     network = _Network(job)
     with ExitStack() as stack:
@@ -132,12 +132,12 @@ class _Network:
         lengths = [count * step for count in steps]
         lengths[-1] += source.shape[axis] % step
         layout = Layout(tuple(range(len(speeds))), ring=len(speeds), shares=speeds, gather=True)
-        letter = job.mirror.letter({}, [], keywords)
+        state = job.mirror.pack_state({}, [], keywords)
         working = len(source) * job.estimate * job.share
         order = list(source.dim_order())
         call = RunBands(
             patches=job.mirror.deliver_patches(),
-            parcel=letter.parcel,
+            parcel=state.parcel,
             working=working,
             flags=read_flags(),
             method=method,
@@ -155,18 +155,18 @@ class _Network:
         for reply in replies:
             if reply.trouble:
                 raise Trouble(reply.trouble)
-        self._take_draws(replies[0], letter)
+        self._take_draws(replies[0], state)
         if not job.report.stages:
             job.report.stages.append(StageReport(method, layout))
         job.report.stages[0].count([reply.counts for reply in replies])
         return replies
 
-    def _take_draws(self, reply: BandDone, letter: PackedState) -> None:
+    def _take_draws(self, reply: BandDone, state: PackedState) -> None:
         """ComfyUI's generators go on from where the VAE has left the ranks'."""
         try:
-            self._job.mirror.apply(reply.draws, letter, _no_stored_tensor, self._job.undo)
-        except UnsendableChange as untold:
-            raise Trouble(f"it draws {untold}") from None
+            self._job.mirror.apply(reply.draws, state, _no_stored_tensor, self._job.undo)
+        except UnsendableChange as change:
+            raise Trouble(f"it draws {change}") from None
 
 
 def _no_stored_tensor(*_: Any) -> NoReturn:

@@ -36,7 +36,7 @@ def clone_for_ranks(vae: VAE, parallel: Parallel) -> VAE:
 
 
 def _looked_up(vae: VAE, name: str) -> Function:
-    """At each call, so that it never keeps what the switch had put there."""
+    """Looks the method up at each call, so that it never keeps a wrapper that the switch has taken off."""
     return lambda *args, **kwargs: getattr(vae, name)(*args, **kwargs)
 
 

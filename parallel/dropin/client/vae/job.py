@@ -57,7 +57,7 @@ class VaeJob(ExitStack):
             yield
 
     def warn(self, trouble: Trouble) -> None:
-        """That ComfyUI is to run the VAE, for which it may need the workers' room."""
+        """Tells the user that ComfyUI runs the VAE, and lets ComfyUI take the workers' memory for it."""
         text = f"Lockstep leaves {self.report.model} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
         ENGINE.warn(self.report, text)
         host.share_memory()

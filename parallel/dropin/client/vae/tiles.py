@@ -31,7 +31,7 @@ def tiles_itself(vae: VAE) -> bool:
 
 @contextmanager
 def by_tiles(job: VaeJob) -> Iterator[None]:
-    """Surrounds a call of the VAE."""
+    """Within this, the VAE's tiles run on the workers."""
     with ExitStack() as stack:
         stack.enter_context(Seam.TILING.wrapped(partial(_tiled_scale, job)))
         for name in OWN_TILING if tiles_itself(job.vae) else ():
@@ -88,6 +88,6 @@ def _results(job: VaeJob, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
     if len(tiles) == 1 and not job.report.tiles:
         raise NothingToShare
     mirror = job.mirror
-    parcel = mirror.letter({}, [], None).parcel
+    parcel = mirror.pack_state({}, [], None).parcel
     call = RunTiles(mirror.deliver_patches(), parcel, job.estimate, read_flags(), method, tiles, [])
     return run_tiles(job.run, call)
