@@ -4,25 +4,13 @@ Making one checks everything that needs neither a file nor a worker, and raises 
 output, and each job names all that it needs, so they outlive any pool. No torch is imported here.
 """
 
+import numbers
 import os
 import re
 import reprlib
-from collections.abc import Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field, fields
 from typing import Annotated, Any
-
-import pydantic
-from annotated_types import GroupedMetadata, Interval
-from pydantic import (
-    AfterValidator,
-    ConfigDict,
-    PlainValidator,
-    SkipValidation,
-    ValidationError,
-    ValidationInfo,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-)
 
 from .errors import InputError
 
@@ -77,115 +65,116 @@ def parse_devices(text: str) -> tuple[str, ...]:
     return tuple(sorted(devices, key=lambda device: device == "remote"))
 
 
-@dataclass(frozen=True)
-class _Between(GroupedMetadata):
-    """The limits of a number, with pydantic's objections put into a user's words."""
-
-    low: float
-    high: float
-
-    def __iter__(self) -> Iterator[object]:
-        yield Interval(ge=self.low, le=self.high)
-        yield WrapValidator(self._explain)
-
-    def _explain(self, value: Any, convert: ValidatorFunctionWrapHandler, field: ValidationInfo) -> float:
-        demand = f"a number from {self.low} to {self.high}"
-        try:
-            if not isinstance(value, str):
-                return convert(value)
-        except ValidationError as error:
-            if error.errors()[0]["type"] == "int_from_float" and self.low <= value <= self.high:
-                demand = f"a whole number, such as {round(value)}"
-        raise InputError(f"{field.field_name} is {shown(value)}. It must be {demand}.")
+_Check = Callable[[str, Any], Any]  # takes a field's name and value, and gives the value to keep
 
 
-def _one_of(choices: Collection[str]) -> PlainValidator:
-    def choose(value: object, field: ValidationInfo) -> str:
+def _between(low: float, high: float, kind: type = int) -> _Check:
+    def check(name: str, value: Any) -> float:
+        if not isinstance(value, numbers.Real) or value < low or not value <= high:  # NaN fails the last
+            raise InputError(f"{name} is {shown(value)}. It must be a number from {low} to {high}.")
+        if kind is int and value % 1:
+            raise InputError(f"{name} is {value!r}. It must be a whole number, such as {round(value)}.")
+        return kind(value)
+
+    return check
+
+
+def _one_of(choices: Collection[str]) -> _Check:
+    def check(name: str, value: object) -> str:
         choice = str(value).strip().lower()
         if choice not in choices:
-            raise InputError(f"{field.field_name} is {shown(value)}. Choose one of {', '.join(choices)}.")
+            raise InputError(f"{name} is {shown(value)}. Choose one of {', '.join(choices)}.")
         return choice
 
-    return PlainValidator(choose)
+    return check
 
 
-def _true_or_false(value: object, field: ValidationInfo) -> bool:
+def _true_or_false(name: str, value: object) -> object:
     if value not in (True, False):
-        raise InputError(f"{field.field_name} is {shown(value)}. It must be true or false.")
-    return bool(value)
+        raise InputError(f"{name} is {shown(value)}. It must be true or false.")
+    return value
 
 
-_Flag = Annotated[bool, PlainValidator(_true_or_false)]
-_Fraction = Annotated[float, _Between(0, 1)]
-_Scale = Annotated[float, _Between(0, 100)]
-_STRICT = ConfigDict(extra="forbid")
+_Flag = Annotated[bool, _true_or_false]
+_Fraction = Annotated[float, _between(0, 1, float)]
+_Scale = Annotated[float, _between(0, 100, float)]
 
 
-@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
-class Parallel:
+@dataclass(frozen=True)
+class _Spec:
+    """Runs the checks in each field's annotation. pydantic would wrap their InputError, which is a ValueError."""
+
+    def __post_init__(self) -> None:
+        for entry in fields(self):
+            for check in getattr(entry.type, "__metadata__", ()):
+                object.__setattr__(self, entry.name, check(entry.name, getattr(self, entry.name)))
+
+
+@dataclass(frozen=True)
+class Parallel(_Spec):
     """Which devices work on a job, and how. A degree of 0 is chosen automatically."""
 
-    devices: Annotated[str, PlainValidator(lambda text: ",".join(parse_devices(str(text))) or "auto")] = "auto"
-    ulysses: Annotated[int, _Between(0, MAX_RANKS)] = 0
-    ring: Annotated[int, _Between(0, MAX_RANKS)] = 0
+    devices: Annotated[str, lambda _, text: ",".join(parse_devices(str(text))) or "auto"] = "auto"
+    ulysses: Annotated[int, _between(0, MAX_RANKS)] = 0
+    ring: Annotated[int, _between(0, MAX_RANKS)] = 0
     cfg_parallel: Annotated[str, _one_of(CFG_PARALLEL)] = "auto"
     weights: Annotated[str, _one_of(WEIGHTS)] = "auto"
     attention: Annotated[str, _one_of(ATTENTION)] = "auto"
     compile: _Flag = False
     step_cache: _Fraction = 0.0
     decode: Annotated[str, _one_of(DECODE)] = "auto"
-    memory_gb: Annotated[float, _Between(0, 4096)] = 0.0
+    memory_gb: Annotated[float, _between(0, 4096, float)] = 0.0
     transport: Annotated[str, _one_of(TRANSPORTS)] = "auto"
     wire: Annotated[str, _one_of(WIRES)] = "exact"
 
 
-@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
-class Lora:
-    path: Annotated[str, PlainValidator(lambda path: os.path.abspath(os.path.expanduser(path)))]
-    strength: Annotated[float, _Between(-100, 100)] = 1.0
+@dataclass(frozen=True)
+class Lora(_Spec):
+    path: Annotated[str, lambda _, path: os.path.abspath(os.path.expanduser(path))]
+    strength: Annotated[float, _between(-100, 100, float)] = 1.0
     apply_to: Annotated[str, _one_of(APPLY_TO)] = "all"
 
 
-@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
-class Pipeline:
+@dataclass(frozen=True)
+class Pipeline(_Spec):
     """A diffusers folder, a Hub id or `demo`, with its LoRAs and the devices that run it."""
 
-    model: Annotated[str, PlainValidator(lambda name: str(name).strip())]
+    model: Annotated[str, lambda _, name: str(name).strip()]
     dtype: Annotated[str, _one_of(DTYPES)] = "auto"
     quantize: Annotated[str, _one_of(QUANTIZE)] = "none"
-    loras: tuple[Lora, ...] = ()
+    loras: Annotated[tuple[Lora, ...], lambda _, loras: tuple(loras)] = ()
     parallel: Parallel = field(default_factory=Parallel)
 
 
-@pydantic.dataclasses.dataclass(frozen=True, config=_STRICT)
-class Request:
+@dataclass(frozen=True)
+class Request(_Spec):
     """What to sample. Each family names the settings that it uses, and refuses a change to any other."""
 
-    prompt: SkipValidation[str | tuple[str, ...]] = ""  # several prompts make a batch
-    negative: SkipValidation[str] = ""
-    width: Annotated[int, _Between(1, MAX_SIDE)] = 1024
-    height: Annotated[int, _Between(1, MAX_SIDE)] = 1024
-    batch_size: Annotated[int, _Between(1, MAX_BATCH)] = 1
+    prompt: str | tuple[str, ...] = ""  # several prompts make a batch
+    negative: str = ""
+    width: Annotated[int, _between(1, MAX_SIDE)] = 1024
+    height: Annotated[int, _between(1, MAX_SIDE)] = 1024
+    batch_size: Annotated[int, _between(1, MAX_BATCH)] = 1
     # JavaScript rounds the largest seed up to 2**64.
-    seed: Annotated[int, _Between(0, 2**64), AfterValidator(lambda seed: seed % 2**64)] = 0
-    steps: Annotated[int, _Between(1, MAX_STEPS)] = 28
+    seed: Annotated[int, _between(0, 2**64), lambda _, seed: seed % 2**64] = 0
+    steps: Annotated[int, _between(1, MAX_STEPS)] = 28
     cfg: _Scale = 1.0
     guidance: _Scale = 3.5
-    images: tuple[Any, ...] = ()  # tensors of uint8, [height, width, 3]
+    images: Annotated[tuple[Any, ...], lambda _, images: tuple(images)] = ()  # uint8 tensors, [height, width, 3]
     denoise: _Fraction = 1.0
-    reasoning_steps: Annotated[int, _Between(0, MAX_STEPS)] = 0
-    reasoning_frames: Annotated[int, _Between(1, MAX_FRAMES)] = 29
+    reasoning_steps: Annotated[int, _between(0, MAX_STEPS)] = 0
+    reasoning_frames: Annotated[int, _between(1, MAX_FRAMES)] = 29
     cfg_truncation: _Fraction = 1.0
     cfg_normalization: _Scale = 0.0
-    frames: Annotated[int, _Between(1, MAX_FRAMES)] = 1
-    fps: Annotated[float, _Between(1, 240)] = 24.0
+    frames: Annotated[int, _between(1, MAX_FRAMES)] = 1
+    fps: Annotated[float, _between(1, 240, float)] = 24.0
     two_stage: _Flag = False
     stage2_lora: Lora | None = None
     audio_cfg: _Scale = 0.0
     stg: _Scale = 0.0
     modality_scale: _Scale = 1.0
     rescale: _Fraction = 0.0
-    stg_block: Annotated[int, _Between(-1, 1000)] = -1
+    stg_block: Annotated[int, _between(-1, 1000)] = -1
     distilled: _Flag = False
     shift: _Scale = 0.0
 
@@ -194,17 +183,17 @@ class Request:
             count = len(self.prompt)
             if self.batch_size not in (1, count):
                 raise InputError(f"batch_size is {self.batch_size}, but there are {count} prompts.")
-            if not 1 <= count <= MAX_BATCH:
-                raise InputError(f"batch_size is {count}. It must be a number from 1 to {MAX_BATCH}.")
             object.__setattr__(self, "prompt", tuple(self.prompt))
             object.__setattr__(self, "batch_size", count)
+        super().__post_init__()
         for text in (*self.prompts, self.negative):
             if not isinstance(text, str) or re.search("[\ud800-\udfff]", text):
                 raise InputError(f"A prompt must be valid text, and this one is not: {str(text)[:80]!a}.")
             if len(text) > MAX_PROMPT:
                 raise InputError(f"A prompt has {len(text):,} characters, and the limit is {MAX_PROMPT:,}.")
         frames = max(self.frames, self.reasoning_frames if self.reasoning_steps else 1)
-        if (pixels := self.width * self.height * frames * self.batch_size) > MAX_PIXELS:
+        pixels = self.width * self.height * frames * self.batch_size
+        if pixels > MAX_PIXELS:
             raise InputError(
                 f"width × height × frames × batch_size is {pixels:,} pixels, and the limit is {MAX_PIXELS:,}."
             )
