@@ -103,10 +103,9 @@ class Outline:
         itemsize = 2 if dtype == "bf16" else 4
         tensors = Checkpoint(self.folder.files("vae")).tensors
         decoder = sum(tensor.numel() for key, tensor in tensors.items() if not key.startswith("encoder."))
-        request = self.request
         most = self.family.decode_tile if tiled else MAX_SIDE
-        sides = min(request.height, most), min(request.width, most)
-        return (decoder + self.family.vae_values(self.folder.config("vae"), request.frames, *sides)) * itemsize
+        sides = min(self.request.height, most), min(self.request.width, most)
+        return (decoder + self.family.vae_values(self.folder.config("vae"), self.request.frames, *sides)) * itemsize
 
     def model(self, transformer: str, dtype: str) -> Model:
         return describe_model(self.folder.path / transformer, self.family, dtype, self.pipeline.quantize)
@@ -167,13 +166,12 @@ def _prepare(run: Run, outline: Outline) -> "_Phases":
     check_agreement(run.pool.ranks, run.pool.supervisor, ("diffusers", "transformers"))
     if any(run.call(ImportDiffusers())):
         run.report.add("start", time.perf_counter() - start)
-    pipeline = outline.pipeline
     folder = outline.folder
     files = sorted(file for file in folder.path.glob("*/*") if file.is_file())
     shared = [file for file in files if "encoder" not in file.parent.name and file.suffix in (".json", ".safetensors")]
     compare_files(run, [*shared, *lora_files(outline.loras)])
-    dtype = pool_dtype(run.pool, pipeline.dtype)
-    parts = PartsSpec(str(folder.path), dtype, pipeline.quantize, stamp([*files, folder.index.path]))
+    dtype = pool_dtype(run.pool, outline.pipeline.dtype)
+    parts = PartsSpec(str(folder.path), dtype, outline.pipeline.quantize, stamp([*files, folder.index.path]))
     return _Phases(plan_job(run, outline.job(dtype)), outline, parts)
 
 

@@ -71,9 +71,7 @@ class Family(ABC):
     main: ClassVar[int] = 0  # which of those is the picture
 
     latent_format: ClassVar[str]  # ComfyUI's name for it, for previews; of several, the one whose channels fit
-    decode_values: ClassVar[
-        float
-    ]  # alive at the VAE's peak, for each pixel of a frame and each channel of its top level
+    decode_values: ClassVar[float]  # alive at the VAE's peak, per pixel of a frame and channel of its top level
     decode_tile: ClassVar[int]  # the side of the VAE's tiles, in pixels
 
     naming: ClassVar[Naming] = Naming()  # for LoRAs that use the makers' names
@@ -167,7 +165,8 @@ def guide(cfg: float, predictions: list[Latents]) -> Tensor:
 
 
 def warn_if_cut(tokenizer: "PreTrainedTokenizerBase", prompt: str, limit: int) -> None:
-    if (length := len(tokenizer(prompt, verbose=False).input_ids)) > limit:
+    length = len(tokenizer(prompt, verbose=False).input_ids)
+    if length > limit:
         log.warning("A prompt has %d tokens, and this model reads only the first %d.", length, limit)
 
 

@@ -25,19 +25,8 @@ from ..files.lora import read_lora
 from ..files.naming import Naming
 from ..messages import Decoded
 from ..plan import Attend, Cut, Gather, Share
-from .base import (
-    PER_TOKEN_TIME,
-    Arguments,
-    Family,
-    Stage,
-    branch_prompts,
-    encode_pixels,
-    noise,
-    per_item,
-    pictures,
-    to_pixels,
-    warn_if_cut,
-)
+from . import base
+from .base import PER_TOKEN_TIME, Arguments, Family, Stage
 from .parts import Parts
 from .solvers import Latents, Solver, even_sigmas, solver_for
 
@@ -70,7 +59,7 @@ def _guidance(request: Request) -> dict[str, _Push]:
 
 
 def _first_stage_token(request: Request) -> int:
-    """Its side in the output's pixels. The first of two stages runs at half the size."""
+    """The side of a first-stage token, in the output's pixels. The first of two stages runs at half the size."""
     return 2 * _SPACE if request.two_stage else _SPACE
 
 
@@ -191,7 +180,7 @@ class Ltx2(Family):
     def prepare(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Arguments:
             with parts.pipeline("text_encoder", "tokenizer") as pipe:
-                warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+                base.warn_if_cut(pipe.tokenizer, prompt, _TEXT)
                 hidden, mask = pipe.encode_prompt(prompt, do_classifier_free_guidance=False, device=parts.device)[:2]
                 video, audio, mask = parts["connectors"](hidden, mask, padding_side="left")
             return {"text": video[:, mask[0].bool()], "audio_text": audio[:, mask[0].bool()]}
@@ -202,12 +191,12 @@ class Ltx2(Family):
             # The model was trained on compressed video, and hardly moves a pristine picture.
             encoder = SimpleNamespace(config=SimpleNamespace(**parts.folder.config("text_encoder")))  # not loaded
             compressed = apply_image_conditioning_crf(
-                np.array(pictures(request)[0]), resolve_default_image_crf(encoder)
+                np.array(base.pictures(request)[0]), resolve_default_image_crf(encoder)
             )
-            pixels = to_pixels(PIL.Image.fromarray(compressed), width * _SPACE, height * _SPACE, "bilinear")
-            return _normalise(parts, encode_pixels(self, parts, pixels[:, :, None]).mode().float())
+            pixels = base.to_pixels(PIL.Image.fromarray(compressed), width * _SPACE, height * _SPACE, "bilinear")
+            return _normalise(parts, base.encode_pixels(self, parts, pixels[:, :, None]).mode().float())
 
-        prompts = [prompt for (prompt,) in branch_prompts(request, "negative" in _guidance(request))]
+        prompts = [prompt for (prompt,) in base.branch_prompts(request, "negative" in _guidance(request))]
         inputs: Arguments = dict(zip(("positive", "negative"), parts.texts(prompts, text), strict=False))
         if request.stage2_lora and read_lora(request.stage2_lora).keys() != {"transformer"}:
             with parts.also(request.stage2_lora):
@@ -218,17 +207,17 @@ class Ltx2(Family):
         side = _first_stage_token(request)
         height = request.height // side
         width = request.width // side
-        video = noise((1, channels, frames, height, width), generator)
-        audio = noise(self.audio_shape(parts.folder, request), generator)
+        video = base.noise((1, channels, frames, height, width), generator)
+        audio = base.noise(self.audio_shape(parts.folder, request), generator)
         if request.images:
             video[:, :, :1] = parts.cached(("first frame", height, width), request.images, first_frame)
         if request.two_stage:
             # The stock pipelines draw this noise in the packed order, except for video that starts from an image.
             if request.images:
-                again = noise((1, channels, frames, 2 * height, 2 * width), generator, parts.dtype)
+                again = base.noise((1, channels, frames, 2 * height, 2 * width), generator, parts.dtype)
             else:
-                again = noise((1, frames, 2 * height, 2 * width, channels), generator, parts.dtype).movedim(-1, 1)
-            inputs["noise"] = [again, noise(audio.transpose(1, 2).shape, generator).transpose(1, 2)]
+                again = base.noise((1, frames, 2 * height, 2 * width, channels), generator, parts.dtype).movedim(-1, 1)
+            inputs["noise"] = [again, base.noise(audio.transpose(1, 2).shape, generator).transpose(1, 2)]
         return inputs | {"latents": [video, audio]}
 
     def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
@@ -303,7 +292,7 @@ class Ltx2(Family):
         return [_denormalise(parts, stream) for stream in latents]
 
     def vae_arguments(self, vae: "AutoencoderKL", latents: Latents) -> tuple[Tensor | None, ...]:
-        return latents[0], per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
+        return latents[0], base.per_item(0, latents[0], vae.dtype) if vae.config.timestep_conditioning else None
 
     def outputs(self, parts: Parts, frames: Tensor, latents: Latents) -> Decoded:
         sound = parts["vocoder"](parts["audio_vae"].decode(latents[1].float()).sample)
@@ -313,7 +302,8 @@ class Ltx2(Family):
 def _stage(request: Request, solver: Solver, branches: list[Arguments], pushes: list[_Push]) -> Stage:
     def arguments(latents: Latents, step: int) -> Arguments:
         video, audio = latents
-        timestep = audio_timestep = per_item(solver.timesteps[step], video)
+        audio_timestep = base.per_item(solver.timesteps[step], video)
+        timestep = audio_timestep
         if request.images:  # the first frame is clean
             timestep = timestep[:, None].repeat(1, video[0, 0].numel())
             timestep[:, : video.shape[-2:].numel()] = 0
@@ -329,7 +319,7 @@ def _stage(request: Request, solver: Solver, branches: list[Arguments], pushes: 
         return (x - clean) / sigma
 
     def combine(predictions: list[Latents], latents: Latents, step: int) -> Latents:
-        (video, audio) = latents
+        video, audio = latents
         sigma = solver.sigmas[step]
         video = guided(video, [video for video, _ in predictions], [push.video for push in pushes], sigma)
         audio = guided(audio, [audio for _, audio in predictions], [push.audio for push in pushes], sigma)

@@ -62,8 +62,7 @@ class QwenImage(Still):
 
     def shape(self, config: Arguments) -> Shape:
         heads = config["num_attention_heads"]
-        width = config["attention_head_dim"]
-        return Shape(heads, width, config["num_layers"], 12, activations=18)
+        return Shape(heads, config["attention_head_dim"], config["num_layers"], 12, activations=18)
 
     def vae_factor(self, vae: Arguments) -> int:
         return 2 ** len(vae["temperal_downsample"])

@@ -17,22 +17,8 @@ from ...common.work import Shape, Work
 from ..files.folder import Folder
 from ..files.naming import Naming
 from ..plan import Attend, Cut, Gather, Share
-from .base import (
-    PER_TOKEN_TIME,
-    Arguments,
-    Family,
-    Stage,
-    branch_prompts,
-    denormalise_channels,
-    encode_pixels,
-    guide,
-    noise,
-    normalise_channels,
-    per_item,
-    pictures,
-    to_pixels,
-    warn_if_cut,
-)
+from . import base
+from .base import PER_TOKEN_TIME, Arguments, Family, Stage
 from .parts import Parts
 from .solvers import Latents, solver_for
 from .still import grid
@@ -137,28 +123,29 @@ class Wan(Family):
     def prepare(self, parts: Parts, request: Request) -> Arguments:
         def text(prompt: str) -> Tensor:
             with parts.pipeline("text_encoder", "tokenizer", kind=self.encoder_pipeline) as pipe:
-                warn_if_cut(pipe.tokenizer, prompt, _TEXT)
+                base.warn_if_cut(pipe.tokenizer, prompt, _TEXT)
                 return pipe.encode_prompt(prompt, None, False, max_sequence_length=_TEXT, device=parts.device)[0]
 
         def vision() -> Tensor:
             with parts.pipeline("image_encoder", "image_processor", kind=self.encoder_pipeline) as pipe:
-                return pipe.encode_image(pictures(request)[0], parts.device).to(parts.dtype)
+                return pipe.encode_image(base.pictures(request)[0], parts.device).to(parts.dtype)
 
         def start() -> Tensor:
-            pixels = to_pixels(pictures(request)[0], request.width, request.height)[:, :, None]
+            pixels = base.to_pixels(base.pictures(request)[0], request.width, request.height)[:, :, None]
             blank = 0 if parts.folder.index.get("expand_timesteps") else self.frames(request) - 1
-            latents = encode_pixels(self, parts, F.pad(pixels, (0, 0, 0, 0, 0, blank))).mode().float()
-            return normalise_channels(parts, latents)
+            latents = base.encode_pixels(self, parts, F.pad(pixels, (0, 0, 0, 0, 0, blank))).mode().float()
+            return base.normalise_channels(parts, latents)
 
         shape = self.latent_shape(parts.folder, request)
         inputs = {}
         branches = [
-            {"text": torch.cat(parts.texts(prompts, text))} for prompts in branch_prompts(request, request.cfg != 1)
+            {"text": torch.cat(parts.texts(prompts, text))}
+            for prompts in base.branch_prompts(request, request.cfg != 1)
         ]
         if parts.folder.config("transformer").get("image_dim"):
             seen = parts.cached("vision", request.images, vision).repeat(shape[0], 1, 1)
             branches = [branch | {"image": seen} for branch in branches]
-        latents = noise(shape, torch.Generator().manual_seed(request.seed))
+        latents = base.noise(shape, torch.Generator().manual_seed(request.seed))
         if request.images:
             encoded = parts.cached(("start", shape[1:]), request.images, start)
             first = torch.zeros(shape[0], 4, *shape[2:])
@@ -176,7 +163,7 @@ class Wan(Family):
 
         def arguments(latents: Latents, step: int) -> Arguments:
             x = latents[0]
-            timestep = per_item(solver.timesteps[step], latents[0])
+            timestep = base.per_item(solver.timesteps[step], x)
             if free is not None:
                 timestep = timestep[:, None] * free[:, 0, :, 0, 0]
             elif "condition" in inputs:
@@ -184,20 +171,21 @@ class Wan(Family):
             return {"latents": x, "timestep": timestep}
 
         def combine(predictions: list[Latents], latents: Latents, step: int) -> Latents:
-            velocity = guide(request.cfg, predictions).float()
+            velocity = base.guide(request.cfg, predictions).float()
             return [velocity if free is None else velocity * free]
 
         return Stage(solver, range(request.steps), inputs["branches"], arguments, combine)
 
     def stages(self, parts: Parts, request: Request, inputs: Arguments) -> list[Stage]:
         stage = self.stage(parts, request, inputs)
-        if (ratio := parts.folder.index.get("boundary_ratio")) is None:
+        ratio = parts.folder.index.get("boundary_ratio")
+        if ratio is None:
             return [stage]
         high = sum(time >= ratio * parts["scheduler"].config.num_train_timesteps for time in stage.solver.timesteps)
         return [replace(stage, steps=stage.steps[:high]), replace(stage, steps=stage.steps[high:])]
 
     def finish(self, parts: Parts, latents: Latents) -> Latents:
-        return [denormalise_channels(parts, latents[0])]
+        return [base.denormalise_channels(parts, latents[0])]
 
     def predict(
         self, model: "ModelMixin", latents: Tensor, timestep: Tensor, text: Tensor, image: Tensor | None = None

@@ -54,7 +54,7 @@ class Folder:
         single = f"{stem}{tag}.safetensors"
         index = f"{stem}.safetensors.index{tag}.json"
         names = (single, index) if stem == "model" else (index, f"{stem}.safetensors{tag}.index.json", single)
-        return next((file for name in names if (file := self.path / component / name).is_file()), None)
+        return next(filter(Path.is_file, (self.path / component / name for name in names)), None)
 
     def variant(self, component: str) -> str | None:
         return next((variant for variant in (None, *_VARIANTS) if self.entry(component, variant)), None)
@@ -63,7 +63,8 @@ class Folder:
         """The component's weights."""
         folder = self.path / component
         stem = self.stem(component)
-        if not (entry := self.entry(component, self.variant(component))):
+        entry = self.entry(component, self.variant(component))
+        if not entry:
             raise InputError(
                 f"The model folder is incomplete: {folder} has no .safetensors file named {stem}.safetensors, and "
                 f"no {stem}.safetensors.index.json. Its entry in model_index.json decides the name."

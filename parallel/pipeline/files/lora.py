@@ -62,7 +62,7 @@ def read_lora(lora: Lora) -> dict[str, list[Patch]]:
 
 
 def _sort(tensors: dict[str, Tensor], name: str) -> dict[str, Layers]:
-    """By component."""
+    """Groups the tensors by component and layer."""
     if not tensors:
         raise InputError(f"{name} is not a LoRA: it has no tensors.")
     components: dict[str, Layers] = defaultdict(lambda: defaultdict(dict))

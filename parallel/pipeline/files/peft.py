@@ -18,7 +18,7 @@ _USUAL = 8  # PEFT's default for both rank and alpha
 
 
 def config_beside(lora: Path) -> Path | None:
-    """It belongs to the file that has PEFT's own name, if the folder has one."""
+    """The adapter_config.json beside a LoRA, unless it belongs to another file that has PEFT's own name."""
     config = lora.with_name(_CONFIG)
     owner = lora.with_name(_WEIGHTS)
     return config if config.is_file() and (lora == owner or not owner.exists()) else None
@@ -37,7 +37,8 @@ def read_settings(lora: Path, metadata: Mapping[str, str], component: str) -> Fi
             settings = {key.removeprefix(f"{component}."): value for key, value in header.items()}
         own = {key: value for key, value in settings.items() if "." not in key}
         return _checked(Fields(lora, own)) if own else None
-    if not (config := config_beside(lora)):
+    config = config_beside(lora)
+    if not config:
         if lora.name == _WEIGHTS:
             raise InputError(f"{lora} takes its scale from {_CONFIG}, which is missing. Put that file beside it.")
         return None

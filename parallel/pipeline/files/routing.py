@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 def for_another_model(lora: str, evidence: str) -> InputError:
-    """The evidence is of no use to most users, so it goes to the log."""
+    """The error for a LoRA that does not fit. The evidence helps few users, so it goes to the log."""
     log.info("%s does not fit the model: %s.", lora, evidence)
     return InputError(f"{lora} was made for another model. Choose a LoRA that is made for this one, or leave it out.")
 

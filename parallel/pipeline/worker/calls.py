@@ -1,6 +1,6 @@
 """The pipeline route in a worker: the handlers of its calls, in the order in which they come, and a job's state.
 
-messages.py says what each call is for. diffusers and transformers are imported by the first.
+pipeline/messages.py describes each call. The first one imports diffusers and transformers.
 """
 
 import importlib
@@ -16,25 +16,11 @@ from ...common.errors import InputError
 from ...common.finite import all_finite
 from ...pool.messages import Advanced, Handler, Preview
 from ...pool.worker.rank import Rank
+from .. import messages
 from ..families.base import Family, Stage
 from ..families.catalog import folder_family
 from ..families.solvers import Latents
 from ..files.folder import model_name
-from ..messages import (
-    Begin,
-    Decode,
-    Decoded,
-    DecodeTiles,
-    Encode,
-    Finish,
-    Holds,
-    ImportDiffusers,
-    Inputs,
-    Load,
-    Quantize,
-    RunStage,
-    StageDone,
-)
 from .components import Components
 from .decode import Tiles, decode_frames, decode_share
 from .loop import run_stage
@@ -59,31 +45,28 @@ class PipelineCalls:
     def __init__(self, rank: Rank) -> None:
         self.rank = rank
         self.residents = Residents(rank.device, rank.connection.tick)
+        self.pinned = 0
         self._imported = False
         self._job: _OpenJob | None = None
         self._previewing = threading.Lock()
 
     def handlers(self) -> list[Handler]:
         return [
-            ImportDiffusers.answered_by(self.import_diffusers),
-            Encode.answered_by(self.encode),
-            Begin.answered_by(self.begin),
-            Holds.answered_by(self.holds),
-            Quantize.answered_by(self.quantize),
-            Load.answered_by(self.load),
-            RunStage.answered_by(self.stage),
-            Finish.answered_by(self.finish),
-            DecodeTiles.answered_by(self.decode_tiles),
-            Decode.answered_by(self.decode),
+            messages.ImportDiffusers.answered_by(self.import_diffusers),
+            messages.Encode.answered_by(self.encode),
+            messages.Begin.answered_by(self.begin),
+            messages.Holds.answered_by(self.holds),
+            messages.Quantize.answered_by(self.quantize),
+            messages.Load.answered_by(self.load),
+            messages.RunStage.answered_by(self.stage),
+            messages.Finish.answered_by(self.finish),
+            messages.DecodeTiles.answered_by(self.decode_tiles),
+            messages.Decode.answered_by(self.decode),
         ]
 
     @property
     def nbytes(self) -> int:
         return self.residents.nbytes
-
-    @property
-    def pinned(self) -> int:
-        return 0
 
     @property
     def models(self) -> list[str]:
@@ -105,7 +88,7 @@ class PipelineCalls:
     def unload(self) -> None:
         self.residents.unload()
 
-    def import_diffusers(self, call: ImportDiffusers) -> bool:
+    def import_diffusers(self, call: messages.ImportDiffusers) -> bool:
         if self._imported:
             return False
         with self.rank.importing():
@@ -115,7 +98,7 @@ class PipelineCalls:
         self._imported = True
         return True
 
-    def encode(self, call: Encode) -> Inputs:
+    def encode(self, call: messages.Encode) -> messages.Inputs:
         self._job = None  # a job that was given up between two calls may still hold another folder's parts
         self.rank.free(math.inf, spare=self)  # the budget counts the other route's memory as free
         self.residents.budget = call.budget
@@ -127,7 +110,7 @@ class PipelineCalls:
         finally:
             parts.reclaim = None
 
-    def begin(self, call: Begin) -> list[int]:
+    def begin(self, call: messages.Begin) -> list[int]:
         self._job = None
         parts = self.residents.open(call.parts)
         family = folder_family(parts.folder)
@@ -135,13 +118,13 @@ class PipelineCalls:
         self._job = _OpenJob(family, parts, family.stages(parts, call.request, inputs), inputs.pop("latents"))
         return [len(stage.steps) for stage in self._job.stages]
 
-    def holds(self, call: Holds) -> bool:
+    def holds(self, call: messages.Holds) -> bool:
         return call.model in self.residents.denoisers
 
-    def quantize(self, call: Quantize) -> None:
+    def quantize(self, call: messages.Quantize) -> None:
         self.residents.write_quantized(call.model, self.rank.connection.scratch / call.folder, self.rank.check)
 
-    def load(self, call: Load) -> None:
+    def load(self, call: messages.Load) -> None:
         def progress(done: int, total: int) -> None:
             self.rank.check()
             if self.rank.number == 0:
@@ -151,11 +134,12 @@ class PipelineCalls:
         self.rank.free(math.inf, spare=self)
         self.residents.load(call, self.rank.groups.everyone(), shared, progress)
 
-    def stage(self, call: RunStage) -> StageDone:
+    def stage(self, call: messages.RunStage) -> messages.StageDone:
         rank = self.rank
         job = self.job
-        if (team := rank.groups.team(call.layout)) is None:
-            return StageDone(rank.counts(forwards=0, tokens=0), seconds={}, skipped=0)
+        team = rank.groups.team(call.layout)
+        if team is None:
+            return messages.StageDone(rank.counts(forwards=0, tokens=0), seconds={}, skipped=0)
         stage = job.stages[call.index]
         denoiser = self.residents.denoisers[call.model]
         watch = Stopwatch(rank.device)
@@ -180,7 +164,7 @@ class PipelineCalls:
         job.items = call.layout.items(team.part, len(job.latents[0]))
         _check_finite([stream[job.items] for stream in job.latents], f"sampling in {call.model.dtype}")
         counts = rank.counts(forwards=turns * len(stage.steps), tokens=denoiser.tokens)
-        return StageDone(counts, watch.seconds(), skipped=sum(cache.skipped for cache in caches.values()))
+        return messages.StageDone(counts, watch.seconds(), skipped=sum(cache.skipped for cache in caches.values()))
 
     def _preview(self, clean: Tensor) -> None:
         """A thread waits for the copy and sends it. While one is under way, later ones are dropped."""
@@ -203,11 +187,11 @@ class PipelineCalls:
 
         threading.Thread(target=send, daemon=True).start()
 
-    def finish(self, call: Finish) -> Latents:
+    def finish(self, call: messages.Finish) -> Latents:
         job = self.job
         return job.family.finish(job.parts, [stream[job.items] for stream in job.latents])
 
-    def decode_tiles(self, call: DecodeTiles) -> Tiles:
+    def decode_tiles(self, call: messages.DecodeTiles) -> Tiles:
         rank = self.rank
         job = self.job
         self.residents.make_room(call.need)
@@ -216,13 +200,13 @@ class PipelineCalls:
         job.tiles = decode_share(vae, arguments, rank.number, rank.groups.size, rank.check)
         return job.tiles if rank.number else {}
 
-    def decode(self, call: Decode) -> Decoded:
+    def decode(self, call: messages.Decode) -> messages.Decoded:
         self.residents.make_room(call.need)
         job = self.job
         latents = self.rank.here(call.latents)
-        tiles = call.tiles
-        if tiles is not None:
-            tiles = tiles | job.tiles
+        tiles = None
+        if call.tiles is not None:
+            tiles = call.tiles | job.tiles
             job.tiles = {}
         vae = job.parts.vae("decoder")
         frames = decode_frames(vae, job.family.vae_arguments(vae, latents), tiles)

@@ -8,7 +8,7 @@ import inspect
 import logging
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from logging.handlers import BufferingHandler
 from typing import TYPE_CHECKING, Any
@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ...common.checkpoint import Checkpoint, stamp
 from ...common.package import PACKAGE
 from ...common.specs import Lora, Request
+from ...common.swapping import swapped
 from ..families.base import Arguments
 from ..families.parts import Encoded
 from ..files.blame import blame
@@ -52,7 +53,7 @@ def module_bytes(module: nn.Module, device: torch.device) -> int:
 
 @contextmanager
 def _warnings() -> Iterator[list[logging.LogRecord]]:
-    """Those that are given meanwhile."""
+    """Collects the warnings that Lockstep logs inside the `with` block."""
     logger = logging.getLogger(PACKAGE)
     heard = BufferingHandler(capacity=2**20)
     heard.setLevel(logging.WARNING)
@@ -115,14 +116,8 @@ class Components:
         with blame(*(self.folder.path / name for name in names)):
             yield pipeline(**dict.fromkeys(required) | {name: self[name] for name in names})
 
-    @contextmanager
-    def also(self, lora: Lora) -> Iterator[None]:
-        own = self.loras
-        self.loras = [*self.loras, lora]
-        try:
-            yield
-        finally:
-            self.loras = own
+    def also(self, lora: Lora) -> AbstractContextManager[None]:
+        return swapped(self, "loras", [*self.loras, lora])
 
     def rehearse(self, request: Request, inputs: Arguments) -> None:
         if not self.rehearsed:

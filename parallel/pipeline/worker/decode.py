@@ -4,27 +4,19 @@ For tiles, every rank runs the VAE's tiled decode with a decoder that computes o
 once more with a decoder that hands back the finished tiles, so the cutting and blending are diffusers' own.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+
+from ...common.swapping import swapped
 
 if TYPE_CHECKING:
     from diffusers import AutoencoderKL
 
 
 Tiles = dict[str, Tensor]  # by the number of the decoder's call
-
-
-@contextmanager
-def _decoder(vae: "AutoencoderKL", forward: Callable[..., Tensor]) -> Iterator[None]:
-    vae.decoder.forward = forward
-    try:
-        yield
-    finally:
-        del vae.decoder.forward
 
 
 def _decode(vae: "AutoencoderKL", arguments: Sequence[Tensor | None], tiled: bool) -> Tensor:
@@ -49,7 +41,7 @@ def decode_share(
         nonlocal calls, tile, history
         # A causal VAE decodes a tile frame by frame, with one list of cached features for all of its frames.
         if history is None or kwargs.get("feat_cache") is not history:
-            tile = tile + 1
+            tile += 1
             history = kwargs.get("feat_cache")
         calls += 1
         if tile % ranks == rank:
@@ -57,7 +49,7 @@ def decode_share(
             tiles[str(calls)] = real(z, *args, **kwargs).cpu()
         return torch.empty(1, 12, *[1] * (z.ndim - 4), 0, 0)
 
-    with _decoder(vae, forward):
+    with swapped(vae.decoder, "forward", forward):
         _decode(vae, arguments, tiled=True)
     return tiles
 
@@ -68,7 +60,7 @@ def decode_frames(vae: "AutoencoderKL", arguments: Sequence[Tensor | None], tile
         pixels = _decode(vae, arguments, tiled=False)
     else:
         calls = iter(range(len(tiles)))
-        with _decoder(vae, lambda *args, **kwargs: tiles.pop(str(next(calls)))):
+        with swapped(vae.decoder, "forward", lambda *args, **kwargs: tiles.pop(str(next(calls)))):
             pixels = _decode(vae, arguments, tiled=True)
     pixels = pixels[:, :, None] if pixels.ndim == 4 else pixels
     return pixels.mul_(0.5).add_(0.5).clamp_(0, 1).movedim(1, -1)

@@ -21,7 +21,7 @@ _ALIGNMENT = 16  # of both sides of the weight
 
 @cache
 def fast_types(device: torch.device) -> frozenset[torch.dtype]:
-    """Those in which the device multiplies."""
+    """The 8-bit types in which the device can multiply."""
     if device.type != "cuda" or not torch.cuda.is_available() or not importlib.util.find_spec("comfy_kitchen"):
         return frozenset()
     capability = torch.cuda.get_device_capability(device)

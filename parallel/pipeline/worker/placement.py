@@ -152,8 +152,7 @@ def _install(
         form = "dense"
         dtype = torch.float32
     if form == "dense":
-        dense = stored.dequantize(dtype)
-        return _assign(module, name, nn.Parameter(dense, requires_grad=False))
+        return _assign(module, name, nn.Parameter(stored.dequantize(dtype), requires_grad=False))
     if form == "quantized" and quantized:
         parts = {part: quantized[f"{name}/{part}"] for part in ("data", "scale")}
         stored = replace(stored, kind="nf4" if model.quantize == "nf4" else "plain", tensors=parts)
@@ -164,7 +163,7 @@ def _install(
 
 
 def _shard(block: nn.Module, shards: Shards) -> None:
-    """Leaves the block with empty weights, but for the time when it runs."""
+    """Hands the block's weights to `shards`. They are then empty, except while the block runs."""
     weights = []
     for layer in block.modules():
         weights += [(layer, name, weight) for name, weight in layer.named_parameters(recurse=False)]

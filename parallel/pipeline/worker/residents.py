@@ -41,7 +41,7 @@ class Residents:
         self.working = 0.0  # what the job's steps need beside the weights
         self.parts: Components | None = None
         self._opened: PartsSpec | None = None
-        self._sound: set[PartsSpec] = set()  # the folders that have passed their rehearsal
+        self._rehearsed: set[PartsSpec] = set()  # the folders that have passed their rehearsal
         self._base: Sequence[Patch] = ()  # the job's own patches, routed
         self._resident = False
 
@@ -52,12 +52,12 @@ class Residents:
     def open(self, spec: PartsSpec) -> Components:
         if self.parts is None or self._opened != spec:
             if self.parts and self._opened and self.parts.rehearsed:
-                self._sound.add(self._opened)
+                self._rehearsed.add(self._opened)
             folder = Folder.open(spec.path)
             dtype = TORCH_DTYPES[spec.dtype]
             self.parts = Components(folder, dtype, spec.quantize, self.device, lambda: self.budget - self.nbytes)
             self._opened = spec
-            self.parts.rehearsed = spec in self._sound
+            self.parts.rehearsed = spec in self._rehearsed
             self._collect()
         return self.parts
 
@@ -105,18 +105,16 @@ class Residents:
         write_quantized(open_source(Path(model.path), FAMILIES[model.family]), model, self.device, folder, tick)
 
     def load(self, call: Load, everyone: Group, shared: Path | None, progress: Callable[[int, int], None]) -> None:
-        """Does only what is not yet so. `shared` holds the files of `write_quantized`."""
+        """Loads the model and its LoRAs, unless they are there. `shared` holds the files of `write_quantized`."""
         rank = everyone.index
         model = call.model
-        loras = call.loras
-        resident = call.loras_resident
         self.budget = call.budgets[rank]
         self.working = call.working[rank]
         denoiser = self.denoisers.get(model) or Denoiser(model, self.device, self._tick)
         denoiser.configure(call.parallel)
         denoiser.route(patches_for("transformer", call.later_loras))
-        self._base = denoiser.route(patches_for("transformer", loras))
-        self._resident = resident
+        self._base = denoiser.route(patches_for("transformer", call.loras))
+        self._resident = call.loras_resident
         if self.denoisers.pop(model, None):
             self.denoisers[model] = denoiser
             self.make_room(self.working)
@@ -128,9 +126,9 @@ class Residents:
             done = itertools.count(1)
             denoiser.load(everyone, shared, lambda: progress(next(done), denoiser.block_count + 1))
             self.denoisers[model] = denoiser
-        key = repr((loras, stamp(lora_files(loras)), resident))
+        key = repr((call.loras, stamp(lora_files(call.loras)), self._resident))
         if denoiser.bound != key:
-            denoiser.bind(key, self._base, resident)
+            denoiser.bind(key, self._base, self._resident)
 
     @contextmanager
     def also_bound(self, model: Model, loras: Sequence[Lora], watch: Stopwatch) -> Iterator[None]:

@@ -73,7 +73,7 @@ class Sharding:
 
     @contextmanager
     def running(self, team: Team, kernel: Kernel) -> Iterator[None]:
-        """Surrounds one forward."""
+        """Turns the hooks on for one forward."""
         self.intercepting = team.context.size > 1 or kernel is not sdpa
         _plan.set(self.plan)
         _streams.set(Streams(team, kernel) if self.intercepting else None)
@@ -147,7 +147,7 @@ class _Intercept(TorchFunctionMode):
 
 
 def _put_off(linear: nn.Module, activation: nn.Module) -> None:
-    """The two run on no tokens at first, and their empty output takes on the real one during the exchange."""
+    """Defers two layers: they run on no tokens at first, and their output is filled in during the exchange."""
     given: list[tuple[Streams, Tensor]] = []
 
     def skip(module: nn.Module, args: tuple[Tensor]) -> tuple[Tensor] | None:
