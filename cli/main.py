@@ -14,7 +14,8 @@ _BY_HAND = ("prompt", "images", "stage2_lora", "width", "height")
 
 
 def _size(text: str) -> tuple[int, int]:
-    if not (match := re.fullmatch(r"\s*(\d+)\s*(?:[xX×*,]\s*(\d+)\s*)?", text)):
+    match = re.fullmatch(r"\s*(\d+)\s*(?:[xX×*,]\s*(\d+)\s*)?", text)
+    if not match:
         raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 1024x768")
     return int(match[1]), int(match[2] or match[1])
 

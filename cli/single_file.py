@@ -42,7 +42,7 @@ def file_job(pipeline: Pipeline, path: Path, dtype: str, settings: Keywords) -> 
 
 
 def _weights(checkpoint: Checkpoint, most_bytes: float) -> dict[str, Weight]:
-    """The transformer's. A value takes what it does in the file, up to `most_bytes`."""
+    """The transformer's weights. A value takes what it does in the file, up to `most_bytes`."""
     names = [name for name in checkpoint.tensors if name.startswith(_PREFIX)] or checkpoint.tensors
     weights = {}
     for name in names:

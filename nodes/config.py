@@ -14,7 +14,7 @@ _GIVEN: WeakValueDictionary[tuple[str, int], specs.Parallel] = WeakValueDictiona
 
 
 def node_that_gave(parallel: specs.Parallel | None) -> str:
-    """Empty if none did. An equal config of another node, or of the switch, does not count."""
+    """The id of the node that output this very object, not merely an equal one, or "" if none did."""
     return next((node for (node, _), given in list(_GIVEN.items()) if given is parallel), "")
 
 

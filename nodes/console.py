@@ -6,7 +6,7 @@ _PLAIN = str.maketrans({"×": "x", "“": '"', "”": '"', "µ": "u", "…": "..
 
 
 class PlainSigns(logging.Handler):
-    """It writes nothing. On the pack's own logger, it gets each record before ComfyUI's handlers do."""
+    """Replaces signs with ASCII in each record, before ComfyUI's handlers write it."""
 
     def emit(self, record: logging.LogRecord) -> None:
         record.msg = record.getMessage().translate(_PLAIN)

@@ -64,7 +64,8 @@ class LockstepLoadPipeline:
         self, model: str, dtype: str, parallel: specs.Parallel | None = None, hub_id: str = "", quantize: str = "none"
     ) -> tuple[specs.Pipeline]:
         if hub_id.strip():
-            if not (repository := folder.hub_id(hub_id)):
+            repository = folder.hub_id(hub_id)
+            if not repository:
                 raise InputError(f"hub_id is {hub_id!r}. Write owner/name, or leave it empty to use model.")
             if model not in ("demo", repository.partition("/")[2]):
                 log.warning("hub_id is set, so %s is used in place of %s.", repository, model)
@@ -105,7 +106,7 @@ class LockstepLoadLora:
 
 
 def _check_fit(lora: specs.Lora, model: str) -> None:
-    """Here, so that the LoRA's own node turns red. The sampler checks again, once it has the model."""
+    """Refuses a LoRA for another model here, so that its own node turns red. The sampler checks again."""
     check_dependencies()
     from ...parallel.pipeline.families.catalog import folder_family, open_source
     from ...parallel.pipeline.files.lora import patches_for
@@ -115,6 +116,6 @@ def _check_fit(lora: specs.Lora, model: str) -> None:
         found = folder.find_folder(model, None)
         family = folder_family(found)
         weights = open_source(found.path / "transformer", family).weights
-    except InputError:  # a model that is not there yet, or is damaged, is the sampler's to speak of
+    except InputError:  # a model that is not there yet, or is damaged, is reported by the sampler
         return
     route(patches_for("transformer", [lora]), {name: weight.shape for name, weight in weights.items()}, family.naming)

@@ -32,7 +32,7 @@ class Checked(NamedTuple):
 
 
 class _ButtonMessage(NamedTuple):
-    """It lasts until a job ends, a setting changes or a button is pressed, for any of those may remove its cause."""
+    """Why a button failed. It is shown until a job ends, a setting changes or a button is pressed."""
 
     text: str
     last_job: str
@@ -75,7 +75,8 @@ class Buttons:
         if action in ("stop", "cancel"):
             await self._end(stop_workers=action == "stop")
             return ""
-        task = self.tasks[action] = ButtonTask(client)
+        task = ButtonTask(client)
+        self.tasks[action] = task
         ENGINE.changed()
         try:
             return await self._work[action](task)

@@ -19,7 +19,7 @@ from .settings import Settings
 
 _ANY_LAYOUT: dict[str, Json] = {"ulysses": 0, "ring": 0, "cfg_parallel": "auto"}
 # What is given up, in turn, if the saved settings no longer suit the machine
-_RETREATS: dict[str, dict[str, Json]] = {
+_FALLBACKS: dict[str, dict[str, Json]] = {
     "": {},
     "Lockstep chooses the layout itself": _ANY_LAYOUT,
     "Lockstep chooses the layout, attention and transport": _ANY_LAYOUT | {"attention": "auto", "transport": "auto"},
@@ -34,7 +34,7 @@ class Refusal(NamedTuple):
 
 
 def _pool_of(settings: Settings) -> tuple[bool, str, str]:
-    """Any other setting may change without starting workers that Stop has ended."""
+    """The settings whose change starts the workers, even after Stop."""
     return settings.enabled, settings.parallel.devices, settings.parallel.transport
 
 
@@ -60,7 +60,7 @@ class Controls:
         saved, wrong = Settings.read(self._path)
         self.settings = saved
         refusal = None
-        for outcome, changes in _RETREATS.items():
+        for outcome, changes in _FALLBACKS.items():
             try:
                 self._apply(saved.changed(changes), save=False)
             except LockstepError as error:
@@ -91,7 +91,7 @@ class Controls:
         self._try_each(dict(reversed(wanted.items())))
 
     def _still_wanted(self) -> dict[str, Json]:
-        """A refused switch springs back, so it does not turn itself on later."""
+        """The refused values to try again. Switches are left out, so that none turns itself on later."""
         return {name: refusal.value for name, refusal in self.refused.items() if not isinstance(refusal.value, bool)}
 
     def _try_each(self, wanted: dict[str, Json]) -> None:

@@ -19,7 +19,7 @@ from ...parallel.pool.client.comfyui.graph import GraphNode
 from ...parallel.pool.client.comfyui.jobs import JOBS
 from ...parallel.pool.client.comfyui.prompts import UserJob
 from ...parallel.pool.client.engine import ENGINE
-from ...parallel.pool.client.verdict import Comparison, JobTimes, added
+from ...parallel.pool.client.verdict import Comparison, JobTimes, sum_times
 from ...parallel.pool.seams import Feature, Seam, leaning_on
 from .tasks import ButtonTask, RunNode
 
@@ -46,7 +46,7 @@ class Measurement:
         return [(name_cards(baseline.cards), self.alone), (name_cards(challenger.cards), self.together)]
 
     def speedup_of(self, job: UserJob) -> float | None:
-        """Of its slowest sampler, if the job differs from the measured one only in its seeds and words."""
+        """The measured speed-up, if the job differs from the measured one only in its seeds and words."""
         comparison = self.comparison
         reports = [run.report for run in JOBS.of(job.id) if run.node == self.node]
         if comparison.doubt or len(comparison.baseline.cards) > 1 or _kind_of(job) != self.kind_of_job:
@@ -90,7 +90,7 @@ def _has_effects(place: GraphNode) -> bool:
 
 
 def _harmless(places: Sequence[GraphNode]) -> list[str]:
-    """Those that can run again without a node that saves a file, or calls a paid service, running again too."""
+    """The nodes that can be run again without also saving a file or calling a paid service again."""
     repeated = {place.node for place in places}
 
     def runs_again(place: GraphNode) -> bool:
@@ -103,7 +103,7 @@ def _harmless(places: Sequence[GraphNode]) -> list[str]:
 
 
 class _Timer:
-    """Takes the nodes of one job over, as ComfyUI comes to them."""
+    """Times a job's samplers and VAE nodes, by running each in ComfyUI's place."""
 
     def __init__(self, job: UserJob, task: ButtonTask) -> None:
         self._job = job
@@ -137,8 +137,8 @@ class _Timer:
         rest = JobTimes(rest=max(0, self._rest))
         return Measurement(
             comparison=self._comparisons[self._slowest],
-            alone=added([*self._alone, rest]),
-            together=added([*self._together, rest]),
+            alone=sum_times([*self._alone, rest]),
+            together=sum_times([*self._together, rest]),
             kind_of_job=_kind_of(self._job),
             node=self._slowest,
             parallel=self._samplers[self._slowest].parallel,

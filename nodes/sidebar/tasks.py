@@ -51,7 +51,7 @@ class ButtonTask(Watcher):
                 comfy.model_management.interrupt_current_processing()
 
     def tell(self, doing: str) -> None:
-        """Raises Cancelled."""
+        """Shows in the sidebar what the task is doing. Raises Cancelled."""
         if self._is_cancelled:
             raise Cancelled
         self.doing = doing
@@ -72,9 +72,9 @@ class ButtonTask(Watcher):
         for node in graph.values():
             node.pop("is_changed", None)  # ComfyUI's note from the graph's last run
         for name in nodes:
-            graph[name]["inputs"][prompts.ERRAND] = self._prompt_id  # no node reads it, but caches do
+            graph[name]["inputs"][prompts.BUTTON_MARK] = self._prompt_id  # no node reads it, but caches do
         self._visits = dict.fromkeys(nodes, visit)
-        extra = {prompts.ERRAND: True, "create_time": int(time.time() * 1000)}
+        extra = {prompts.BUTTON_MARK: True, "create_time": int(time.time() * 1000)}
         page = {"client_id": self._client} if self._client else {}
         _QUEUED.add(self._prompt_id, self)
         try:
@@ -106,7 +106,7 @@ class ButtonTask(Watcher):
 
 
 class _Queued:
-    """The errands in ComfyUI's queue. Its running of nodes is wrapped only while there are any."""
+    """The buttons' tasks in ComfyUI's queue. ComfyUI's function that runs a node is wrapped while there are any."""
 
     def __init__(self) -> None:
         self._tasks: dict[str, ButtonTask] = {}

@@ -1,1 +1,1 @@
-"""What both processes share: specs, layouts, errors, reports, and the messages with their encoding."""
+"""What both processes share: specs, settings, layouts, errors and reports."""

@@ -70,7 +70,7 @@ def _taken_by_others(device: "torch.device") -> int:
 
 
 def free_bytes(device: "torch.device") -> int:
-    """That no process has taken."""
+    """The card's memory that no process has taken."""
     import torch
 
     return torch.cuda.mem_get_info(device)[0] - _taken_by_others(device)

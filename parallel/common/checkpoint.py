@@ -82,9 +82,8 @@ class Checkpoint:
             shape = fields.get(f"comfy.gguf.orig_shape.{tensor.name}") or tensor.shape[::-1].tolist()
             if kind not in _DTYPES:
                 self.ggml[tensor.name] = kind, tuple(shape)
-                kind = "U8"
                 shape = [shape[0], -1] if tensor.n_bytes % shape[0] == 0 else [-1]
-                self.tensors[tensor.name] = self._view(tensor.data_offset, kind, [tensor.n_bytes]).view(shape)
+                self.tensors[tensor.name] = self._view(tensor.data_offset, "U8", [tensor.n_bytes]).view(shape)
             else:
                 self.tensors[tensor.name] = self._view(tensor.data_offset, kind, shape)
 

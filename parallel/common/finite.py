@@ -7,5 +7,5 @@ from torch import Tensor
 
 
 def all_finite(tensors: Iterable[Tensor]) -> bool:
-    """By their sums, which is one pass and makes no mask."""
+    """Checks each tensor's sum, which takes one pass and makes no mask."""
     return all(tensor.sum(dtype=torch.float32).isfinite() for tensor in tensors)

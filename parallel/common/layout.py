@@ -68,7 +68,7 @@ class Layout:
         return self.ranks.index(rank) * self.batch // len(self.ranks)
 
     def items(self, part: int, total: int) -> slice:
-        """Those in one part of a batch of `total`."""
+        """The items that belong to one part of a batch of `total`."""
         sizes = split(total, [1] * self.batch)
         return slice(sum(sizes[:part]), sum(sizes[: part + 1]))
 

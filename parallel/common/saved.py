@@ -27,7 +27,7 @@ def read(path: Path, limit: int) -> Any:
 
 
 def set_aside(path: Path) -> str:
-    """Gives a sentence on where it has gone."""
+    """Renames a damaged file. Gives a sentence with its new name, or "" if that failed."""
     target = path.with_name(f"{path.name}.damaged")
     with contextlib.suppress(OSError):
         return f"It is kept as {path.replace(target).name}."

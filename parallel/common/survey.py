@@ -26,7 +26,7 @@ def outline(value: Any, depth: int = 3) -> Hashable:
 
 
 def is_linear(module: nn.Module) -> bool:
-    """By its attributes, for ComfyUI's quantised linear layers do not derive from torch's."""
+    """Judges by attributes, for ComfyUI's quantised linear layers do not derive from torch's."""
     return type(module).__name__.endswith("Linear") and "in_features" in vars(module) and not module._modules
 
 

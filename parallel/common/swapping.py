@@ -13,7 +13,7 @@ _ABSENT = object()
 
 @contextmanager
 def swapped(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """If something else has been put there meanwhile, that stays."""
+    """Sets the attribute, and restores it afterwards unless someone else has replaced it meanwhile."""
     before = vars(owner).get(name, _ABSENT)
     setattr(owner, name, value)
     try:

@@ -77,7 +77,7 @@ class Seam(Enum):
     PIN = Feature.SAMPLER, _PATCHER, "pin_weight_to_device", "self key"
     HOOKS = Feature.SAMPLER, _PATCHER, "patch_hooks", "self hooks"
     FREE_MEMORY = Feature.SAMPLER, _PATCHER, "get_free_memory", "self device"
-    RESTING_LORA = Feature.SAMPLER, "comfy.model_patcher", "LowVramPatch", "key patches"
+    LOW_VRAM_LORA = Feature.SAMPLER, "comfy.model_patcher", "LowVramPatch", "key patches"
 
     # In the workers
     ATTENTION = Feature.SAMPLER, _ATTENTION, "wrap_attn", "func"
@@ -144,7 +144,7 @@ class Seam(Enum):
             raise Outdated(self.feature, f"the parameters of {where}")
 
     def wrapped(self, wrapper: Function, on: Any = None) -> AbstractContextManager[None]:
-        """For all, or for one object. `wrapper` gets the function that was there, and then the arguments."""
+        """Wraps the function, or only that of the object `on`. `wrapper` gets the original first."""
         return wrapped(pkgutil.resolve_name(self.owner) if on is None else on, self.attribute, wrapper)
 
     def replaced(self, function: Function, on: Any = None) -> AbstractContextManager[None]:
@@ -173,7 +173,7 @@ def _begins_with(function: Function, names: list[str]) -> bool:
 
 @contextmanager
 def leaning_on(feature: Feature) -> Iterator[None]:
-    """Surrounds the imports and the set-up of a feature. Raises Outdated."""
+    """Checks a feature's seams, then runs the block. Raises Outdated if either finds ComfyUI changed."""
     for seam in Seam:
         if seam.feature is feature:
             seam.check()

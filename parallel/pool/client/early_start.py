@@ -35,7 +35,7 @@ class EarlyStart(Watcher):
 
     @property
     def seconds_left(self) -> float:
-        """A guess."""
+        """A guess at how long the start will still take."""
         return max(_LEAST_SECONDS, START_SECONDS - (time.monotonic() - self._began))
 
     def cancelled(self) -> bool:

@@ -7,6 +7,7 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
@@ -51,15 +52,15 @@ class _FailedStart(NamedTuple):
     until: float
 
 
-class _OrStopped(Watcher):
+@dataclass(eq=False)
+class _StoppableWatcher(Watcher):
     """Also cancels when the engine is told to stop."""
 
-    def __init__(self, watcher: Watcher, stopping: threading.Event) -> None:
-        self._watcher = watcher
-        self._stopping = stopping
+    watcher: Watcher
+    stopping: threading.Event
 
     def cancelled(self) -> bool:
-        return self._stopping.is_set() or self._watcher.cancelled()
+        return self.stopping.is_set() or self.watcher.cancelled()
 
 
 def _wanted_by(parallel: Parallel) -> Wanted:
@@ -83,7 +84,7 @@ class Engine:
         self._stopping = threading.Event()
         self._job_thread: int | None = None
         self._failed_start: _FailedStart | None = None
-        self._ahead: EarlyStart | None = None  # the last start in the background
+        self._early_start: EarlyStart | None = None  # the last start in the background
         self._told = 0.0  # when the listeners last heard of progress
         atexit.register(self.stop)
 
@@ -101,7 +102,7 @@ class Engine:
 
     @property
     def _starting(self) -> EarlyStart | None:
-        return self._ahead if self._ahead and self._ahead.is_running else None
+        return self._early_start if self._early_start and self._early_start.is_running else None
 
     @property
     def stopping(self) -> bool:
@@ -150,7 +151,7 @@ class Engine:
                 yield
                 report.outcome = "done"
             except BaseException as error:
-                self._gave_up(report, error)
+                self._record_failure(report, error)
                 raise
             finally:
                 logger.removeHandler(notes)
@@ -161,10 +162,11 @@ class Engine:
                 self.timings.save()
                 self.changed()
 
-    def _gave_up(self, report: Report, error: BaseException) -> None:
+    def _record_failure(self, report: Report, error: BaseException) -> None:
         # ComfyUI's cancel is an exception of its own.
         cancelled = isinstance(error, Cancelled | KeyboardInterrupt) or "Interrupt" in type(error).__name__
-        report.outcome, self.error = ("cancelled", "") if cancelled else ("failed", str(error) or repr(error))
+        report.outcome = "cancelled" if cancelled else "failed"
+        self.error = "" if cancelled else str(error) or repr(error)
         report.add(self.progress.phase, max(0, time.time() - report.began - sum(report.seconds.values())))
         if self.listeners:  # they learn what the ranks hold once those have stopped, which the caller need not wait for
             threading.Thread(target=self.tidy, daemon=True).start()
@@ -193,10 +195,10 @@ class Engine:
         try:
             self.give_up_starting()
             self.error = ""
-            self._ahead = EarlyStart(wanted, partial(self._start_in_background, before, self.pool, warm_up))
+            self._early_start = EarlyStart(wanted, partial(self._start_in_background, before, self.pool, warm_up))
             self.pool = None
             self.memory = []
-            self._ahead.begin()
+            self._early_start.begin()
         finally:
             self._lock.release()
         self.changed()
@@ -230,11 +232,11 @@ class Engine:
             self.changed()
 
     def give_up_starting(self) -> None:
-        if self._ahead:
-            self._ahead.cancel()
+        if self._early_start:
+            self._early_start.cancel()
 
     def wait_for_start(self, watcher: Watcher) -> None:
-        """For the one in the background, if any. Raises WorkerError if that fails."""
+        """Waits for a start in the background, if there is one. Raises WorkerError if it fails."""
         if ahead := self._starting:
             ahead.wait(watcher)
             if ahead.error:
@@ -251,13 +253,13 @@ class Engine:
         if watcher.cancelled():
             raise Cancelled
         wanted = _wanted_by(parallel)
-        if self._ahead and self._ahead.wanted != wanted:
+        if self._early_start and self._early_start.wanted != wanted:
             self.give_up_starting()
         pool = None
         self._activity = "starting"
         start = time.perf_counter()
         self.advance("start")
-        watcher = _OrStopped(watcher, self._stopping)
+        watcher = _StoppableWatcher(watcher, self._stopping)
         try:
             self.wait_for_start(watcher)
             pool = self.running_pool(parallel)
@@ -290,7 +292,7 @@ class Engine:
         return failed.error if failed and is_recent and not self._starting else ""
 
     def pool_unless_failing(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
-        """For a job that can do without. It does not wait for a start that has just failed in the same way."""
+        """Like `pool_for`, but raises at once if the same pool failed to start a short while ago."""
         if failure := self._failure(parallel):
             raise WorkerError(f"They did not start a short while ago. To try again now, press Start. {failure}")
         try:
@@ -332,7 +334,8 @@ class Engine:
 
     def _free(self, call: Call[None], ranks: Sequence[int] | None = None) -> None:
         with self._lock, contextlib.suppress(LockstepError):  # a broken pool has closed, and so holds nothing
-            if (pool := self.pool) and pool.supervisor.alive():
+            pool = self.pool
+            if pool and pool.supervisor.alive():
                 pool.supervisor.call(call, Watcher(), ranks)
                 self.survey(pool, Watcher())
             elif pool:
@@ -343,8 +346,8 @@ class Engine:
         """Ends the workers at once, also if they are starting. A job that is running fails."""
         self._stopping.set()
         self.give_up_starting()
-        if self._ahead:
-            self._ahead.wait(Watcher())
+        if self._early_start:
+            self._early_start.wait(Watcher())
         self._close()
 
     def _close(self) -> None:

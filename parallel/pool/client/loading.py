@@ -31,7 +31,7 @@ def compare_files(run: Run, paths: Iterable[Path | str]) -> None:
 
 
 def plan_on_empty_cards(run: Run, job: Job) -> PlannedRun:
-    """A first look, for which nothing is unloaded."""
+    """Plans as if the cards were empty, and unloads nothing."""
     budgets = [rank.total for rank in run.engine.memory or run.survey()]
     plan = make_plan(job, run.parallel, replace(_machine_for(run, job), budgets=budgets))
     return PlannedRun(run.engine, run.pool, run.parallel, run.watcher, run.report, plan, tuple(budgets))
@@ -40,14 +40,13 @@ def plan_on_empty_cards(run: Run, job: Job) -> PlannedRun:
 def plan_job(run: Run, job: Job) -> PlannedRun:
     """Plans once the host has freed what it can for the fastest placement, and shows the run's report."""
     pool = run.pool
-    parallel = run.parallel
     memory = run.survey()
     machine = _machine_for(run, job)
     if needs := _needs(run, job, machine, memory):
         run.watcher.make_room(needs)
         memory = run.survey()
-    budgets = capped(_budgets(pool, memory), parallel)
-    plan = make_plan(job, parallel, replace(machine, budgets=budgets))
+    budgets = capped(_budgets(pool, memory), run.parallel)
+    plan = make_plan(job, run.parallel, replace(machine, budgets=budgets))
     used = len(plan.layouts[0].ranks)
     everyone = len(pool.ranks)
     if used < everyone and machine.timings.trial is None:
@@ -56,10 +55,10 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
         log.warning("Using %d of %d ranks, as %s. Set ulysses to use them all.", used, everyone, why)
     run.report.placement = str(plan)
     if machine.timings.trial is not None:
-        choices = weigh_layouts(parallel, job.works, plan.costs, plan.fewer)
+        choices = weigh_layouts(run.parallel, job.works, plan.costs, plan.fewer)
         run.report.choices = list(dict.fromkeys(str(choice[0]) for choice in choices))
     run.engine.show(run.report)
-    return PlannedRun(run.engine, pool, parallel, run.watcher, run.report, plan, tuple(budgets))
+    return PlannedRun(run.engine, pool, run.parallel, run.watcher, run.report, plan, tuple(budgets))
 
 
 def _machine_for(run: Run, job: Job) -> Machine:

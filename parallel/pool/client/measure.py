@@ -49,7 +49,7 @@ def compare(
     progress: Progress,
     most: int,
 ) -> Comparison:
-    """Of one card and the `most` likeliest layouts. Without `stock`, one rank stands for one card."""
+    """Times one card and the `most` likeliest layouts. Without `stock`, one rank stands for one card."""
     engine.unload()  # so that the workers' memory is this model's alone
     with engine.timings.measuring() as timings:
         progress("warming up")

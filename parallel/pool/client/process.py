@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 
 
 def _interpreter_flags() -> list[str]:
-    """This Python's own, such as the portable build's -s. None may make a worker deaf to our variables."""
+    """This Python's own, such as the portable build's -s. Any that would ignore our variables is left out."""
     flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
     return ["-s" if flag == "-I" else flag for flag in flags if flag != "-E"]
 
@@ -60,7 +60,7 @@ class Process:
                 self._tail.append(line)
                 log.info("[rank %d] %s", rank, line)
 
-    def obituary(self) -> str:
+    def cause_of_exit(self) -> str:
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(1)
         if self.popen.returncode == -9:
@@ -85,7 +85,7 @@ class Peer:
 
     @property
     def has_ended(self) -> bool:
-        """The channel may tell of that only a little later."""
+        """Asks the process too, for its channel may close only a little later."""
         return self.gone or (self.process is not None and self.process.popen.poll() is not None)
 
     def send(self, frames: Frames) -> None:
@@ -101,10 +101,9 @@ class Peer:
                 envelope = decode(self.channel.receive())
                 self.heard = time.monotonic()
                 if isinstance(envelope.body, Beat):
-                    beat = envelope.body
-                    self.ticks = beat.ticks
-                    self.waiting = beat.waiting
-                    self.stuck = beat.stuck
+                    self.ticks = envelope.body.ticks
+                    self.waiting = envelope.body.waiting
+                    self.stuck = envelope.body.stuck
                 else:
                     inbox.put((self.rank, envelope))
         self.gone = True
@@ -183,7 +182,10 @@ def assemble(
     try:
         processes += (Process(command, rank, _environment(devices, rank, cluster)) for rank in range(len(local)))
         listener.settimeout(0.05)
-        while (here := sum(not worker.host for worker in joined)) < len(local) or len(joined) < len(devices):
+        while True:
+            here = sum(not worker.host for worker in joined)
+            if here >= len(local) and len(joined) >= len(devices):
+                break
             with contextlib.suppress(TimeoutError):
                 arguments = (*listener.accept(), cluster.secret, joined)
                 threading.Thread(target=_admit, args=arguments, daemon=True).start()
@@ -191,7 +193,7 @@ def assemble(
                 raise Cancelled
             for rank, process in enumerate(processes):
                 if process.popen.poll() is not None:
-                    raise WorkerError(f"Rank {rank} ({devices[rank]}) did not start: {process.obituary()}.")
+                    raise WorkerError(f"Rank {rank} ({devices[rank]}) did not start: {process.cause_of_exit()}.")
             if time.monotonic() > deadline:
                 raise WorkerError(
                     f"After {seconds:.0f} s, {here} of {len(local)} local and {len(joined) - here} of "

@@ -17,23 +17,8 @@ from typing import NoReturn
 from ...common.errors import Cancelled, InputError, WorkerError
 from ...common.settings import Deadlines, scratch_folder
 from ...common.watcher import Watcher
-from ..messages import (
-    Aborted,
-    Advanced,
-    Call,
-    Cancel,
-    Done,
-    Envelope,
-    Failed,
-    Gone,
-    Note,
-    Notice,
-    Phase,
-    Preview,
-    Refused,
-    Reply,
-    Welcome,
-)
+from .. import messages
+from ..messages import Call, Envelope, Failed, Gone, Notice, Phase, Reply
 from ..protocol import encode
 from .comfy_start import find_comfy_start
 from .process import Inbox, assemble, stop
@@ -54,7 +39,7 @@ class Supervisor:
         name = secrets.token_hex(8)
         self.scratch = scratch_folder(name)
         for peer in self.peers:
-            peer.send(encode(Envelope(0, Welcome(peer.rank, name, find_comfy_start()))))
+            peer.send(encode(Envelope(0, messages.Welcome(peer.rank, name, find_comfy_start()))))
 
     def alive(self) -> bool:
         """Whether the pool can take a call, once the last one has settled."""
@@ -86,7 +71,7 @@ class Supervisor:
             self.close()
             raise
         except BaseException:
-            self._send(Cancel(), pending)
+            self._send(messages.Cancel(), pending)
             self._settling = threading.Thread(target=self._settle, args=(pending,), daemon=True)
             self._settling.start()
             raise
@@ -113,26 +98,27 @@ class Supervisor:
         while pending:
             rank, notice = self._next(0.05)
             match notice:
-                case Done():
+                case messages.Done():
                     pending.remove(rank)
                     replies[rank] = notice.reply
                     progressed = time.monotonic()
-                case Refused():
+                case messages.Refused():
                     pending.remove(rank)
                     raise InputError(notice.text)
                 case Failed() | Gone():
                     self._fail(rank, notice, call.phase)
-                case Advanced():
+                case messages.Advanced():
                     watcher.progress(notice.phase, notice.done, notice.total)
-                case Preview():
+                case messages.Preview():
                     watcher.preview(notice.latents, notice.latent_format)
-                case Note():
+                case messages.Note():
                     log.warning("%s", notice.text)
             if watcher.cancelled():
                 raise Cancelled
             if self._closed:
                 raise WorkerError("The workers were stopped during this job.")
-            if (total := sum(peer.ticks for peer in self.peers)) != ticks:
+            total = sum(peer.ticks for peer in self.peers)
+            if total != ticks:
                 ticks = total
                 progressed = time.monotonic()
             self._check_deadlines(pending, call.phase, progressed)
@@ -156,7 +142,7 @@ class Supervisor:
         if isinstance(fault, Failed):
             raise self._error(rank, phase, fault.text)
         process = self.peers[rank].process
-        raise self._error(rank, phase, process.obituary() if process else "its connection closed")
+        raise self._error(rank, phase, process.cause_of_exit() if process else "its connection closed")
 
     def _check_deadlines(self, pending: set[int], phase: Phase, progressed: float) -> None:
         now = time.monotonic()
@@ -179,7 +165,7 @@ class Supervisor:
         deadline = time.monotonic() + self.deadlines.grace
         while pending:
             rank, notice = self._next(0.05)
-            if isinstance(notice, Done | Refused | Aborted):
+            if isinstance(notice, messages.Done | messages.Refused | messages.Aborted):
                 pending.discard(rank)
             elif isinstance(notice, Failed | Gone) or time.monotonic() >= deadline or self._is_deadlocked(pending):
                 return self.close()

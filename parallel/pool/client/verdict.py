@@ -23,7 +23,7 @@ class JobTimes(NamedTuple):
     rest: float = 0.0
 
 
-def added(parts: Iterable[JobTimes]) -> JobTimes:
+def sum_times(parts: Iterable[JobTimes]) -> JobTimes:
     return JobTimes(*map(sum, zip(*parts, strict=True)))
 
 
@@ -38,7 +38,7 @@ class Contender:
 
     @property
     def seconds(self) -> float:
-        """Noise only ever adds to a time."""
+        """The best round, for noise only ever adds to a time."""
         return min(self.steps)
 
     @property

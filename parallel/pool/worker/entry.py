@@ -7,8 +7,9 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
-    package = sys.modules["comfyui_lockstep"] = types.ModuleType("comfyui_lockstep")
+    package = types.ModuleType("comfyui_lockstep")
     package.__path__ = [str(Path(__file__).parents[3])]
+    sys.modules["comfyui_lockstep"] = package
 
     from .main import main
 

@@ -66,14 +66,14 @@ def _describe(error: Exception) -> str:
     return f"{type(error).__name__}: {text[:1000]}"
 
 
-def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Channel, Welcome]:
-    joining = Envelope(0, Joining(remote=patient, rank=int(os.environ.get("RANK", "0"))))
+def _connect(address: tuple[str, int], secret: str, remote: bool) -> tuple[Channel, Welcome]:
+    joining = Envelope(0, Joining(remote=remote, rank=int(os.environ.get("RANK", "0"))))
     while True:
         try:
             channel = Channel(socket.create_connection(address, timeout=10))
             channel.authenticate(secret, serving=False)
             channel.send(encode(joining))
-            if patient:
+            if remote:
                 channel.sign_messages(secret, serving=False)
             welcome = decode(channel.receive()).body
             if not isinstance(welcome, Welcome):
@@ -82,7 +82,7 @@ def _connect(address: tuple[str, int], secret: str, patient: bool) -> tuple[Chan
         except AuthenticationError:
             sys.exit(f"The pool at {address[0]}:{address[1]} has another LOCKSTEP_SECRET.")
         except OSError:
-            if not patient:
+            if not remote:
                 sys.exit("The supervisor has gone.")
             time.sleep(1)
 

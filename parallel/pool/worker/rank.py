@@ -66,7 +66,9 @@ class Rank:
     def free(self, size: float, spare: Route | None = None) -> None:
         """Takes that many bytes of weights off the device, from any route but `spare`."""
         for route in self.routes:
-            if size > 0 and route is not spare and (before := route.nbytes):
+            if size <= 0 or route is spare:
+                continue
+            if before := route.nbytes:
                 route.free(size)
                 size -= before - route.nbytes
 
@@ -90,7 +92,7 @@ class Rank:
 
     @contextmanager
     def importing(self) -> Iterator[None]:
-        """Surrounds large imports, which the collector would slow by a fifth. Later collections pass over them."""
+        """Pauses the garbage collector, which slows large imports by a fifth. Later collections skip them."""
         gc.disable()
         try:
             yield

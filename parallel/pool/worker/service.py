@@ -1,7 +1,4 @@
-"""Hands each call to its handler. Those for start-up and memory are here, and each route has its own.
-
-messages.py says what each call is for.
-"""
+"""Hands each call to its handler. Those for start-up and memory are here, and each route has its own."""
 
 import gc
 import importlib
@@ -19,24 +16,7 @@ from ...common.errors import Cancelled, InputError
 from ...common.package import PACKAGE, ROUTES
 from ...context.exchange import Groups
 from ...version import VERSION
-from ..messages import (
-    About,
-    Call,
-    Compare,
-    Connect,
-    DeviceMemory,
-    Discard,
-    EndJob,
-    Free,
-    Handler,
-    Introduce,
-    OpenRendezvous,
-    Rendezvous,
-    Reply,
-    Speeds,
-    Status,
-    Unload,
-)
+from .. import messages
 from . import link
 from .connection import Connection
 from .rank import Rank
@@ -53,29 +33,29 @@ class Service:
         for route in self.rank.routes:
             self._answers.update(route.handlers())
 
-    def handlers(self) -> list[Handler]:
+    def handlers(self) -> list[messages.Handler]:
         return [
-            Introduce.answered_by(self.introduce),
-            OpenRendezvous.answered_by(self.open_rendezvous),
-            Connect.answered_by(self.connect),
-            Status.answered_by(self.status),
-            Compare.answered_by(self.compare),
-            Discard.answered_by(self.discard),
-            EndJob.answered_by(self.end),
-            Free.answered_by(self.free),
-            Unload.answered_by(self.unload),
+            messages.Introduce.answered_by(self.introduce),
+            messages.OpenRendezvous.answered_by(self.open_rendezvous),
+            messages.Connect.answered_by(self.connect),
+            messages.Status.answered_by(self.status),
+            messages.Compare.answered_by(self.compare),
+            messages.Discard.answered_by(self.discard),
+            messages.EndJob.answered_by(self.end),
+            messages.Free.answered_by(self.free),
+            messages.Unload.answered_by(self.unload),
         ]
 
-    def answer(self, call: Call[Reply]) -> Reply:
+    def answer(self, call: messages.Call[messages.Reply]) -> messages.Reply:
         self.rank.start_counting()
         try:
             with torch.no_grad():
                 return self._answers[type(call)](call)
         except (Cancelled, InputError):
-            self.end(EndJob())
+            self.end(messages.EndJob())
             raise
 
-    def introduce(self, call: Introduce) -> About:
+    def introduce(self, call: messages.Introduce) -> messages.About:
         gc.freeze()  # later collections, which free models, then pass over torch
         gc.enable()
         device = self.rank.device
@@ -92,24 +72,25 @@ class Service:
             card = self.address
             nccl = False
             dtype = "fp32"
-        return About(str(device), os.getpid(), versions, name, card, nccl, dtype)
+        return messages.About(str(device), os.getpid(), versions, name, card, nccl, dtype)
 
-    def open_rendezvous(self, call: OpenRendezvous) -> Rendezvous:
+    def open_rendezvous(self, call: messages.OpenRendezvous) -> messages.Rendezvous:
         return self._joiner.open(call.backend, call.size)
 
-    def connect(self, call: Connect) -> Speeds:
+    def connect(self, call: messages.Connect) -> messages.Speeds:
         rank = self.rank
         rank.groups = Groups(rank.number, len(call.hosts), self._joiner.join(call))
         machines: dict[str, tuple[int, ...]] = {}
         for number, host in enumerate(call.hosts):
             machines[host] = (*machines.get(host, ()), number)
-        near = far = link.check_link(rank.groups.everyone(), rank.device)
+        far = link.check_link(rank.groups.everyone(), rank.device)
+        near = far
         if len(machines) > 1:
             near = link.check_link(rank.groups.mine(list(machines.values())), rank.device)
         rank.bandwidth = far.bandwidth
-        return Speeds(link.measure_flops(rank.device), near, far, link.measure_upload(rank.device))
+        return messages.Speeds(link.measure_flops(rank.device), near, far, link.measure_upload(rank.device))
 
-    def status(self, call: Status) -> DeviceMemory:
+    def status(self, call: messages.Status) -> messages.DeviceMemory:
         device = self.rank.device
         routes = self.rank.routes
         held = self.rank.nbytes
@@ -124,25 +105,25 @@ class Service:
             total = host.total
             ours = held
         models = tuple(name for route in routes for name in route.models)
-        return DeviceMemory(free, total, ours, held, models, sum(route.pinned for route in routes))
+        return messages.DeviceMemory(free, total, ours, held, models, sum(route.pinned for route in routes))
 
-    def compare(self, call: Compare) -> None:
+    def compare(self, call: messages.Compare) -> None:
         for path, expected in call.fingerprints.items():
             if not os.path.isfile(path) or fingerprint(path) != expected:
                 raise InputError(f"{path} is missing or different on {self.address}. Copy it there, to the same path.")
 
-    def discard(self, call: Discard) -> None:
+    def discard(self, call: messages.Discard) -> None:
         self.rank.connection.discard()
 
-    def end(self, call: EndJob) -> None:
+    def end(self, call: messages.EndJob) -> None:
         for route in self.rank.routes:
             route.end()
 
-    def free(self, call: Free) -> None:
+    def free(self, call: messages.Free) -> None:
         self.rank.free(call.size)
 
-    def unload(self, call: Unload) -> None:
-        self.end(EndJob())
+    def unload(self, call: messages.Unload) -> None:
+        self.end(messages.EndJob())
         for route in self.rank.routes:
             route.unload()
 

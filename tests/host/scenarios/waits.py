@@ -104,7 +104,7 @@ def starting_in_vain():
     parallel = config(2)
     with mock.patch.object(ENGINE, "command", (sys.executable, "-c", "")):
         ours("parallel.dropin.client.spread").start_workers(parallel)
-        ENGINE._ahead.wait(ours("parallel.common.watcher").Watcher())
+        ENGINE._early_start.wait(ours("parallel.common.watcher").Watcher())
     error = ENGINE.error
     with ours("parallel.dropin.client.switch").spreading(parallel):
         found = run(core("wan"))

@@ -23,7 +23,7 @@ def load(feature: Feature, name: str) -> ModuleType | None:
 
 @contextmanager
 def guarded(feature: Feature) -> Iterator[None]:
-    """For a step of a loaded feature. If ComfyUI has changed under it, the rest of the step is left out."""
+    """If the block fails because ComfyUI has changed, posts a notice in place of raising."""
     try:
         yield
     except (ImportError, AttributeError, TypeError) as error:

@@ -1,4 +1,4 @@
-"""The nodes' door to ComfyUI: folders, progress, previews, interrupt and memory.
+"""What the nodes use of ComfyUI: folders, progress, previews, interrupt and memory.
 
 Without ComfyUI, names are paths and the rest does nothing, so the pipeline nodes also run alone.
 """
@@ -103,7 +103,8 @@ class HostWatcher(Watcher):
         if latent_format == "RGB":
             return latent_preview.Latent2RGBPreviewer([[1.0, 0, 0], [0, 1.0, 0], [0, 0, 1.0]])
         formats = [getattr(comfy.latent_formats, name)() for name in latent_format.split()]
-        if not (fitting := [found for found in formats if found.latent_channels == channels]):
+        fitting = [found for found in formats if found.latent_channels == channels]
+        if not fitting:
             return None
         if fitting[0].latent_dimensions > 2:  # the video decoders want a clip, and this is one frame
             fitting[0].taesd_decoder_name = None
@@ -118,7 +119,7 @@ class HostWatcher(Watcher):
 
 @contextmanager
 def job(requirements: tuple[str, ...] = PIPELINE) -> Iterator[Watcher]:
-    """Surrounds work in the pool. A cancel becomes ComfyUI's own, and ComfyUI learns of the memory that we hold."""
+    """Gives a job its watcher, turns a cancel into ComfyUI's own, and then tells ComfyUI what memory we hold."""
     check_dependencies(requirements)
     if not present():
         yield Watcher()

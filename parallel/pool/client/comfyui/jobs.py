@@ -25,7 +25,7 @@ class Jobs:
         self._told: set[str] = set()  # the reasons for falling back that the user has heard of
 
     def note(self, report: Report | None) -> None:
-        """Call it from the job's own thread, before the job ends."""
+        """Files the report under the running node. Call it from the job's own thread, before the job ends."""
         place = running_node()
         if report is None or report is self._noted or place is None:
             return

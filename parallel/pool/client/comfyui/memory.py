@@ -74,12 +74,11 @@ def _entries() -> list[management.LoadedModel]:
 
 
 def register_pool() -> None:
-    """On ComfyUI's own card if the pool uses it; else on one that it does use, so that ComfyUI's needs leave it be."""
+    """Lists the pool among ComfyUI's loaded models: on ComfyUI's card if the pool uses that, else on its first."""
     cards = [device for device in ENGINE.pool.supervisor.devices if device.startswith("cuda")] if ENGINE.pool else []
     own = management.get_torch_device()
-    device = _PATCHER.load_device = (
-        own if str(own) in cards or not cards or own.type == "cpu" else torch.device(cards[0])
-    )
+    device = own if str(own) in cards or not cards or own.type == "cpu" else torch.device(cards[0])
+    _PATCHER.load_device = device
     if not _entries():
         # Not by load_models_gpu, which would unload other models to make room for this one.
         entry = _PoolEntry(_PATCHER)

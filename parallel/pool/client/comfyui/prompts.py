@@ -7,7 +7,7 @@ from typing import Any
 from ....common.aliases import Config
 from .graph import GraphNode, Prompt, prompt_server
 
-ERRAND = "lockstep_errand"  # marks, in a prompt's extra data and its nodes' inputs, the work of a button
+BUTTON_MARK = "lockstep_errand"  # marks, in a prompt's extra data and its nodes' inputs, the work of a button
 _OUTCOMES = {"execution_success": "done", "execution_interrupted": "cancelled"}
 
 
@@ -71,10 +71,10 @@ def latest_first() -> Iterator[UserJob]:
         running = list(queue.currently_running.values())
         history = list(queue.history.values())
     for item in running:
-        if ERRAND not in item[3]:
+        if BUTTON_MARK not in item[3]:
             yield _job(item)
     for entry in reversed(history):
-        if ERRAND not in entry["prompt"][3]:
+        if BUTTON_MARK not in entry["prompt"][3]:
             yield _job(entry["prompt"], entry["status"]["messages"])
 
 

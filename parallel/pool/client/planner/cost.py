@@ -75,7 +75,7 @@ class Costs:
         return sum(work.steps * self._corrected_seconds(layout, work, doubt) for layout, work in stages)
 
     def step_seconds(self, layout: Layout, work: Work) -> float:
-        """By the model alone."""
+        """The estimate, uncorrected by any timing."""
         forwards = math.ceil(work.branches / layout.cfg)
         return forwards * self.shape.blocks * self._block_seconds(layout, work)
 

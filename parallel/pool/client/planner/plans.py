@@ -92,12 +92,11 @@ def estimate(
     """`room` is the bytes of offloaded weights that stay on each card all the same."""
     sizes = job.sizes[placement]
     count = len(machine.devices)
-    itemsize = job.itemsize
     shape = job.shape
     block = sizes.blocks / shape.blocks
     from_ranks = block * (count - 1) / count if placement == "shard" else 0
     from_ram = max(0, block - room / shape.blocks) if placement == "offload" else 0
-    costs = Costs(shape, itemsize, machine.hardware, Fetching(block, from_ranks, from_ram), machine.timings)
+    costs = Costs(shape, job.itemsize, machine.hardware, Fetching(block, from_ranks, from_ram), machine.timings)
     fewer = fewer and placement != "shard"  # sharded weights need every rank in every forward
     layouts = choose_layouts(parallel, job.works, costs, fewer)
     held = {"replicate": sizes.blocks, "shard": sizes.blocks / count, "offload": 0}[placement]
@@ -106,11 +105,11 @@ def estimate(
 
     def activations(rank: int, layout: Layout, work: Work) -> float:
         widths = layout.tokens(work.tokens).get(rank, 0) * (shape.activations + work.activations)
-        return (widths + work.tokens * shape.whole) * math.ceil(work.batch / layout.batch) * shape.width * itemsize
+        return (widths + work.tokens * shape.whole) * math.ceil(work.batch / layout.batch) * shape.width * job.itemsize
 
     stages = list(zip(layouts, job.works, strict=True))
     steps = [max(activations(rank, *stage) for stage in stages) for rank in range(count)]
-    working = [max(moving + sizes.largest_unpacked * itemsize + step, job.decode_bytes) for step in steps]
+    working = [max(moving + sizes.largest_unpacked * job.itemsize + step, job.decode_bytes) for step in steps]
     working = [size if flops else 0 for size, flops in zip(working, machine.hardware.flops, strict=True)]
     ram = count * job.converted_bytes if placement == "shard" else from_ram * shape.blocks
     return Plan(placement, "as configured", layouts, sizes.outside + held, working, costs, fewer, ram=ram)
