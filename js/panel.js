@@ -12,7 +12,7 @@ const BUTTONS = {
 };
 
 const drawNotices = (notices) => section("notices", "Needs your attention", notices.map((line) => text("p", line)));
-const drawErrand = ([action, doing]) => text("p", `${BUTTONS[action][0]}: ${doing}`);
+const drawTask = ([action, doing]) => text("p", `${BUTTONS[action][0]}: ${doing}`);
 
 function drawCheck({ text: report, time }) {
   return section("check", `Check, at ${new Date(1000 * time).toLocaleTimeString()}`, text("pre", report));
@@ -25,13 +25,13 @@ export function createPanel(press, settings) {
   const message = text("p.message");
   const notices = slot(drawNotices);
   const job = slot(drawJob);
-  const errands = slot((pressed) => Object.entries(pressed).map(drawErrand));
+  const tasks = slot((pressed) => Object.entries(pressed).map(drawTask));
   const measurement = slot(drawMeasurement);
   const check = slot(drawCheck);
   const workers = slot(drawWorkers);
   const buttons = new Map(Object.entries(BUTTONS).map(([name, words]) => [name, button(...words, () => press(name))]));
   const cancel = button("Cancel", "Cancel what the buttons are doing. Jobs go on.", () => press("cancel"));
-  const busy = box("div.busy", errands.element, cancel);
+  const busy = box("div.busy", tasks.element, cancel);
   const controls = [box("div.buttons", [...buttons.values()]), busy, message];
   const body = box(
     "div",
@@ -54,7 +54,7 @@ export function createPanel(press, settings) {
     job.show(status.prompt);
     for (const [name, pressable] of buttons) pressable.disabled = name in status.buttons;
     busy.hidden = Object.keys(status.buttons).length === 0;
-    errands.show(status.buttons);
+    tasks.show(status.buttons);
     if (message.textContent !== status.message) message.textContent = status.message;
     measurement.show(status.measurement);
     check.show(status.check);

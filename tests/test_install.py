@@ -54,8 +54,8 @@ def test_a_worker_joins_without_torch_and_serves_without_diffusers(tmp_path):
     code = """if True:
         import sys, unittest.mock, comfyui_lockstep.parallel.pool.worker.main
         print("torch" in sys.modules)
-        from comfyui_lockstep.parallel.common.messages import Introduce, Status, Unload
-        from comfyui_lockstep.parallel.worker.service import Service
+        from comfyui_lockstep.parallel.pool.messages import Introduce, Status, Unload
+        from comfyui_lockstep.parallel.pool.worker.service import Service
         service = Service(unittest.mock.MagicMock(remote=False), 0)
         for call in (Introduce(), Status(), Unload()):
             service.answer(call)

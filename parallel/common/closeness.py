@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+ROUGH = 0.05  # the error that 8-bit keys and values explain
 _FP32 = 1e-4  # long sums, taken in another order
 _FLOOR = 0.1  # of the median channel's norm. A channel of a few values may have next to none
 

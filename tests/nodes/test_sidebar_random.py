@@ -98,11 +98,11 @@ class User:
         if before != self.truth() or ((running or waiting) and not is_held):
             return None
         jobs = [job for job in history if job in self.jobs]
-        errands = [job for job in running + waiting if job not in self.jobs]
+        tasks = [job for job in running + waiting if job not in self.jobs]
         saved = json.loads((self.server.base / "user/lockstep.json").read_bytes())
         claims = {
             "workers": page["workers"] == len(workers),
-            "queued buttons": len(errands) == page["busy"].count("Measure:") + page["busy"].count("Check:"),
+            "queued buttons": len(tasks) == page["busy"].count("Measure:") + page["busy"].count("Check:"),
             "no button is at work beside an empty queue": bool(running) or not page["busy"],
             "the history has only the user's jobs": len(jobs) == len(history),
             "a verdict stays": bool(page["verdict"]) or not self.has_verdict,

@@ -22,7 +22,7 @@ from comfy.ldm.wan.model import WanModel
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ...common.closeness import error_of, rounding_of
+from ...common.closeness import ROUGH, error_of, rounding_of
 from ...common.errors import Cancelled, LockstepError
 from ...common.report import Report
 from ...common.specs import Parallel
@@ -39,7 +39,6 @@ _MODEL = {"dim": 512, "num_heads": 4, "ffn_dim": 1024, "num_layers": 2}
 _LATENT = (1, 16, 3, 26, 34)  # enough tokens for the kernels that real sizes get, and an odd number of them
 _PROMPT = (1, 16, 4096)
 _ROUNDINGS = 4  # of the dtype, which a whole model may add up to
-_ROUGH = 0.05  # the error that 8-bit keys and values explain
 
 
 class _StepFailed(Exception):
@@ -83,7 +82,7 @@ def _check(parallel: Parallel, watcher: Watcher, lines: list[str]) -> None:
         dtype = model.model.get_dtype_inference()
         kernel = comfy_attention.optimized_attention.__name__ if parallel.attention == "auto" else parallel.attention
         lines.append(f"Model: {dtype}, {kernel}, dynamic VRAM {'on' if model.is_dynamic() else 'off'}")
-        tolerance = _ROUGH if "sage" in kernel else _ROUNDINGS * rounding_of(dtype)
+        tolerance = ROUGH if "sage" in kernel else _ROUNDINGS * rounding_of(dtype)
         with _step("running it in stock ComfyUI"):
             expected = _sample(as_stock(model))
         for doing, config in _ways(parallel, ranks, kernel_merges(model, parallel)).items():

@@ -1,6 +1,6 @@
 """Use all GPUs: every sampler and VAE runs as if Lockstep's node stood before it, and no graph is changed.
 
-A prompt goes by the settings as they are when it starts to run. While the switch is off, nothing of ComfyUI is patched.
+A prompt goes by the settings as they are when it starts to run. Turning the switch off takes its wrappers off.
 """
 
 from collections.abc import Iterator

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ...common.aliases import Function, Keywords, Options, Positionals
-from ...common.closeness import rounding_of
+from ...common.closeness import ROUGH, rounding_of
 from ...common.heap import paused_collector
 from ...common.survey import outline
 from ...context.compiling import Compiler
@@ -32,8 +32,6 @@ from .held_model import HeldModel
 from .meeting import Meeting
 from .overrides import Override, OverrideKind
 from .reflection import Reflection, Visit
-
-_ROUGH = 0.05  # the error that 8-bit keys and values explain
 
 
 @dataclass(frozen=True)
@@ -178,7 +176,7 @@ class ForwardRunner:
         may_differ = may_differ or OVERRIDE in options
         rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
         rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
-        proof = Proof(_ROUGH if rough else rounding, partial(reflection.undoing, visit))
+        proof = Proof(ROUGH if rough else rounding, partial(reflection.undoing, visit))
         return ForwardKind(
             key=(self._digest, shapes, call.autocast, edits, kernel),
             setting=None if may_differ else outline(options),

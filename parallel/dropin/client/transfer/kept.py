@@ -91,7 +91,8 @@ class StoredTensors:
         return list(self._alive)
 
     def stand_in(self, key: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-        if (known := self._alive.get(key)) is not None:
+        known = self._alive.get(key)
+        if known is not None:
             return known
         blank = torch.full((), torch.nan, device=device).to(dtype).expand(shape)
         stand_in = self._alive[key] = Tensor._make_subclass(StandIn, blank)
@@ -104,7 +105,8 @@ class StoredTensors:
             self._make_real(key)
 
     def _make_real(self, key: str) -> None:
-        if (stand_in := self._alive.get(key)) is not None:
+        stand_in = self._alive.get(key)
+        if stand_in is not None:
             try:
                 real = self._fetch(key)
             except WorkerError as error:

@@ -1,4 +1,4 @@
-"""Packs objects for the workers: cloudpickle, with node packs' code by value. ../parcels.py lists the references.
+"""Packs objects for the workers: cloudpickle, with node packs' code by value. dropin/parcels.py lists the references.
 
 The objects that a pickle holds are numbered, in the same order at both ends. Later parcels and replies then speak of an
 object by its number.
