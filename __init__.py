@@ -31,7 +31,7 @@ __all__ = [
 
 
 def generate(pipeline: Pipeline, prompt: Any = "", **settings: Any) -> Result:
-    """Samples an image or a video on the pipeline's devices. docs/api.md lists the settings."""
+    """Samples an image or a video on the pipeline's devices. docs/guide/api.md lists the settings."""
     from .parallel.common.dependencies import check_dependencies
 
     check_dependencies()

@@ -1,4 +1,4 @@
-"""The HTTP routes under /lockstep/, which docs/api.md lists, and the events that tell the page to ask again."""
+"""The HTTP routes under /lockstep/, which docs/guide/api.md lists, and the events that tell the page to ask again."""
 
 import asyncio
 from collections.abc import Callable

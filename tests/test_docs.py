@@ -1,4 +1,4 @@
-"""The README's table of models is backed by tests, cell by cell; and the docs' examples and links hold."""
+"""The table of models is backed by tests, cell by cell; and the docs' examples and links hold."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,7 @@ import pytest
 from cases import CASES, DROP_IN, LAYOUTS, MATRIX
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
 # A row's cases in test_exact.py, and its jobs in test_dropin.py.
 ROWS = {
     "FLUX.1 dev, schnell": (["flux", "schnell-few-tokens"], ["flux", "schnell"]),
@@ -45,7 +45,8 @@ def backed(column, cases, jobs):
 
 
 def test_every_cell_of_the_table_of_models_has_its_test():
-    table = re.search(r"^\| Model \| Pipeline .*?\n\n", PAGES[0].read_text(encoding="utf-8"), re.M | re.S)[0]
+    page = (ROOT / "docs/models.md").read_text(encoding="utf-8")
+    table = re.search(r"^\| Model \| Pipeline .*?\n\n", page, re.M | re.S)[0]
     (_, *columns), _, *rows = (
         [cell.strip() for cell in line.strip("|").split("|")] for line in table.strip().splitlines()
     )
@@ -65,7 +66,7 @@ def test_troubleshooting_quotes_real_messages():
         path.read_text(encoding="utf-8") for part in ("parallel", "nodes") for path in (ROOT / part).rglob("*.py")
     )
     source = re.sub(r'"\s+f?"', "", source)
-    lines = (ROOT / "docs/troubleshooting.md").read_text(encoding="utf-8").splitlines()
+    lines = (ROOT / "docs/guide/messages.md").read_text(encoding="utf-8").splitlines()
     quotes = [
         quote for line in lines if line.startswith("| `") for quote in re.findall("`(.+?)`", line.split(" | ")[0])
     ]
