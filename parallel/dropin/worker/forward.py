@@ -169,7 +169,7 @@ class ForwardRunner:
         """Describes the forward for the splitter. All ranks must come to the same description."""
         options = call.options
         layout = team.layout
-        shapes = tuple(leaf.shape for leaf in tree_leaves([call.args, call.kwargs]) if isinstance(leaf, Tensor))
+        picture = _shapes(call.args[:1])  # a prompt of another length needs new trials, but no new proof
         edits = tuple(f"{name} {describe(value)}" for _, name, value in visit.edits)
         kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), OVERRIDE in options
         may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
@@ -178,8 +178,8 @@ class ForwardRunner:
         rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
         proof = Proof(ROUGH if rough else rounding, partial(reflection.undoing, visit))
         return ForwardKind(
-            key=(self._digest, shapes, call.autocast, edits, kernel),
-            setting=None if may_differ else outline(options),
+            key=(self._digest, picture, call.autocast, edits, kernel),
+            setting=None if may_differ else (_shapes([call.args, call.kwargs]), outline(options)),
             proof=None if reflection.around.stored else proof,  # a write to a stored tensor cannot be undone
             room=self.held.room,
         )

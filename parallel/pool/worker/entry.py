@@ -11,6 +11,6 @@ if __name__ == "__main__":
     package.__path__ = [str(Path(__file__).parents[3])]
     sys.modules["comfyui_lockstep"] = package
 
-    from .main import main
+    from comfyui_lockstep.parallel.pool.worker.main import main
 
     main()
