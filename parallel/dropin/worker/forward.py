@@ -244,3 +244,7 @@ def _edits_layer_code(edit: Edit) -> bool:
     owner, _, value = edit
     module = owner.__module__ if isinstance(owner, type) else owner.__name__
     return callable(value) and not module.startswith("comfy.ldm")
+
+
+def _shapes(arguments: Any) -> tuple[torch.Size, ...]:
+    return tuple(leaf.shape for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor))
