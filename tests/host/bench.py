@@ -219,8 +219,9 @@ JOBS = {
     "hunyuan_video15": CASES["HunyuanVideo15"],
     "chroma": CASES["Chroma"],
     "anima": CASES["Anima"],
-    "sdxl": CASES["SDXL"],
-    "sd15": CASES["SD15"],
+    # Upright, so that the innermost level has six rows. Three ranks cannot share four evenly.
+    "sdxl": replace(CASES["SDXL"], latent=(1, 4, 22, 14)),
+    "sd15": replace(CASES["SD15"], latent=(1, 4, 22, 14)),
 }
 
 

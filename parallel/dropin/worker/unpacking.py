@@ -7,6 +7,7 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any
 
 import comfy.memory_management
@@ -62,7 +63,7 @@ class Unpacker(pickle.Unpickler):
             case ("device",):
                 return around.device
             case "ours", module, name:
-                return getattr(importlib.import_module(PACKAGE + module), name)
+                return attrgetter(name)(importlib.import_module(PACKAGE + module))
         raise pickle.UnpicklingError(f"{reference[0]} cannot be referred to here")
 
 

@@ -87,8 +87,7 @@ def reaching_inside(way):
         "hook": hook,
         "option": option,
     }
-    for _ in range(2):  # the first fills the model's caches, and the second has the trials
-        patched("wan", _later(ways["nothing"]), steps=1, cfg=1.0)
+    patched("wan", _later(ways["nothing"]), steps=4, cfg=1.0)  # for the trials
     return patched("wan", _later(ways[way]), steps=4, cfg=1.0)
 
 
