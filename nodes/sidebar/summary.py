@@ -44,7 +44,7 @@ def headline(job: UserJob, reports: Sequence[Report], speedup: float | None) -> 
     if job.outcome == "running":
         return f"Running on {name_cards(cards)}." if cards else "Running."
     if not cards:
-        return "Ran without Lockstep. It needs Use all GPUs to be on, and a sampler that ComfyUI has not cached."
+        return "Ran without Lockstep. Use all GPUs was off, or ComfyUI answered from its cache: change the seed."
     gain = f" Measure found its sampling {speedup:.2f}× as fast as on one." if speedup else ""
     return f"Ran on {name_cards(cards)} in {job.seconds:.1f} s.{gain}"
 

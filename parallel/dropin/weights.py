@@ -31,21 +31,24 @@ def span_of(storage: UntypedStorage) -> pages.Span:
     return storage.data_ptr(), storage.data_ptr() + storage.nbytes()
 
 
-def checksum(storages: Iterable[UntypedStorage]) -> bytes:
-    """Worked out on the device that holds each."""
-    large: list[Tensor] = []
-    small: dict[torch.device, list[Tensor]] = {}
-    for storage in storages:
-        if storage.nbytes() < _SMALL:
-            small.setdefault(storage.device, []).append(as_bytes(storage))
-        else:
-            large.append(as_bytes(storage))
-    sums: dict[torch.device, list[Tensor]] = {}
-    for flat in [*large, *map(torch.cat, small.values())]:
-        even = len(flat) - len(flat) % (4 * _COLUMNS)
-        columns = flat[:even].view(torch.int32).view(-1, _COLUMNS).sum(0, dtype=torch.int32)
-        sums.setdefault(flat.device, []).extend([columns.view(torch.uint8), flat[even:]])
-    return b"".join(torch.cat(parts).cpu().numpy().tobytes() for parts in sums.values())
+def _as_columns(flat: Tensor) -> tuple[Tensor, Tensor]:
+    """Bytes as a table of whole numbers, and the bytes that are left over."""
+    even = len(flat) - len(flat) % (4 * _COLUMNS)
+    return flat[:even].view(torch.int32).view(-1, _COLUMNS), flat[even:]
+
+
+class _Checksum:
+    """Of the storages on one device, worked out there. Making the views takes longer than summing, so they are kept."""
+
+    def __init__(self, storages: Iterable[UntypedStorage]) -> None:
+        flats = [as_bytes(storage) for storage in storages]
+        self._small = [flat for flat in flats if len(flat) < _SMALL]
+        self._large = [_as_columns(flat) for flat in flats if len(flat) >= _SMALL]
+
+    def now(self) -> bytes:
+        parts = [*self._large, _as_columns(torch.cat(self._small))] if self._small else self._large
+        sums = torch.cat([table.sum(0, dtype=torch.int32) for table, _ in parts])
+        return torch.cat([sums.view(torch.uint8), *(rest for _, rest in parts)]).cpu().numpy().tobytes()
 
 
 class WeightWatch:
@@ -62,8 +65,9 @@ class WeightWatch:
             others = [*mapped, *others]
             mapped = []
         self._mapped = [span_of(storage) for storage in mapped]
-        self._others = others
-        self.checksum = checksum(others)
+        devices = dict.fromkeys(storage.device for storage in others)
+        self._sums = [_Checksum(storage for storage in others if storage.device == device) for device in devices]
+        self.checksum = self._present_checksum()
 
     @classmethod
     def of(cls, layers: Sequence[nn.Module]) -> "WeightWatch":
@@ -87,7 +91,10 @@ class WeightWatch:
     def changed(self) -> bool:
         if not same_objects(self._present_members(), self._members) or self._present_addresses() != self._addresses:
             return True
-        return any(pages.written(self._mapped)) or checksum(self._others) != self.checksum
+        return any(pages.written(self._mapped)) or self._present_checksum() != self.checksum
+
+    def _present_checksum(self) -> bytes:
+        return b"".join(checksum.now() for checksum in self._sums)
 
     def _present_members(self) -> list[Any]:
         return [member for table in self._tables for member in table]
