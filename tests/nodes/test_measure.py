@@ -180,8 +180,10 @@ def test_a_later_job_of_the_same_kind_tells_the_speed_up(visit):
     visit.switch_on(ulysses=2)
     latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))
     server.call("/gate", {"delay": 0.6})  # far above the noise, so that the rounds agree
+    earlier = server.status()["measurement"]
     visit.press("Measure")
-    visit.shows(".verdict").to_contain_text("192 × 64", timeout=180_000)
+    until(lambda: server.status()["measurement"] != earlier, 180)
+    visit.shows(".verdict").to_contain_text("192 × 64")
     visit.open_gate()
     (row,) = (row for row in measurement(server)["rows"] if row["label"] == "2 CPUs: ulysses 2")
     latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))

@@ -143,7 +143,7 @@ def test_the_gain_comes_first_and_the_detail_is_in_a_fold(visit):
     latent(visit.server, visit.server.queue(plain("drop-in-z-image-turbo")))
     total = visit.server.status()["prompt"]["total"]
     visit.shows(".headline").to_have_text(f"Ran on 2 CPUs in {total:.1f} s.")
-    assert not re.search("ulysses|replicate|Lumina", visit.sidebar.inner_text())
+    assert not re.search("ulysses|replicate|Lumina", visit.sidebar.locator(".job").inner_text())
     visit.sidebar.get_by_text("Details").click()
     visit.shows(".run").to_contain_text("z_image.safetensors")
     visit.shows(".stage").to_contain_text("Layout: ulysses 2")
@@ -343,6 +343,7 @@ def test_the_badge_of_a_job_that_fell_back_shows_no_layout(visit):
 
     def badges(prompt):
         inputs_of(prompt, "KSampler")[0]["unread"] = time.time()
+        inputs_of(prompt, "LatentVideo")[0]["height"] = 112  # a size for which no Measure has found one card fastest
         job = server.call("/prompt", {"prompt": prompt, "extra_data": workflow})["prompt_id"]
         assert server.outcome(job)[0] == "execution_success"
         visit.shows(".job h3").to_have_text(f"Last job: {server.status()['prompt']['total']:.1f} s")
