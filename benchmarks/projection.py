@@ -22,8 +22,8 @@ CARDS = {
     "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, LinkSpeed(5.5e9, 100e-6)),
 }
 # Seconds of the host. A card waits if its host needs longer for a step than it does.
-STOCK_BLOCK = 0.064 / 57
-RANK_BLOCK = 0.106 / 57
+STOCK_BLOCK = 0.050 / 57
+RANK_BLOCK = 0.088 / 57
 ROUND_TRIP = 0.015  # of each step, in which the cards are idle
 RUN_START = 0.07  # of each sampler
 OUTSIDE_THE_BLOCKS = 0.01  # of one card's step. Every rank runs those layers whole
