@@ -74,10 +74,16 @@ class Server:
 
     def outcome(self, job):
         """The job's last event, that event's details, and the files that it saved."""
-        entry = until(lambda: self.call(f"/history/{job}"))[job]
+        entry = until(lambda: self._history(job))[job]
         saved = [file for output in entry["outputs"].values() for file in output.get("images", ())]
         files = [self.base / file["type"] / file["subfolder"] / file["filename"] for file in saved]
         return *entry["status"]["messages"][-1], files
+
+    def _history(self, job):
+        log = (self.base / "comfyui.log").read_text("utf-8", "replace")
+        _, died, cause = log.partition("(prompt_worker):")
+        assert not died, f"the thread of ComfyUI's queue has died:{cause[:3000]}"
+        return self.call(f"/history/{job}")
 
     def run(self, prompt):
         """The one file that the prompt saves."""

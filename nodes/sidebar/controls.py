@@ -1,6 +1,5 @@
 """The switch and the settings under it: those in force, and those that were typed in the sidebar and refused."""
 
-import asyncio
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -9,7 +8,7 @@ from ...parallel.common.dependencies import DROP_IN, check_dependencies
 from ...parallel.common.errors import InputError, LockstepError
 from ...parallel.common.specs import Parallel
 from ...parallel.pool.client.comfyui import host, notices
-from ...parallel.pool.client.comfyui.graph import prompt_server
+from ...parallel.pool.client.comfyui.between_prompts import BetweenPrompts
 from ...parallel.pool.client.config_check import checked
 from ...parallel.pool.client.devices import why_one_card
 from ...parallel.pool.client.engine import ENGINE
@@ -53,7 +52,7 @@ class Controls:
         self.refused: dict[str, Refusal] = {}  # by setting
         self._path = path
         self._switch = ExitStack()
-        self._leaving: asyncio.Task | None = None
+        self._leaving = BetweenPrompts("free the workers' memory", self._leave)
 
     def load(self) -> None:
         """Puts the saved settings in force, as far as they still work."""
@@ -117,7 +116,7 @@ class Controls:
         if self.settings.enabled and not settings.enabled:
             notices.withdraw(Feature.SWITCH)
             ENGINE.give_up_starting()
-            self._leaving = asyncio.create_task(self._leave())
+            self._leaving.ask()
         if save and settings.enabled and _pool_of(settings) != _pool_of(self.settings):
             _start_workers(settings.parallel)
         self.settings = settings
@@ -128,14 +127,6 @@ class Controls:
         if switch := load_feature(Feature.SWITCH):
             self._switch.enter_context(switch.switched_on(parallel))
 
-    async def _leave(self) -> None:
-        """Once no prompt is running, the workers let go of their models, and ComfyUI no longer lists the pool."""
-        queue = prompt_server().prompt_queue
-        while not self.settings.enabled:
-            if not queue.currently_running:
-                await asyncio.to_thread(ENGINE.unload)
-                with queue.mutex:  # so that no prompt starts meanwhile
-                    if not queue.currently_running and not any(rank.held for rank in ENGINE.memory):
-                        host.leave_memory()
-                        return
-            await asyncio.sleep(0.2)
+    def _leave(self) -> None:
+        if not self.settings.enabled:  # it may be on again by now
+            host.leave_memory()

@@ -109,6 +109,7 @@ class Seam(Enum):
     POOL_LOAD = Feature.MEMORY, _PATCHER, "partially_load", "self"
     POOL_FREE = Feature.MEMORY, _PATCHER, "partially_unload", "self"
     POOL_DETACH = Feature.MEMORY, _PATCHER, "detach", "self"
+    BETWEEN_PROMPTS = Feature.MEMORY, "execution:PromptQueue", "get", "self"
 
     # ComfyUI and the workers share the cards' memory, and the limit on pinned RAM
     OWN_FREE_MEMORY = Feature.MEMORY, _MANAGER, "get_free_memory", "dev"

@@ -3,11 +3,13 @@
 import json
 import re
 import shutil
+import time
 from pathlib import Path
 
 import comfy_copy
 import numpy as np
 import PIL.Image
+import psutil
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import serve, until
@@ -97,6 +99,23 @@ def test_turning_the_switch_off_leaves_nothing_in_comfyui(server, expected):
         assert server.call("/hiding/traces") == ["RUN_PROMPT", "LockstepPool"]
     until(lambda: server.call("/hiding/traces") == [], 10)
     assert [rank["held"] for rank in server.status()["ranks"]] == [0, 0]
+
+
+@host
+@needs_comfy
+def test_the_queue_lives_on_if_comfyui_frees_its_memory_while_the_switch_goes_off(server, expected):
+    """ComfyUI goes through its list of models by number. A frozen worker holds it there while the pool leaves."""
+    with server.switched_on():
+        check(server, expected, "freeing")
+        worker = psutil.Process(min(server.workers()))
+        worker.suspend()
+    try:
+        server.call("/free", {"unload_models": True})
+        time.sleep(1)
+    finally:
+        worker.resume()
+    until(lambda: server.call("/hiding/traces") == [], 10)
+    assert check(server, expected, "freed") == (False, False)
 
 
 def _param(*names, on_workers=(False, False)):

@@ -49,6 +49,16 @@ def test_flipping_it_in_mid_queue_gives_no_stale_result(server):
     assert [run["outcome"] for run in server.runs(running)] == ["done"]
 
 
+def test_an_error_of_ours_outside_a_node_does_not_end_the_queue(server):
+    """Reading ahead and the cache's keys both look at each node's class, before the first node runs."""
+    prompt = with_node_before_the_sampler(plain(), "OddPatch")
+    expected = latent(server, server.queue(prompt))
+    with server.switched_on(ulysses=2):
+        job = server.queue(prompt)
+        assert difference(latent(server, job), expected) < 1e-4
+    assert [len(run["stages"]) for run in server.runs(job)] == [1]
+
+
 def test_a_lockstep_node_takes_precedence(server):
     prompt = with_node_before_the_sampler(plain(), "LockstepParallelModel", parallel=["config", 0])
     config = {"devices": "auto", "ulysses": 1, "ring": 2, "cfg_parallel": "off"}

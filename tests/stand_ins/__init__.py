@@ -131,5 +131,14 @@ class HarmlessPatch(StandInCache):
         return (model,)
 
 
+class _Unsearchable(tuple):
+    def __contains__(self, kind):
+        raise ValueError("ComfyUI never asks this")
+
+
+class OddPatch(HarmlessPatch):
+    RETURN_TYPES = _Unsearchable(["MODEL"])
+
+
 NODE_CLASS_MAPPINGS = {"StandInCache": StandInCache, "StandIn": StandIn, "Record": Record, "CountInt8": CountInt8}
-NODE_CLASS_MAPPINGS |= {"Gate": gate.Gate, "HarmlessPatch": HarmlessPatch}
+NODE_CLASS_MAPPINGS |= {"Gate": gate.Gate, "HarmlessPatch": HarmlessPatch, "OddPatch": OddPatch}

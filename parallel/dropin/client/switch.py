@@ -4,14 +4,13 @@ A prompt goes by the settings as they are when it starts to run. Turning the swi
 """
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
 import nodes
 
 from ...common.aliases import Config, Function, Options
-from ...common.errors import LockstepError
 from ...common.specs import Parallel
 from ...pool.client.comfyui import features, host, prompts
 from ...pool.client.devices import resolve_devices, why_one_card
@@ -27,8 +26,10 @@ def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
     """Prompts that start within this use all GPUs. One that has started keeps its settings to its end."""
 
     async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
-        with spreading(parallel), ExitStack() as stack:
-            with suppress(AttributeError, LookupError, TypeError, LockstepError):  # an odd graph is not read ahead
+        with ExitStack() as stack:
+            with features.sparing_the_queue("use all GPUs for this job"):
+                stack.enter_context(spreading(parallel))
+            with features.sparing_the_queue("read this job's models ahead"):
                 job = prompts.running()
                 if job and not why_one_card(parallel, host.own_device()):
                     stack.enter_context(reader.ahead_of(job))
@@ -85,7 +86,7 @@ async def _key_with_settings(
 ) -> Any:
     """Makes the settings part of the samplers' keys in ComfyUI's cache, for some settings change the result."""
     own = await stock(cache, node_id, *args, **kwargs)
-    with suppress(AttributeError, LookupError, TypeError):  # a node that cannot be judged runs again
+    with features.sparing_the_queue(f"tell whether its settings matter to node {node_id}"):
         if not _depends_on(parallel, cache.dynprompt.get_node(node_id)):
             return own
     return [own, repr(parallel)]

@@ -101,6 +101,12 @@ class Engine:
         return self._activity or ("idle" if self.pool and not self.pool.supervisor.closed else "stopped")
 
     @property
+    def devices(self) -> list[str]:
+        """Each rank's. The list is empty while there is no pool."""
+        pool = self.pool
+        return pool.supervisor.devices if pool else []
+
+    @property
     def _starting(self) -> EarlyStart | None:
         return self._early_start if self._early_start and self._early_start.is_running else None
 
@@ -324,8 +330,7 @@ class Engine:
 
     def free(self, device: str, size: float) -> None:
         """Takes about that many bytes of weights off one device. The other devices keep theirs."""
-        devices = self.pool.supervisor.devices if self.pool else []
-        if ranks := [rank for rank, name in enumerate(devices) if name == device]:
+        if ranks := [rank for rank, name in enumerate(self.devices) if name == device]:
             self._free(Free(size / len(ranks)), ranks)
 
     def tidy(self) -> None:

@@ -1,12 +1,15 @@
-"""Loads a feature if this ComfyUI still has what it needs, and else tells the sidebar."""
+"""Keeps Lockstep's trouble from ComfyUI. A feature that it no longer supports is left off, and the sidebar says so."""
 
 import importlib
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
 from ...seams import Feature, Outdated, leaning_on
 from . import notices
+
+log = logging.getLogger(__name__)
 
 
 def load(feature: Feature, name: str) -> ModuleType | None:
@@ -28,3 +31,12 @@ def guarded(feature: Feature) -> Iterator[None]:
         yield
     except (ImportError, AttributeError, TypeError) as error:
         notices.post(feature, str(Outdated(feature, f"something that it needs ({error})")))
+
+
+@contextmanager
+def sparing_the_queue(doing: str) -> Iterator[None]:
+    """For code in the queue's thread but outside a node. ComfyUI catches no error there, and runs no job after one."""
+    try:
+        yield
+    except Exception as error:
+        log.info("Lockstep could not %s: %r", doing, error)

@@ -155,6 +155,7 @@ def share_memory() -> None:
 
 
 def leave_memory() -> None:
-    """Takes the pool out of ComfyUI's list of loaded models."""
+    """Frees the workers' weights, and takes the pool out of ComfyUI's list. Only for the thread of its queue."""
+    ENGINE.unload()
     if memory := memory_module():
         memory.unregister_pool()

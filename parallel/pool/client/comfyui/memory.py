@@ -4,6 +4,8 @@ One patcher, which lives as long as the process, stands for the pool in ComfyUI'
 needs room, the ranks on its card free what it asks for. On Unload Models or /free, all ranks let go of their weights.
 While it is listed, ComfyUI's figure for free memory counts the workers', which on Windows it would not. ComfyUI also
 lends them part of the RAM that it may pin.
+
+ComfyUI goes through its list by number and without a lock, so only the thread of its queue may change the list.
 """
 
 from collections.abc import Mapping
@@ -20,6 +22,7 @@ from ....common.cards import counting_other_processes
 from ....common.swapping import swapped
 from ...seams import Seam
 from ..engine import ENGINE
+from .features import sparing_the_queue
 
 _EVERYTHING = 1e29  # bytes. ComfyUI asks for more than this to unload all models
 _SPARE_RAM = 2 * 2**30  # which ComfyUI leaves when it pins
@@ -33,8 +36,7 @@ class LockstepPool(torch.nn.Module):
 
 class _PoolPatcher(ModelPatcher):
     def loaded_size(self, *_: Any, **__: Any) -> int:
-        devices = ENGINE.pool.supervisor.devices if ENGINE.pool else ()
-        ranks = zip(devices, ENGINE.memory, strict=False)
+        ranks = zip(ENGINE.devices, ENGINE.memory, strict=False)
         return sum(rank.held for device, rank in ranks if device == str(self.load_device))
 
     model_size = loaded_size
@@ -60,7 +62,8 @@ class _PoolEntry(management.LoadedModel):
             return False
         if ENGINE.state == "working":  # with --disable-smart-memory, every load asks for this, also our own job's
             return False
-        ENGINE.unload()
+        with sparing_the_queue("unload the workers' models"):
+            ENGINE.unload()
         _LISTED.close()
         _LENT.close()
         return super().model_unload(None, *args, **kwargs)
@@ -75,7 +78,7 @@ def _entries() -> list[management.LoadedModel]:
 
 def register_pool() -> None:
     """Lists the pool among ComfyUI's loaded models: on ComfyUI's card if the pool uses that, else on its first."""
-    cards = [device for device in ENGINE.pool.supervisor.devices if device.startswith("cuda")] if ENGINE.pool else []
+    cards = [device for device in ENGINE.devices if device.startswith("cuda")]
     own = management.get_torch_device()
     device = own if str(own) in cards or not cards or own.type == "cpu" else torch.device(cards[0])
     _PATCHER.load_device = device
