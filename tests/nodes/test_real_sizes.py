@@ -29,6 +29,7 @@ def check_memory(found):
 
 
 def check_growth(few, many):
+    assert few["first with room"]["proofs"] == many["first with room"]["proofs"] == 1
     for way in (*WAYS, "first with room"):
         assert many[way]["bytes"] <= 1.1 * few[way]["bytes"], way
 

@@ -154,7 +154,7 @@ class Splitter:
         self._kinds = _kinds(blocks, lambda name, value: self._is_setting(name))
         # Many blocks differ only in a number, such as their place.
         self.rough_kinds = self._kinds or _kinds(blocks, lambda name, x: self._is_setting(name) and type(x) is not int)
-        self._commonest = max(map(type, blocks), key=Counter(map(type, blocks)).__getitem__, default=None)
+        self._main_class = _main_class(blocks)
         self._forwards: dict[nn.Module, Layer] = {}  # which the layers get during a forward
         for layer in self._model.modules():
             if is_linear(layer):
@@ -208,7 +208,7 @@ class Splitter:
 
     def block(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
         """Runs a block. `on_plain` stands for it where it gets plain tensors."""
-        if not (self._proving and self.scope and type(block) is self._commonest):
+        if not (self._proving and self.scope and type(block) is self._main_class):
             return self._cutting(block, on_plain, args, kwargs)
         proof, key = self._proving
         self._proving = None
@@ -326,6 +326,15 @@ class Splitter:
         if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
         return _token_count(x) >= max(4 * len(scope.division.shares), self.tally.longest // _SHORT)
+
+
+def _main_class(blocks: Sequence[nn.Module]) -> type | None:
+    """That of the blocks with the most weights. Others may be more in number but run in no forward, as in LTX-2."""
+    weights = Counter[type]()
+    for block in blocks:
+        layers = [vars(layer) for layer in block.modules() if is_linear(layer)]
+        weights[type(block)] += sum(layer["in_features"] * layer["out_features"] for layer in layers)
+    return max(weights, key=weights.__getitem__, default=None)
 
 
 def _kinds(blocks: Sequence[nn.Module], is_setting: Callable[[str, Any], bool]) -> dict[nn.Module, int]:
