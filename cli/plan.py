@@ -7,13 +7,14 @@ import psutil
 import torch
 
 from ..parallel.common.aliases import Keywords
+from ..parallel.common.cards import GB
 from ..parallel.common.errors import InputError
 from ..parallel.common.specs import MAX_RANKS, Pipeline
 from ..parallel.pipeline.client.generate import Outline
 from ..parallel.pipeline.files.folder import find_folder
 from ..parallel.pool.client.devices import resolve_devices
 from ..parallel.pool.client.planner.cost import Hardware, LinkSpeed
-from ..parallel.pool.client.planner.plans import GB, Job, Machine, Plan, capped, make_plan
+from ..parallel.pool.client.planner.plans import Job, Machine, Plan, capped, make_plan
 from .single_file import file_job
 
 _CONTEXT = 1 * GB  # of a card, for CUDA and NCCL themselves

@@ -15,6 +15,8 @@ from .aliases import Function
 if TYPE_CHECKING:
     import torch
 
+GB = 2**30
+
 
 @dataclass(frozen=True)
 class Card:

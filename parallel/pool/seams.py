@@ -152,6 +152,8 @@ class Seam(Enum):
         return self.wrapped(lambda stock, *args, **kwargs: function(*args, **kwargs), on)
 
 
+VAE_METHODS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)  # which take a call to the workers
+
 # What some versions or models have and others lack. Each is used only where it is there.
 PIN_BUDGET = "ensure_pin_budget"  # of the memory manager, wrapped in the workers
 # The flags that keep ComfyUI from recording a forward's allocations, which differ from one forward to the next here.

@@ -27,6 +27,7 @@ from ...common.errors import Cancelled, LockstepError
 from ...common.report import Report
 from ...common.specs import Parallel
 from ...common.watcher import Watcher
+from ...pool.client.comfyui import host
 from ...pool.client.devices import left_out, resolve_devices, why_one_card
 from ...pool.client.engine import ENGINE
 from ...pool.client.startup import describe_pool
@@ -70,7 +71,7 @@ def _step(doing: str) -> Iterator[None]:
 def _check(parallel: Parallel, watcher: Watcher, lines: list[str]) -> None:
     with _step("looking for cards"):
         lines += [f"Left out: {reason}" for reason in left_out(parallel)]
-        if reason := why_one_card(parallel, management.get_torch_device().type):
+        if reason := why_one_card(parallel, host.own_device()):
             lines.append(f"Jobs run as they do without Lockstep, because {reason}.")
             return
         ranks = len(resolve_devices(parallel))

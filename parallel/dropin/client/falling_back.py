@@ -21,3 +21,7 @@ def as_trouble(error: Exception) -> Trouble:
     return Trouble(
         f"Lockstep met an error ({type(error).__name__}: {text}). If the job runs now, Lockstep may need an update"
     )
+
+
+def left_to_comfyui(name: str, trouble: Trouble) -> str:
+    return f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."

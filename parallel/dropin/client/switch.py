@@ -13,13 +13,11 @@ import nodes
 from ...common.aliases import Config, Function, Options
 from ...common.specs import Parallel
 from ...pool.client.comfyui import features, host, prompts
-from ...pool.client.devices import resolve_devices, why_one_card
-from ...pool.seams import Feature, Seam
+from ...pool.client.devices import is_one_card, resolve_devices, why_one_card
+from ...pool.seams import VAE_METHODS, Feature, Seam
 from ..patcher import Patcher
 from .reading_ahead import FileReader
 from .spread import load_feature
-
-_VAE_SEAMS = (Seam.DECODE, Seam.ENCODE, Seam.DECODE_TILED, Seam.ENCODE_TILED)
 
 
 def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
@@ -49,7 +47,7 @@ def spreading(parallel: Parallel) -> Iterator[None]:
             stack.enter_context(Seam.CACHE_KEY.wrapped(partial(_key_with_settings, parallel)))
             if load_feature(Feature.SAMPLER):
                 stack.enter_context(Seam.PREPARE_PATCHER.wrapped(partial(_prepare, parallel)))
-            for seam in _VAE_SEAMS if load_feature(Feature.VAE) else ():
+            for seam in VAE_METHODS if load_feature(Feature.VAE) else ():
                 stack.enter_context(seam.wrapped(partial(_vae_called, parallel, seam.attribute)))
         yield
 
@@ -75,8 +73,7 @@ def _prepare(
 def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args: Any, **kwargs: Any) -> Any:
     from .vae.calls import call_on_ranks
 
-    devices = resolve_devices(parallel)
-    if len(set(devices)) == 1 and devices.count("cpu") < 2:  # one card is no faster for being asked twice
+    if is_one_card(resolve_devices(parallel)):
         return stock(vae, *args, **kwargs)
     return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
 

@@ -4,13 +4,12 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
-from ...common.cards import counting_other_processes
+from ...common.cards import GB, counting_other_processes
 from ...pool.seams import Seam
 
 if TYPE_CHECKING:
     import torch
 
-_GB = 2**30
 _FOR_GOOD = ExitStack()  # never closed
 
 
@@ -35,7 +34,7 @@ def import_comfyui(device: "torch.device") -> None:
     if args.enable_dynamic_vram and device.type == "cuda":
         import comfy_aimdo.control
 
-        if comfy_aimdo.control.init_devices([(device.index, int(args.vram_headroom * _GB))]):
+        if comfy_aimdo.control.init_devices([(device.index, int(args.vram_headroom * GB))]):
             getattr(comfy_aimdo.control, f"set_log_{args.aimdo_log_level}", comfy_aimdo.control.set_log_info)()
             comfy.model_patcher.CoreModelPatcher = comfy.model_patcher.ModelPatcherDynamic
             comfy.memory_management.aimdo_enabled = True

@@ -7,19 +7,18 @@ the user has chosen some. The hidden ones then follow, for workers can use them.
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import psutil
 
-from ...common.cards import Card, card_of, installed_cards
+from ...common.cards import GB, Card, card_of, installed_cards
 from ...common.errors import InputError
 from ...common.specs import Parallel, parse_devices
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
-_GB = 2**30
-_SMALLEST = 5 * _GB  # a card with less is there for the display
-_LEAST_FREE = 1 * _GB  # a worker cannot even start with less
+_SMALLEST = 5 * GB  # a card with less is there for the display
+_LEAST_FREE = 1 * GB  # a worker cannot even start with less
 
 
 def _environment_at_start() -> Mapping[str, str]:
@@ -57,6 +56,11 @@ def resolve_devices(parallel: Parallel) -> tuple[str, ...]:
     if not cards:
         return ("cpu",) * min(2, os.cpu_count() or 1)
     return tuple(f"cuda:{index}" for index, flaw in enumerate(_flaws(cards, parallel)) if not flaw)
+
+
+def is_one_card(devices: Sequence[str]) -> bool:
+    """A card is no faster for being named twice, but each `cpu` is a core of its own."""
+    return len(set(devices)) == 1 and devices.count("cpu") < 2
 
 
 def left_out(parallel: Parallel) -> list[str]:
@@ -102,7 +106,7 @@ def _flaw(card: Card) -> str:
     if 10 * card.capability[0] + card.capability[1] < min(built_for, default=0):
         return f"the {card.name} is too old for this torch"
     if card.total < _SMALLEST:
-        return f"the {card.name} has only {card.total / _GB:.0f} GB"
+        return f"the {card.name} has only {card.total / GB:.0f} GB"
     if card.free < _LEAST_FREE and not _has_our_worker(card):
         return f"another program has filled the {card.name}"
     return ""

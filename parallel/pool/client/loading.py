@@ -7,10 +7,11 @@ from pathlib import Path
 
 import psutil
 
+from ...common.cards import GB
 from ...common.checkpoint import fingerprint
 from ..messages import Compare, DeviceMemory
 from .planner.layouts import is_automatic, weigh_layouts
-from .planner.plans import GB, Job, Machine, capped, estimate, make_plan
+from .planner.plans import Job, Machine, capped, estimate, make_plan
 from .run import PlannedRun, Run
 from .startup import Pool
 

@@ -4,11 +4,11 @@ import logging
 import os
 import sys
 
+from ...common.cards import GB
 from ..messages import ComfyStart
 from ..seams import NO_RECORDING
 
 log = logging.getLogger(__name__)
-_GB = 2**30
 
 
 def before_torch(start: ComfyStart, remote: bool) -> None:
@@ -27,7 +27,7 @@ def before_torch(start: ComfyStart, remote: bool) -> None:
             args.fast_disk = args.fast_disk or not args.high_ram
             import comfy_aimdo.control
 
-            headroom = None if args.reserve_vram is None else int(args.reserve_vram * _GB)
+            headroom = None if args.reserve_vram is None else int(args.reserve_vram * GB)
             comfy_aimdo.control.init(simple_vram_headroom=headroom, nvml_pressure=not args.disable_nvml_pressure)
             args.aimdo_log_level = start.log_level.lower()
     except Exception as error:

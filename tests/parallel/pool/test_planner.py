@@ -5,10 +5,11 @@ from dataclasses import replace
 
 import pytest
 from comfyui_lockstep import Parallel
+from comfyui_lockstep.parallel.common.cards import GB
 from comfyui_lockstep.parallel.common.work import PLACEMENTS, LinkSpeed, Shape, Sizes, Work
 from comfyui_lockstep.parallel.dropin.client.vae.tile_sharing import deal
 from comfyui_lockstep.parallel.pool.client.planner.cost import Hardware
-from comfyui_lockstep.parallel.pool.client.planner.plans import GB, Job, Machine, make_plan
+from comfyui_lockstep.parallel.pool.client.planner.plans import Job, Machine, make_plan
 from comfyui_lockstep.parallel.pool.client.planner.timings import Timings
 
 WORK = Work("sample", 4608, 1, 20)

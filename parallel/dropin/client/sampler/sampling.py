@@ -38,7 +38,7 @@ from ....pool.seams import Feature, Seam
 from ...contents import SEAM, LayerHolder
 from ...snapshots import Snapshot, Undo
 from ...writes import UnsendableChange
-from ..falling_back import as_trouble
+from ..falling_back import as_trouble, left_to_comfyui
 from ..remote import RemoteModel, Workers
 from ..sizing import name_of, planner_job
 from ..spread import load_feature
@@ -163,7 +163,7 @@ class Sampling(ExitStack):
     def _plan(self, noise_shape: Sequence[int], working: float) -> ForwardSender:
         patcher = self._patcher
         parallel = self._parallel
-        if reason := why_one_card(parallel, management.get_torch_device().type):
+        if reason := why_one_card(parallel, host.own_device()):
             raise OneCard(reason)
         if management.in_training:
             raise Trouble("it is being trained")
@@ -189,7 +189,7 @@ class Sampling(ExitStack):
         self.is_comfyuis = True
         if not self._report.stages:
             self._report.placement = ""  # the plan never ran
-        text = f"Lockstep leaves {name_of(self._patcher)} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+        text = left_to_comfyui(name_of(self._patcher), trouble)
         with features.guarded(Feature.SAMPLER):
             text = f"{text} {advice_on(trouble, self._patcher, self._model_options)}".strip()
         ENGINE.warn(self._report, text)

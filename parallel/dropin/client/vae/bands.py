@@ -12,12 +12,12 @@ import torch
 from comfy.sd import VAE
 from torch import Tensor
 
-from ....common.errors import TooLarge, Trouble
+from ....common.errors import Trouble
 from ....common.layout import Layout
 from ....common.report import StageReport
 from ....common.specs import Parallel
 from ....common.swapping import swapped
-from ....pool.client.devices import resolve_devices
+from ....pool.client.devices import is_one_card, resolve_devices
 from ....pool.client.engine import ENGINE
 from ....pool.seams import Seam
 from ...backend_flags import read_flags
@@ -36,7 +36,7 @@ def pays_in_bands(vae: VAE, parallel: Parallel, method: str, source: Any) -> boo
         return False
     devices = resolve_devices(parallel)
     kinds = {device.partition(":")[0] for device in devices}
-    if kinds != {vae.device.type} or (len(set(devices)) < 2 and devices.count("cpu") < 2):
+    if kinds != {vae.device.type} or is_one_card(devices):
         return False
     call = _described(vae, method, source)
     if max(call.height, call.width) < 2 or not call.positions:
@@ -147,11 +147,8 @@ class _Network:
             axis=axis % source.ndim,
             lengths=lengths,
         )
-        try:
-            with run.timed(method):
-                replies = run.call(call)
-        except TooLarge as error:
-            raise Trouble(str(error)) from None
+        with run.timed(method):
+            replies = job.workers.call(call)
         for reply in replies:
             if reply.trouble:
                 raise Trouble(reply.trouble)

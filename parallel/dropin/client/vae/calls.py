@@ -15,13 +15,12 @@ from ....common.specs import Parallel
 from ....pool.client.comfyui import features, host
 from ....pool.client.devices import why_one_card
 from ....pool.client.engine import ENGINE
-from ....pool.seams import Feature
+from ....pool.seams import VAE_METHODS, Feature
 from ..falling_back import as_trouble
 from .bands import in_bands, pays_in_bands, repays_waiting
 from .job import NothingToShare, VaeJob
 from .tiles import by_tiles, tiles_itself
 
-METHODS = ("decode", "encode", "decode_tiled", "encode_tiled")
 Sharing = Callable[[VaeJob], AbstractContextManager[None]]  # surrounds ComfyUI's own method
 _inside = ContextVar("inside", default=False)
 
@@ -30,7 +29,8 @@ def clone_for_ranks(vae: VAE, parallel: Parallel) -> VAE:
     stock = getattr(vae, "lockstep_stock", vae)
     clone = copy.copy(stock)
     clone.lockstep_stock = stock
-    for name in METHODS:
+    for seam in VAE_METHODS:
+        name = seam.attribute
         setattr(clone, name, partial(call_on_ranks, stock, parallel, True, _looked_up(stock, name), name))
     return clone
 

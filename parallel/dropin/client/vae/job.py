@@ -20,6 +20,7 @@ from ....pool.client.run import Run
 from ....pool.seams import Seam
 from ...patcher import Patcher
 from ...snapshots import Undo
+from ..falling_back import left_to_comfyui
 from ..remote import Workers
 from ..sizing import name_of
 from ..transfer.mirror import Mirror
@@ -58,8 +59,7 @@ class VaeJob(ExitStack):
 
     def warn(self, trouble: Trouble) -> None:
         """Tells the user that ComfyUI runs the VAE, and lets ComfyUI take the workers' memory for it."""
-        text = f"Lockstep leaves {self.report.model} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
-        ENGINE.warn(self.report, text)
+        ENGINE.warn(self.report, left_to_comfyui(self.report.model, trouble))
         host.share_memory()
 
     @cached_property
@@ -76,12 +76,16 @@ class VaeJob(ExitStack):
         return Run(ENGINE, pool, self.parallel, watcher, self.report)
 
     @cached_property
+    def workers(self) -> Workers:
+        return Workers(self.run, self.vae.patcher.load_device)
+
+    @cached_property
     def mirror(self) -> Mirror:
         run = self.run
         patcher = self.vae.patcher
         self.enter_context(_with_its_object_patches(patcher))
         with run.timed("load"):
-            mirror = Mirror(Workers(run, patcher.load_device), patcher, "vae", name_of(patcher), patcher.is_dynamic())
+            mirror = Mirror(self.workers, patcher, "vae", name_of(patcher), patcher.is_dynamic())
         self.callback(mirror.close)
         return mirror
 

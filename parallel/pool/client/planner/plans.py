@@ -8,6 +8,7 @@ import math
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ....common.cards import GB
 from ....common.layout import Layout
 from ....common.specs import Parallel
 from ....common.work import PLACEMENTS, Shape, Sizes, Work
@@ -15,7 +16,6 @@ from .cost import Costs, Fetching, Hardware
 from .layouts import choose_layouts, is_automatic
 from .timings import Timings
 
-GB = 2**30
 _SMALLER = 0.75  # a card with less than this part of the largest one's memory may be holding the others back
 _WORTH_SHARDING = 1.03  # times as fast as streaming, which keeps dynamic VRAM and gives way to a VAE more cheaply
 _SECOND_COPY = 0.1  # of the weights. `auto` puts no more than that into RAM again
