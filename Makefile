@@ -47,7 +47,7 @@ test-windows: .venv/installed
 # glibc cannot trim the heap that it gives each thread, and their free ends would look like a leak.
 soak: .venv/installed
 	MALLOC_ARENA_MAX=1 LOCKSTEP_SOAK_JOBS=500 $(BIN)/pytest -n 2 --dist loadfile -rP $(SOAK)
-	LOCKSTEP_SOAK_EDITS=1000 $(BIN)/pytest -rP tests/nodes/test_dropin.py -k many_generated_edits
+	LOCKSTEP_SOAK_EDITS=1000 $(BIN)/pytest -rP tests/nodes/dropin -k many_generated_edits
 
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py

@@ -23,8 +23,9 @@ os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # Tests that share the server, or the warm pools, run in one process; the others go file by file.
+        # Tests that share the server, the warm pools or the scenarios run in one process; the others go file by file.
         shared = [name for name in ("server", "pools") if name in item.fixturenames]
+        shared += ["scenarios"] if item.path.match("nodes/dropin/*") else []
         item.add_marker(pytest.mark.xdist_group(shared[0] if shared else item.path.stem))
         if "browser" in item.fixturenames:
             item.add_marker(pytest.mark.browser)

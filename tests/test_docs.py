@@ -8,7 +8,7 @@ from cases import CASES, DROP_IN, LAYOUTS, MATRIX
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
-# A row's cases in test_exact.py, and its jobs in test_dropin.py.
+# A row's cases in test_exact.py, and its jobs in nodes/dropin/test_models.py.
 ROWS = {
     "FLUX.1 dev, schnell": (["flux", "schnell-few-tokens"], ["flux", "schnell"]),
     "FLUX.1 Kontext": (["kontext"], ["kontext"]),

@@ -1,8 +1,8 @@
-"""Runs the drop-in scenarios in ComfyUI's Python, and writes what each gave to a JSON file. test_dropin.py judges them.
+"""Runs the drop-in scenarios in ComfyUI's Python, and writes what each gave to a JSON file.
 
 python run.py RESULTS.json [PATTERN]
 
-Only the scenarios in whose names that regular expression is found are run.
+Only the scenarios in whose names that regular expression is found are run. tests/nodes/dropin/ judges them.
 """
 
 import json
