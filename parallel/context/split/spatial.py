@@ -245,22 +245,28 @@ def _runs_of(numbers: Sequence[int]) -> list[range]:
     return runs
 
 
-def _rescaling(call: Operation, rows: Rows, bands: list[range], _: int) -> Answer:
-    """Pixel shuffle and its reverse, where each band's result is whole rows."""
-    old = rows.tokens[0]
-    new = call.results[0].shape[rows.start]
-    if any(band.stop * new % old for band in bands):
-        return None
-    results = spans_between([0, *(band.stop * new // old for band in bands)])
+def _shuffling(call: Operation) -> Answer:
+    """Pixel shuffle and its reverse, where each rank's result is whole rows."""
+    (x,) = call.operands
+    rows = x.rows
+    assert rows is not None
+    height = len(x.shape) - 2
+    if rows.stop >= height:  # the cut is not by the batch
+        bands = bands_of(rows)
+        old = rows.tokens[0]
+        new = call.results[0].shape[rows.start]
+        if bands is None or rows.start < height or not new or any(band.stop * new % old for band in bands):
+            return None
+        rows = with_bands(rows, spans_between([0, *(band.stop * new // old for band in bands)]))
     shuffle = call.on_part()
 
     def run(values: Values) -> Tensor:
         local = values[0].local
-        if local.ndim > 4:  # a thin band may pass for channels last, which the kernel takes only in four dimensions
+        if local.ndim > 4:  # a thin part may pass for channels last, which the kernel takes only in four dimensions
             local = local.reshape(-1).view(local.shape)
         return shuffle(local, values)
 
-    return Way(run, [with_bands(rows, results)])
+    return Way(run, [rows])
 
 
 def _nearest(call: Operation, rows: Rows, bands: list[range], place: int) -> Answer:
@@ -315,7 +321,7 @@ RULES: dict[Rule, str] = {
     _spatial(_convolution, lambda call: len(call.operands[1].shape) - 2): "convolution cudnn_convolution",
     _spatial(_pooling, _by_name): "avg_pool2d avg_pool3d max_pool2d max_pool3d",
     _spatial(_padding, lambda call: len(call.argument("pad")) // 2): "constant_pad_nd pad",
-    _spatial(_rescaling, lambda call: 2): "pixel_shuffle pixel_unshuffle",
+    _shuffling: "pixel_shuffle pixel_unshuffle",
     _spatial(_nearest, _by_name): """upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
         _upsample_nearest_exact3d""",
 }
