@@ -66,7 +66,7 @@ def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
     if take and stream.is_contiguous():
         own = take(bare(stream))
         if own.is_contiguous():
-            split.local = own
+            split.local = own.view(-1).view(own.shape)  # with other strides, torch would compile the first block apart
     return split
 
 
