@@ -7,6 +7,7 @@ import weakref
 from contextlib import contextmanager
 
 import torch
+from torch._prims_common import suggest_memory_format
 from torch._subclasses import FakeTensor, FakeTensorMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -14,6 +15,13 @@ CUDA = torch.device("cuda", 0)
 aten = torch.ops.aten
 _READING = (aten.item.default, aten._local_scalar_dense.default, aten.is_nonzero.default)
 _COMPARING = (aten.equal.default, aten.allclose.default)
+_CONVOLVING = (aten.conv2d.default, aten.conv3d.default, aten.convolution.default)
+
+
+def _as_from_cudnn(result, *operands):
+    """It gives channels last if an operand has that. With no card to ask about bf16, torch assumes another kernel."""
+    layouts = {suggest_memory_format(operand) for operand in operands} - {torch.contiguous_format}
+    return torch.empty_like(result, memory_format=layouts.pop()) if layouts else result
 
 
 class FakeCard(FakeTensorMode):
@@ -70,7 +78,8 @@ class FakeCard(FakeTensorMode):
         if func is aten.scaled_dot_product_attention.default:  # a card takes a fused kernel
             func, args, kwargs = aten._scaled_dot_product_efficient_attention.default, (*args[:3], None, False), {}
             return super().__torch_dispatch__(func, types, args, kwargs)[0]
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        return _as_from_cudnn(result, *args[:2]) if func in _CONVOLVING else result
 
     def _note(self, storage):
         if id(storage) not in self.sizes:

@@ -57,6 +57,8 @@ def _group_norm(call: Operation) -> Answer:
     count = math.prod(sides) * channels // groups
     by_channel = (batch, channels, *[1] * len(sides))
     dims = list(range(2, len(x.shape)))
+    result = laid_out_as_on_its_device(call)
+    order = result.dim_order()
 
     def run(values: Values) -> Tensor:
         local = values[0].local
@@ -67,9 +69,10 @@ def _group_norm(call: Operation) -> Answer:
         scale = scale.expand(-1, -1, channels // groups) if weight is None else scale * weight.view(groups, -1)
         shift = -mean * scale if bias is None else torch.addcmul(bias.view(groups, -1), mean, scale, value=-1)
         shift, scale = torch.stack([shift, scale]).to(_wide(local.dtype)).view(2, *by_channel).unbind()
-        return torch.addcmul(shift, local, scale, out=torch.empty_like(local))
+        out = torch.empty_permuted(local.shape, order, dtype=local.dtype, device=local.device)
+        return torch.addcmul(shift, local, scale, out=out)
 
-    return Way(run, [rows], results=[laid_out_as_on_its_device(call)], crosses=True)
+    return Way(run, [rows], results=[result], crosses=True)
 
 
 def _batch_norm(call: Operation) -> Answer:
