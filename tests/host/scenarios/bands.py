@@ -108,6 +108,7 @@ def with_layer(change):
 
 def by_itself():
     """Lockstep's own choice, with a pool that is running and then for a config that has none."""
+    ENGINE.unload()
     sample(split_on(core("wan"), 2), name="wan")
     choose = partial(compare, cache(partial(vaes.flux, 64)), decode, road=by_switch, forced=False)
     found = {"large": choose((1, 32, 32)), "small": choose((1, 2, 2)), "whole": choose((1, 32, 32), decode="whole")}
