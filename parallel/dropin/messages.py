@@ -85,7 +85,7 @@ class SetAttributes(Call[str]):
 
     phase = Phase.LOAD
     attributes: Parcel
-    digest: str  # of those and the skeleton
+    digest: str  # of the skeleton and of those, without the root's
 
 
 class DescribeCode(Call[list[str]]):

@@ -80,7 +80,8 @@ class Reflection:
     def set_attributes(self, attributes: Parcel) -> list[nn.Module]:
         """Gives some of the layers their classes and attributes. Gives those layers."""
         unpacker = Unpacker(attributes, self.around)
-        contents = unpacker.load()
+        inner = unpacker.load()
+        contents = unpacker.load() | inner  # the root comes first
         objects, watched = unpacker.load()
         holders = {number: self._bare.pop(number) for number in contents}
         for number, holder in holders.items():

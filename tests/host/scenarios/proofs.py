@@ -8,6 +8,7 @@ import comfy.model_management
 import comfy.sd
 import torch
 from bench import JOBS, compare, fresh, how_it_ran, path, sample, split_on, with_lora
+from comfy_extras.nodes_model_advanced import ModelSamplingSD3
 from zoo.case import random
 
 faults = importlib.import_module("stand ins.faults")
@@ -31,6 +32,16 @@ def once_for_each_size():
     return proofs
 
 
+def after_a_new_strength():
+    """As in the templates, a node after the LoRA then makes the noise schedule anew."""
+    model, proofs = fresh("wan"), []
+    for strength in (1.0, 0.5):
+        (shifted,) = ModelSamplingSD3().patch(with_lora(model, strength), 5.0)
+        sample(split_on(shifted, 2), "wan", steps=2)
+        proofs.append(how_it_ran()["proofs"])
+    return proofs
+
+
 def in_16_bits(dtype, name):
     model = with_lora(_in(dtype, name))
     return compare(model, JOBS[name].sample, 2) | {"dtype": str(model.model.get_dtype_inference())}
@@ -41,6 +52,7 @@ SCENARIOS = {
     "broken rule": partial(broken, faults.wrong_rule, "float32"),
     "broken rule in bf16": partial(broken, faults.wrong_rule, "bfloat16"),
     "proofs": once_for_each_size,
+    "proofs after a new strength": after_a_new_strength,
 }
 for dtype in ("bfloat16", "float16"):
     SCENARIOS |= {

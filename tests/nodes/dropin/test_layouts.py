@@ -28,6 +28,7 @@ def test_a_corrupt_link_or_a_wrong_rule_gives_stocks_result_and_a_note(results):
 
 def test_a_block_is_proved_once_for_each_size_and_layout(results):
     assert results("proofs") == [1, 0, 1, 0, 1]
+    assert results("proofs after a new strength") == [1, 0]
 
 
 def test_the_main_jobs_on_gloo(tmp_path):

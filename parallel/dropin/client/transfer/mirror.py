@@ -110,7 +110,10 @@ class Mirror:
         self.main.history.reach.end_run()
 
     def _open(self, model: nn.Module, patcher: Patcher | None, role: str, name: str, dynamic: bool = False) -> str:
-        """Gives a digest of the model's weights and attributes."""
+        """Gives a digest of the model's weights and its layers' attributes.
+
+        The root's are left out. They bear on no block, and hold the noise schedule, which nodes often make anew.
+        """
         if patcher and not patcher.is_dynamic():
             patcher.unpin_all_weights()  # they are about to move, and ComfyUI's own card does not need them
         replica = Replica(model, patcher, role, self._device)
@@ -124,10 +127,14 @@ class Mirror:
         self._snapshot.add(zip(numbers, replica.holders, strict=True))
         self._workers.tell(OpenModel(role, replica.history.identity, name, key, dynamic))
         packer = Packer(self._device, self._table, self._model_of)
-        contents = {number: self._snapshot.contents[number] for number in numbers}
-        packer.passing = {id(contents), *map(id, contents.values())}
-        objects, watched = packer.numbered(contents)
+        contents = [self._snapshot.contents[number] for number in numbers]
+        root = {numbers.start: contents[0]}
+        inner = dict(zip(numbers[1:], contents[1:], strict=True))
+        packer.passing = set(map(id, [root, inner, *contents]))
+        packer.dump_and_number(inner)
         digest = hashlib.sha256(key.encode() + packer.parcel().pickle).hexdigest()
+        packer.dump_and_number(root)
+        objects, watched = packer.dump_numbered()
         self._workers.tell(SetAttributes(packer.parcel(), digest))
         first = self._table.add(objects).start
         self._snapshot.add((first + place, holder) for place, holder in watched)
@@ -213,7 +220,8 @@ class Mirror:
             packer.changing = set(changing)
             packer.passing = {id(options)}
             with packing("one of its patches"):
-                objects, _ = packer.numbered((changes, edits, options, tuple(latents)))
+                packer.dump_and_number((changes, edits, options, tuple(latents)))
+                objects, _ = packer.dump_numbered()
                 has_foreign_code = self.is_patched or any(map(is_foreign, packer.code))
                 packer.dump((rest, drawing, self._blocks_are_patched, has_foreign_code))
             has_new_edits = packer.code and len(self.edits(packer.code)) != len(edits)

@@ -122,11 +122,13 @@ class Packer(cloudpickle.Pickler):
         self.changing: set[int] = set()  # the ids of tensors that are new in every step
         self.code: list[type | FunctionType] = []  # that has travelled whole
 
-    def numbered(self, value: Any) -> tuple[list[Any], list[tuple[int, Holder]]]:
-        """Packs the value, and then what this gives: the objects in it, and the places of those that can change."""
+    def dump_and_number(self, value: Any) -> None:
         self._numbering = True
         self.dump(value)
         self._numbering = False
+
+    def dump_numbered(self) -> tuple[list[Any], list[tuple[int, Holder]]]:
+        """Packs and gives the objects that have got a number, and the places of those that can change."""
         objects = [item for key, item in self._seen.items() if key not in self.passing]
         holders = [None if id(item) in self._by_name else holder_of(item) for item in objects]
         watched = [(place, holder) for place, holder in enumerate(holders) if holder]
