@@ -42,6 +42,7 @@ def test_a_pool_starts_is_replaced_when_a_worker_dies_and_stops():
         first = start()
         assert start() == first
         first[1].kill()
+        assert are_gone(first[1:])
         until(lambda: engine.pool.supervisor.closed, 20)  # a process shows as a zombie before its last thread ends
         second = start()
         assert are_gone(first)
