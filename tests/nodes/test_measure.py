@@ -142,6 +142,8 @@ def test_its_result_outlasts_a_reload_a_second_tab_other_buttons_and_a_cancelled
 @long
 def test_stop_ends_it_in_its_first_row(visit):
     server = visit.server
+    # The workflow that ComfyUI opens with has an error of its own, for its models are absent.
+    visit.page.evaluate("app.extensionManager.command.execute('Comfy.NewBlankWorkflow')")
     visit.switch_on()
     latent(server, server.queue(sized(in_steps(cfg=1.0), 160)))
     visit.hold(STEPS)
