@@ -1,8 +1,6 @@
 // Draws the last job and the workers.
 import { bar, box, fold, row, section, size, text } from "./elements.js";
 
-const OUTCOMES = { done: "Last job", cancelled: "Last job, cancelled", failed: "Last job, failed" };
-
 function inColour(element, rank) {
   element.style.setProperty("--rank", `hsl(${205 + rank * 137} 60% 50%)`);
   return element;
@@ -47,8 +45,7 @@ function drawRun({ title, name, outcome, total, sharing, placement, stages, tile
   return box("div.run", row(title, time), box("div.layout", text("p", sharing ? `${sharing}: ${name}` : name), weights, work), phases);
 }
 
-export function drawJob({ outcome, total, headline, error, notes, runs, earlier_runs: earlier }) {
-  const title = outcome === "running" ? "This job" : `${OUTCOMES[outcome]}: ${total.toFixed(1)} s`;
+export function drawJob({ title, headline, error, notes, runs, earlier_runs: earlier }) {
   const more = earlier ? [text("p.quiet", `${earlier} earlier runs are not shown.`)] : [];
   const details = runs.length > 0 ? [fold("runs", "Details", more, runs.map(drawRun))] : [];
   const lines = [text("p.headline", headline), text("p.error", error), ...notes.map((note) => text("p.note", note))];

@@ -88,6 +88,7 @@ def _prompt(job: UserJob, measurement: Measurement | None) -> Json:
         "id": job.id,
         "outcome": job.outcome,
         "total": job.seconds,
+        "title": summary.title(job),
         "headline": headline,
         "error": job.error,
         "notes": list(dict.fromkeys(notes)),

@@ -29,6 +29,13 @@ def _why_alone(report: Report) -> str:
     return "more would be no faster for this job" if count_cards(report.cards) > 1 else "devices has no other"
 
 
+def title(job: UserJob) -> str:
+    if job.outcome == "running":
+        return "This job"
+    outcome = "" if job.outcome == "done" else f", {job.outcome}"
+    return f"Last job{outcome}: {job.seconds:.1f} s"
+
+
 def headline(job: UserJob, reports: Sequence[Report], speedup: float | None) -> str:
     if job.outcome == "cancelled":
         return "It was cancelled."
