@@ -39,6 +39,9 @@ def _gguf():
 
 
 _SQUARE = {"latent": {"samples": random(1, 4, 32, 32)}}
+# ToMe merges the tokens that are most alike, so at a tie a last bit changes stock's own result. No choice here is within
+# 1e-4 of one.
+_NO_TIES = {"latent": {"samples": random(1, 4, 16, 16, seed=7)}}
 _PACKS = {
     "GGUF loader": partial(loaded, "flux", _gguf),
     "GGUF loader, sharded": partial(loaded, "flux", _gguf, weights="shard"),
@@ -52,7 +55,7 @@ _PACKS = {
     "first-block cache": _patched("wan", caches.first_block_cache, steps=6),
     "prefix cache": _patched("wan", caches.prefix_cache, steps=3),
     "HyperTile": _patched("sd15", _node(nodes_hypertile.HyperTile, 32, 2, 2, False), **_SQUARE),
-    "ToMe": _patched("sd15", _node(nodes_tomesd.TomePatchModel, 0.3), **_SQUARE),
+    "ToMe": _patched("sd15", _node(nodes_tomesd.TomePatchModel, 0.3), **_NO_TIES),
 }
 
 
