@@ -50,7 +50,6 @@ class Process:
             stderr=subprocess.STDOUT,
             encoding="utf-8",
             errors="replace",
-            start_new_session=True,  # Ctrl-C is the supervisor's to handle
         )
         threading.Thread(target=self._relay, args=(rank, self.popen.stdout), daemon=True).start()
 

@@ -95,6 +95,10 @@ def main() -> NoReturn:
     cluster = read_cluster(os.environ)
     if remote:
         print(f"Waiting for a pool at {cluster.host}:{cluster.port}.", flush=True)
+    elif sys.platform != "win32":
+        # Ctrl-C is the supervisor's to handle. A session of its own would do that too, but Linux shares a core equally
+        # between sessions, so a rank that waits could not give way to one that works.
+        os.setpgrp()
     for route in ROUTES:  # so that their calls can be read
         importlib.import_module(f"{PACKAGE}.{route}.messages")
     channel, welcome = _connect((cluster.host, cluster.port), cluster.secret, remote)
