@@ -78,11 +78,14 @@ LAYOUTS = {
 # The variants share their families' sharding, so one layout for each rank count covers every scheme.
 MATRIX = [*product(BASE, LAYOUTS), *product(VARIANTS, ("1", "2-cfg", "3-ulysses", "4-ring2-ulysses2"))]
 # The jobs in host/bench.py.
-DROP_IN = (
-    *("flux", "schnell", "kontext", "qwen", "qwen_edit", "qwen_edit_2511", "z_image", "chronoedit"),
-    *("wan", "wan22_i2v", "wan22_5b", "ltx2", "ltx2_i2v", "ltx23", "ltx23_i2v", "ltx2_guides"),
-    *("minimax_h3", "krea2", "flux2", "wan_vace", "wan_animate", "wan_first_last", "wan_causal"),
-    *("hunyuan_video15", "chroma", "anima", "sdxl", "sd15", "flux2_edit"),
+DROP_IN_BASE = (
+    *("flux", "flux2", "qwen", "z_image", "krea2", "chroma", "sdxl"),
+    *("wan", "wan_causal", "ltx23", "minimax_h3", "hunyuan_video15"),
+)
+DROP_IN_VARIANTS = (
+    *("schnell", "kontext", "flux2_edit", "qwen_edit", "qwen_edit_2511", "anima", "sd15"),
+    *("chronoedit", "wan22_i2v", "wan22_5b", "wan_vace", "wan_animate", "wan_first_last"),
+    *("ltx2", "ltx2_i2v", "ltx2_guides", "ltx23_i2v"),
 )
 
 

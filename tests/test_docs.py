@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from cases import CASES, DROP_IN, LAYOUTS, MATRIX
+from cases import CASES, DROP_IN_BASE, DROP_IN_VARIANTS, LAYOUTS, MATRIX
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -36,7 +36,7 @@ ROWS = {
 def backed(column, cases, jobs):
     layouts = {case: [LAYOUTS[layout][1] for tested, layout in MATRIX if tested == case] for case in cases}
     if column == "Drop-in":
-        return set(jobs) <= set(DROP_IN)
+        return set(jobs) <= {*DROP_IN_BASE, *DROP_IN_VARIANTS}
     if column == "CFG parallel":
         guided = [case for case in cases if CASES[case][2].get("cfg", 1) != 1]
         return guided and all(any(x.get("cfg_parallel") == "on" for x in layouts[case]) for case in guided)

@@ -31,6 +31,7 @@ def judge(image):
     return f"a {colour} {' '.join(fitting)}" if 0.8 < box.shape[0] / box.shape[1] < 1.25 else "lopsided"
 
 
+@pytest.mark.long
 def test_the_demo_draws_the_asked_colour_and_shape(pools):
     pairs = itertools.cycle(itertools.product(COLOURS, ("circle", "square", "triangle")))
     prompts = [f"a {colour} {shape}" for colour, shape in itertools.islice(pairs, 48)]

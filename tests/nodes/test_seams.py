@@ -119,11 +119,10 @@ def test_the_queue_lives_on_if_comfyui_frees_its_memory_while_the_switch_goes_of
 
 
 def _param(*names, on_workers=(False, False)):
-    return pytest.param(
-        names, on_workers, id=" ".join(names), marks=[] if "execute_async" in names else pytest.mark.long
-    )
+    return pytest.param(names, on_workers, id=" ".join(names))
 
 
+@pytest.mark.long
 @host
 @needs_comfy
 @pytest.mark.parametrize(

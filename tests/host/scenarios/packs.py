@@ -39,8 +39,8 @@ def _gguf():
 
 
 _SQUARE = {"latent": {"samples": random(1, 4, 32, 32)}}
-# ToMe merges the tokens that are most alike, so at a tie a last bit changes stock's own result. No choice here is within
-# 1e-4 of one.
+# ToMe merges the tokens that are most alike, so at a tie a last bit changes stock's own result. No choice here is
+# within 1e-4 of one.
 _NO_TIES = {"latent": {"samples": random(1, 4, 16, 16, seed=7)}}
 _PACKS = {
     "GGUF loader": partial(loaded, "flux", _gguf),

@@ -1,7 +1,9 @@
 """Families, dtypes and files on the workers, against stock ComfyUI on the same models."""
 
+import itertools
+
 import pytest
-from cases import DROP_IN
+from cases import DROP_IN_BASE, DROP_IN_VARIANTS
 from comfy_home import needs_comfy
 from host_results import on_workers
 
@@ -15,6 +17,7 @@ PRODUCTS = {
     "fp8_e4m3fn": "addmm",
 }
 WHOLE = 0.2  # of a tiny model's linear work may stay whole, in its embedders and its head
+OTHERS = [*itertools.product(DROP_IN_BASE, (1, 2)), *itertools.product(DROP_IN_VARIANTS, (1, 2, 3))]
 
 
 def check_family(found, job, ranks, tolerance=1e-4):
@@ -36,15 +39,14 @@ def check_products(found, product, tolerance=1e-4):
     assert product is None or sum(count for name, count in found["stock"].items() if product in name) >= 18
 
 
-@pytest.mark.parametrize("job", DROP_IN)
+@pytest.mark.parametrize("job", DROP_IN_BASE)
 def test_a_family_matches_stock_with_and_without_a_lora(results, job):
     check_family(results(f"family {job} 3"), job, 3)
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("job", DROP_IN)
-def test_a_family_matches_stock_on_fewer_ranks(long_results, job, ranks):
+@pytest.mark.parametrize(("job", "ranks"), OTHERS)
+def test_so_do_its_variants_and_fewer_ranks(long_results, job, ranks):
     check_family(long_results(f"family {job} {ranks}"), job, ranks)
 
 

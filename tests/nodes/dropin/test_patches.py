@@ -62,10 +62,12 @@ def test_padded_prompts_masks_and_loras_give_stocks_result(results):
         assert "unequal" not in name or found["layouts"] == ["cfg 2"], name
 
 
-@pytest.mark.parametrize(("ranks", "source"), [(2, "results"), pytest.param(3, "long_results", marks=pytest.mark.long)])
-def test_the_usual_packs_keep_every_forward_on_the_workers(request, ranks, source):
-    results = request.getfixturevalue(source)
-    for name, found in results.all(f"pack {ranks}", 26).items():
+@pytest.mark.parametrize(
+    ("source", "count"), [("results", 13), pytest.param("long_results", 39, marks=pytest.mark.long)]
+)
+def test_the_usual_packs_keep_every_forward_on_the_workers(request, source, count):
+    """The quick ones are unguided on two ranks. The others are guided, or on three."""
+    for name, found in request.getfixturevalue(source).all("pack", count).items():
         check_edit(found, name)
         if "places" in name:
             assert "has its own plan" in found["notes"].pop()

@@ -18,6 +18,7 @@ from comfyui_lockstep.parallel.pool.client import startup
 from faults import needs_fork
 
 pytestmark = needs_fork
+long = pytest.mark.long
 SPLIT = {"ulysses": 2, "ring": 1, "cfg_parallel": "off"}
 TILED = SPLIT | {"decode": "tiled"}
 DOING = {
@@ -48,9 +49,9 @@ def frail(frail):
     return frail
 
 
-@pytest.mark.parametrize("rank", [pytest.param(0, marks=pytest.mark.long), 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=long), 1])
 @pytest.mark.parametrize("phase", DOING)
-@pytest.mark.parametrize("fault", ["kill", pytest.param("stop", marks=pytest.mark.long), "raise"])
+@pytest.mark.parametrize("fault", ["kill", pytest.param("stop", marks=long), pytest.param("raise", marks=long)])
 def test_a_fault_is_reported_and_the_next_job_is_exact(frail, faults, fault, phase, rank):
     engine_of(frail).deadlines = replace(Deadlines(), **{phase: DEADLINE} if fault == "stop" else {})
     faults.arm(phase, rank, *[None] * 5 * (phase in ("load", "sample")), fault)
@@ -63,7 +64,7 @@ def test_a_fault_is_reported_and_the_next_job_is_exact(frail, faults, fault, pha
     frail.check("flux", 2, SPLIT)
 
 
-@pytest.mark.parametrize("rank", [0, 1])
+@pytest.mark.parametrize("rank", [pytest.param(0, marks=long), 1])
 def test_a_rank_that_hangs_is_named_and_not_those_that_wait_for_it(frail, faults, rank):
     engine_of(frail).deadlines = Deadlines(sample=DEADLINE)
     faults.arm("sample", rank, None, "hang")
@@ -79,6 +80,13 @@ def test_a_worker_that_dies_while_idle_is_replaced(frail):
         time.sleep(0.01)
     frail.check("flux", 2, SPLIT)
     assert not any(psutil.pid_exists(pid) for pid in old)
+
+
+def test_a_worker_is_out_of_reach_of_ctrl_c_but_can_give_way_to_the_others(jobs):
+    jobs.run("flux", 2, SPLIT)
+    worker = pids(jobs)[1]
+    assert os.getpgid(worker) != os.getpgrp()
+    assert os.getsid(worker) == os.getsid(0)
 
 
 def test_out_of_memory_names_the_rank_the_need_and_the_setting(frail, faults, caplog):
@@ -179,7 +187,7 @@ generate(Pipeline("demo", quantize="fp8", parallel=parallel), "a red circle", st
 """
 
 
-@pytest.mark.long
+@long
 @pytest.mark.parametrize("moment", ["importing", "load"])
 def test_workers_and_their_files_go_when_the_parent_is_killed(tmp_path, moment):
     environment = os.environ | {"TMPDIR": str(tmp_path)}

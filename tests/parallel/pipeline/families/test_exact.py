@@ -6,7 +6,9 @@ from cases import BASE, CASES, LAYOUTS, MATRIX, ODD
 
 
 def _marks(case, layout):
-    quick = ("2-ulysses", "2-cfg", "4-ring2-ulysses2") if case in BASE else ("3-ulysses",)
+    if (case, layout) == ("flux", "4-ring2-ulysses2"):
+        return ()
+    quick = ("2-ulysses", "2-cfg") if case in BASE else ("3-ulysses",)
     return () if layout in quick and case not in ("qwen_edit", "qwen_edit_2511") else pytest.mark.long
 
 

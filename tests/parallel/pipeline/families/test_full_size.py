@@ -23,7 +23,7 @@ VARIANTS = {
     "wan_i2v": ("wan_i2v", WAN | {"images": [IMAGE]}),
     "wan22_i2v": ("wan22_i2v", WAN | {"images": [IMAGE]}),
 }
-QUICK = ("flux", "chronoedit", "z_image")
+QUICK = ("z_image",)
 # ranks: (the config, cfg)
 LAYOUTS = {
     2: ({"ulysses": 2}, 1.0),

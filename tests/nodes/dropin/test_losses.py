@@ -6,14 +6,13 @@ from comfy_home import needs_comfy
 from host_results import on_workers, run
 
 pytestmark = [pytest.mark.host, needs_comfy]
-# Each needs a new pool, so the quick tests take one of each kind.
 QUICK = {
     "death": "it was killed",
-    "death with a cache": "it was killed",
     "deadlock": "waiting for each other",
     "our own error": "Lockstep met an error",
 }
 LONG = {
+    "death with a cache": "it was killed",
     "in a VAE": "it was killed",
     "death of a branch": "it was killed",
     "no start": "did not start",
@@ -21,16 +20,6 @@ LONG = {
     "out of memory": "ran out of memory",
     "link": "the connection was reset",
 }
-
-
-@pytest.fixture(scope="module")
-def quick(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("quick"), f"^loss ({'|'.join(QUICK)})$")
-
-
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    return run(tmp_path_factory.mktemp("long"), f"^loss (?!({'|'.join(QUICK)})$)")
 
 
 @pytest.fixture(scope="module")
@@ -49,37 +38,37 @@ def check(found, cause):
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_the_job_goes_on_in_comfyui_with_one_note(quick, name):
-    check(quick(f"loss {name}"), QUICK[name])
+def test_the_job_goes_on_in_comfyui_with_one_note(results, name):
+    check(results(f"loss {name}"), QUICK[name])
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", LONG)
-def test_it_does_after_other_faults_too(long, name):
-    check(long(f"loss {name}"), LONG[name])
+def test_it_does_after_other_faults_too(long_losses, name):
+    check(long_losses(f"loss {name}"), LONG[name])
 
 
-def test_the_steps_that_the_workers_have_made_are_kept(quick):
-    assert (quick("loss death")["forwards"], quick("loss death")["at home"]) == (2, 1)
+def test_the_steps_that_the_workers_have_made_are_kept(results):
+    assert (results("loss death")["forwards"], results("loss death")["at home"]) == (2, 1)
 
 
 @pytest.mark.long
-def test_later_jobs_do_not_wait_for_a_start_that_has_failed(long):
-    found = long("loss no start")
+def test_later_jobs_do_not_wait_for_a_start_that_has_failed(long_losses):
+    found = long_losses("loss no start")
     assert found["starts"][0] == found["starts"][1] > 0
     for later in (found["again"], found["VAE"]):
         check(later, "a short while ago")
 
 
 @pytest.mark.long
-def test_a_large_lora_needs_no_temporary_folder(long):
-    assert on_workers(long("loss full temporary folder"))
-    assert long("loss full temporary folder")["difference"] < 1e-4
+def test_a_large_lora_needs_no_temporary_folder(long_losses):
+    assert on_workers(long_losses("loss full temporary folder"))
+    assert long_losses("loss full temporary folder")["difference"] < 1e-4
 
 
 @pytest.mark.long
-def test_stop_cancel_and_a_wrong_setting_still_end_a_job(long):
-    found = long("loss what still ends a job")
+def test_stop_cancel_and_a_wrong_setting_still_end_a_job(long_losses):
+    found = long_losses("loss what still ends a job")
     assert found.pop("seconds to cancel") < 20, "the ranks were waiting for each other"
     assert found == {"setting": "InputError", "cancel": "InterruptProcessingException", "stop": "WorkerError"}
 
