@@ -154,7 +154,8 @@ OMNI |= {"axes_dim_rope": AXES, "timestep_scale": 1000.0}
 BOOGU = OMNI | {"image_model": "boogu", "num_double_stream_layers": 2, "instruction_feat_dim": 32}
 
 PIXEL_DIT = {"image_model": "pixeldit_t2i", "hidden_size": 48, "num_groups": 3, "patch_depth": 3, "txt_embed_dim": 32}
-PIXEL_DIT |= {"pixel_hidden_size": 4, "pixel_attn_hidden_size": 48, "pixel_num_groups": 3}
+# As many channels for a pixel as the released model has. A norm over only a few would magnify rounding errors.
+PIXEL_DIT |= {"pixel_hidden_size": 16, "pixel_attn_hidden_size": 48, "pixel_num_groups": 3}
 PID = PIXEL_DIT | {"image_model": "pid", "lq_hidden_dim": 32, "lq_num_res_blocks": 2, "pit_lq_inject": True}
 PID |= {"lq_conv_padding_mode": "replicate", "lq_gate_per_token": True, "rope_ref_h": 2048, "rope_ref_w": 2048}
 COARSE = PADDED | {"lq_latent": random(1, 16, 4, 6), "degrade_sigma": torch.tensor([0.1])}
