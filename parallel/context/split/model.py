@@ -364,6 +364,10 @@ class _BlockWays:
     keywords: tuple[str, ...]  # the names of the last arguments
     _whole: int = 0  # the linear layers' work on one GPU
 
+    @property
+    def is_compiled(self) -> bool:
+        return self.on_plain != self.block._call_impl
+
     def split(self, arguments: Positionals) -> Outputs:
         tally = self.splitter.tally
         before = tally.whole

@@ -58,6 +58,9 @@ class Multiplications(NamedTuple):
 class Ways(Protocol):
     """The ways in which one block can run, given its arguments."""
 
+    @property
+    def is_compiled(self) -> bool: ...
+
     def split(self, arguments: Positionals) -> Any: ...
 
     def trial(self, arguments: Positionals) -> tuple[Any, Multiplications]:
@@ -163,6 +166,11 @@ class Shortcuts:
 
 def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
     plain = recipe.plain(tensors)
+    if ways.is_compiled:
+        # torch would compile the block anew for each mix of parts that do and do not begin where their storage does.
+        for place, (part, whole) in enumerate(zip(plain, tensors, strict=True)):
+            if part is not whole and part.storage_offset() and place not in recipe.written:
+                plain[place] = part.clone()
     with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
         result = ways.plain(replace_tensors(arguments, iter(plain)), recipe.work)
     for place in recipe.written:

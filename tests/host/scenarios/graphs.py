@@ -16,10 +16,11 @@ def _compiled(model, name, ring=1, **job):
 
 
 def _traces(folder):
-    """Those of the first rank since the last look."""
-    file = folder / "0"
-    lines = file.read_text().splitlines() if file.exists() else []
-    file.unlink(missing_ok=True)
+    """Those since the last look, of the rank that has the most."""
+    files = list(folder.iterdir())
+    lines = max((file.read_text().splitlines() for file in files), key=len, default=[])
+    for file in files:
+        file.unlink()
     return [json.loads(line) for line in lines]
 
 
