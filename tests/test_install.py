@@ -80,7 +80,7 @@ def test_a_missing_or_old_diffusers_stops_the_pipeline_route_alone_and_gives_the
     assert line.endswith(' -m pip install "diffusers>=0.43"')
 
 
-@pytest.mark.parametrize(("installed", "warned"), [("0.43.9", False), ("0.44.0.dev0", True), ("1.0", True)])
+@pytest.mark.parametrize(("installed", "warned"), [("0.44.9", False), ("0.45.0.dev0", True), ("1.0", True)])
 def test_a_newer_diffusers_runs_with_a_warning_in_the_report(monkeypatch, pools, installed, warned):
     with_diffusers(monkeypatch, installed)
     dependencies.check_dependencies()

@@ -22,7 +22,7 @@ PIPELINE = (
     *("diffusers>=0.43", "transformers>=5.0", "accelerate>=1.10", "einops>=0.8", "ftfy>=6.0"),
     *("av>=16", "pydantic>=2.8", "sentencepiece>=0.2", "tqdm>=4.60"),
 )
-_NEWEST_TESTED = {"diffusers": "0.43", "transformers": "5"}
+_NEWEST_TESTED = {"diffusers": "0.44", "transformers": "5"}
 
 
 def _numbers(text: str) -> tuple[int, ...]:
