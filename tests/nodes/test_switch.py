@@ -23,7 +23,7 @@ def test_the_switch_spreads_each_sampler_and_leaves_the_saved_prompt_alone(serve
     prompt = plain(PAIR)
     off = server.queue(prompt)
     expected = latent(server, off)
-    with server.switched_on():
+    with server.switched_on(ulysses=2):
         on = server.queue(prompt)
         assert difference(latent(server, on), expected) < 1e-4
     assert server.runs(off) == []
@@ -163,7 +163,7 @@ def test_both_models_files_are_read_while_the_prompt_is_encoded_and_only_once(se
     encoder = inputs_of(prompt, "CLIPTextEncode")[0]
     prompt["gate"] = {"class_type": "Gate", "inputs": {"value": encoder["clip"]}}
     encoder["clip"] = ["gate", 0]
-    with server.switched_on():
+    with server.switched_on(ulysses=2):
         server.call("/gate", {"passes": 0})
         before = _bytes_read(server)
         try:
