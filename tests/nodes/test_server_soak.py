@@ -140,6 +140,11 @@ class Soak:
         self.seen["fell back"] += any(run["notes"] for run in server.runs(job))
         server.call("/lockstep/stop", {})
 
+    def workers_use(self):
+        """Workers that are starting have not imported torch yet, and their growth is no leak."""
+        found = [(child.num_fds(), child.memory_info().rss // MB) for child in self.process.children()]
+        return [] if self.server.status()["state"] == "starting" else found
+
     def use(self):
         """The server's own, with no pool."""
         self.server.call("/lockstep/stop", {})
@@ -163,7 +168,7 @@ def test_soak_in_comfyui(tmp_path):
             for kind in kinds:
                 soak.run(kind, link)
                 if kind == "drop-in":
-                    workers += [(child.num_fds(), child.memory_info().rss // MB) for child in soak.process.children()]
+                    workers += soak.workers_use()
         after = soak.use()
     fds, sizes = zip(*workers, strict=True)
     print(soak.seen, before, after, "in a worker:", max(fds), min(sizes), max(sizes))
