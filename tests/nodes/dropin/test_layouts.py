@@ -57,7 +57,7 @@ def test_what_cannot_go_apart_has_its_tokens_split(results):
     for name, found in results.all("split", 6).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
-        assert found["layouts"][-1] == "ulysses 2", name
+        assert found["layouts"][-1] in ("ulysses 2", "keys 2"), name  # `auto` takes the one that it times as faster
     assert results("split odd window")["layouts"][0] == "cfg 2"
 
 
