@@ -38,7 +38,7 @@ test-browser: .venv/installed
 
 # On every card that is there, the most telling first.
 test-gpu: .venv/installed
-	$(BIN)/pytest -m gpu tests/nodes/test_on_cards.py tests/parallel
+	$(BIN)/pytest -m gpu --durations 10 tests/nodes/test_on_cards.py tests/parallel/context tests/parallel/pipeline
 
 # Under Wine: make test-windows WINDOWS_PYTHON=/path/to/python.exe
 test-windows: .venv/installed
@@ -55,6 +55,7 @@ sweep:
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/whole_job.py
+	$(BIN)/python benchmarks/one_card.py
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --vae-memory
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank
 	$(COMFYUI_PYTHON) benchmarks/host_time.py

@@ -50,14 +50,14 @@ WARM_ROWS = {
 }
 
 
-def start(folder, is_ours, card):
+def start(folder, is_ours, card, packs=()):
     """The servers share their models and inputs."""
     base = Path(tempfile.mkdtemp(dir=folder))
     for name in ("custom_nodes", "user"):
         (base / name).mkdir()
     for name in ("models", "input"):
         (base / name).symlink_to(folder / name)
-    for pack in (MODELS_PACK, ROOT / "tests/stand_ins"):
+    for pack in (MODELS_PACK, ROOT / "tests/stand_ins", *packs):
         (base / "custom_nodes" / pack.name).symlink_to(pack)
     variables = {"LOCKSTEP_TIMINGS": str(folder / "timings.json")}
     if is_ours:
@@ -73,10 +73,10 @@ def start(folder, is_ours, card):
 
 
 @contextmanager
-def servers(folder, stock_copies):
-    """Ours, and then the stock ones."""
+def servers(folder, stock_copies, *packs):
+    """Ours, with those node packs, and then the stock ones."""
     with ExitStack() as stack, ThreadPoolExecutor(2) as threads:
-        starts = [start(folder, True, 0), *(start(folder, False, card) for card in range(stock_copies))]
+        starts = [start(folder, True, 0, packs), *(start(folder, False, card) for card in range(stock_copies))]
         yield list(threads.map(stack.enter_context, starts))
 
 

@@ -29,13 +29,14 @@ import torch
 from comfy.text_encoders import wan, z_image
 
 CUDA = torch.cuda.is_available()
-HEADS = 24 if CUDA else 6
+HEADS = 6
 WIDTH = 128 * HEADS
 TEXT_WIDTH = 2048 if CUDA else 256
 VAES = {"flux": "comfy.sd.AutoencodingEngine", "wan": "comfy.ldm.wan.vae.WanVAE"}
 LORA_RANK = 16
-WAN = {"dim": WIDTH, "num_heads": HEADS, "ffn_dim": 3 * WIDTH, "num_layers": 20 if CUDA else 12, "in_dim": 36}
-Z_IMAGE = {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS, "n_layers": 30 if CUDA else 6}
+# On a card the transformers have their released sizes, and Wan is in fp8 as in its template.
+WAN = {"in_dim": 36} | ({} if CUDA else {"dim": WIDTH, "num_heads": HEADS, "ffn_dim": 3 * WIDTH, "num_layers": 12})
+Z_IMAGE = {} if CUDA else {"dim": WIDTH, "n_heads": HEADS, "n_kv_heads": HEADS, "n_layers": 6}
 UMT5 = {"d_model": TEXT_WIDTH, "d_ff": 4 * TEXT_WIDTH, "num_heads": TEXT_WIDTH // 64, "num_layers": 2, "vocab_size": 64}
 QWEN = {"hidden_size": TEXT_WIDTH, "intermediate_size": 4 * TEXT_WIDTH, "num_hidden_layers": 24}
 QWEN |= {"num_attention_heads": TEXT_WIDTH // 128, "num_key_value_heads": TEXT_WIDTH // 128}
@@ -88,17 +89,27 @@ class NarrowVAE:
 NODE_CLASS_MAPPINGS = {node.__name__: node for node in (NarrowTextEncoder, NarrowVAE)}
 
 
+def stored_weights(network, seed=0):
+    """Drawn one at a time, for all of a released model's would not fit the RAM in fp32."""
+    weights = {}
+    for number, parameter in enumerate(network.named_parameters()):
+        weights |= random_weights(SimpleNamespace(named_parameters=lambda one=parameter: [one]), 10_000 * seed + number)
+        if CUDA:
+            weights[parameter[0]] = weights[parameter[0]].bfloat16()
+    return weights
+
+
 def write_transformers(folder):
-    dtype = torch.bfloat16 if CUDA else torch.float32
     config = core_files.Z_IMAGE | Z_IMAGE | {"cap_feat_dim": TEXT_WIDTH}
-    weights = random_weights(build("ZImage", config, torch.device("meta")).diffusion_model)
+    weights = stored_weights(build("ZImage", config, torch.device("meta")).diffusion_model)
     save_file(weights, folder / "diffusion_models/z_image.safetensors", {"tiny": json.dumps(["ZImage", config])})
     config = core_files.WAN | WAN | {"text_dim": TEXT_WIDTH}
     network = build("WAN21_T2V", config, torch.device("meta")).diffusion_model
     for seed, name in enumerate(("high", "low")):
-        weights = {key: weight.to(dtype) for key, weight in random_weights(network, seed).items()}
+        weights = stored_weights(network, seed)
         metadata = {"config": json.dumps({"transformer": config})}
-        save_file(weights, folder / f"diffusion_models/{name}.safetensors", metadata)
+        stored = core_files.quantized(weights, "float8_e4m3fn") if CUDA else weights
+        save_file(stored, folder / f"diffusion_models/{name}.safetensors", metadata)
         save_file(lora_for(weights, seed), folder / f"loras/{name}.safetensors")
 
 

@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-import psutil
 import torch
 
 from ..parallel.common.aliases import Keywords
 from ..parallel.common.cards import GB
 from ..parallel.common.errors import InputError
+from ..parallel.common.ram import ram
 from ..parallel.common.specs import MAX_RANKS, Pipeline
 from ..parallel.pipeline.client.generate import Outline
 from ..parallel.pipeline.files.folder import find_folder
@@ -56,7 +56,7 @@ def plan_for(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> tupl
 def _free(device: str) -> float:
     if device == "remote":
         raise InputError("plan cannot see another machine. Imagine its cards, as in 4x24GB.")
-    return psutil.virtual_memory().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
+    return ram().available if device == "cpu" else torch.cuda.mem_get_info(device)[0]
 
 
 def describe_plan(pipeline: Pipeline, settings: Keywords, cards: list[float]) -> str:

@@ -181,9 +181,9 @@ class _FusedAttention(torch.overrides.TorchFunctionMode):
 
 @contextmanager
 def _one_rank_of(count):
-    dist.init_process_group("fake", rank=count - 1, world_size=count, store=FakeStore())
+    link = DistributedLink(FakeStore(), count - 1, count, "fake", "127.0.0.1")
     try:
-        yield _Groups(count - 1, count, DistributedLink())
+        yield _Groups(count - 1, count, link)
     finally:
         dist.destroy_process_group()
 

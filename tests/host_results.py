@@ -1,20 +1,36 @@
-"""Has host/run.py run scenarios in ComfyUI's Python, and gives what they found."""
+"""Has host/run.py run scenarios in ComfyUI's Python, each when a test first asks for it, and gives what they found."""
 
 import json
 import os
+import re
 import subprocess
+from contextlib import contextmanager
 from pathlib import Path
 
 from comfy_home import COMFYUI_DIR, COMFYUI_PYTHON
 
 
-class Results(dict):
+class Results:
+    def __init__(self, process, pattern):
+        self._process = process
+        self._found = {}
+        self.names = [name for name in self._answer() if re.search(pattern, name)]
+
+    def _answer(self):
+        line = self._process.stdout.readline()
+        assert line, "the scenarios' process has ended"
+        return json.loads(line)
+
     def __call__(self, name):
-        assert "error" not in self[name], self[name]["error"]
-        return self[name]["value"]
+        if name not in self._found:
+            print(name, file=self._process.stdin, flush=True)
+            self._found[name] = self._answer()
+        assert "error" not in self._found[name], self._found[name]["error"]
+        return self._found[name]["value"]
 
     def all(self, kind, count):
-        found = {name.removeprefix(f"{kind} "): self(name) for name in self if name.startswith(f"{kind} ")}
+        """Those that the pattern has let through, and whose names begin with `kind`."""
+        found = {name.removeprefix(f"{kind} "): self(name) for name in self.names if name.startswith(f"{kind} ")}
         assert len(found) == count
         return found
 
@@ -23,11 +39,13 @@ def environment(device="cpu", arguments="", comfyui=COMFYUI_DIR):
     return os.environ | {"COMFYUI_DIR": str(comfyui), "LOCKSTEP_TEST_DEVICE": device, "COMFYUI_ARGUMENTS": arguments}
 
 
-def run(folder, *names, device="cpu", arguments="", comfyui=COMFYUI_DIR):
-    output, script = folder / "results.json", Path(__file__).parent / "host" / "run.py"
-    variables = environment(device, arguments, comfyui)
-    subprocess.run([COMFYUI_PYTHON, script, output, *names], env=variables, check=True, timeout=3600)
-    return Results(json.loads(output.read_text()))
+@contextmanager
+def scenarios(pattern="", device="cpu", arguments="", comfyui=COMFYUI_DIR, **variables):
+    command = [COMFYUI_PYTHON, Path(__file__).parent / "host" / "run.py"]
+    variables = environment(device, arguments, comfyui) | variables
+    process = subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    with process:  # it ends when its input does
+        yield Results(process, pattern)
 
 
 def on_workers(found):

@@ -4,9 +4,11 @@ CUDA shows a process only the cards in CUDA_VISIBLE_DEVICES, and on Windows coun
 has neither limit.
 """
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
+from itertools import permutations
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -53,6 +55,24 @@ def installed_cards() -> list[Card]:
             memory = nvml.nvmlDeviceGetMemoryInfo(handle)
             cards.append(Card(uuid, name, memory.total, memory.free, nvml.nvmlDeviceGetCudaComputeCapability(handle)))
     return cards
+
+
+def have_peer_to_peer(cards: Sequence[str]) -> bool:
+    """Whether the driver says that each can write to the others' memory. `cards` are UUIDs as torch gives them."""
+    nvml = _nvml()
+    if nvml is None:
+        return False
+    with suppress(nvml.NVMLError):
+        handles = [nvml.nvmlDeviceGetHandleByUUID(f"GPU-{card}") for card in cards]
+        pairs = permutations(handles, 2)
+        statuses = [nvml.nvmlDeviceGetP2PStatus(*pair, nvml.NVML_P2P_CAPS_INDEX_WRITE) for pair in pairs]
+        return set(statuses) == {nvml.NVML_P2P_STATUS_OK}
+    return False
+
+
+def driver_version() -> str:
+    nvml = _nvml()
+    return str(nvml.nvmlSystemGetDriverVersion()) if nvml else ""
 
 
 def card_of(device: "torch.device | int") -> Card | None:

@@ -12,6 +12,8 @@ from .specs import Parallel
 if TYPE_CHECKING:
     from torch import Tensor
 
+BY_A_BLOCK = "a whole block"
+BY_SAMPLES = "samples"
 _FALLING_BACK = " to ComfyUI, on one GPU, because "  # in the warning of every fallback
 
 
@@ -39,6 +41,7 @@ class Counts:
     gathers: int = 0  # of split tensors, for operations that have no rule
     shortcuts: int = 0  # blocks that ran on plain tensors of this rank's tokens
     proofs: int = 0  # blocks that were checked against their unsplit result
+    proved: str = ""  # by what the split has been at this size, now or earlier. Empty if it has not
     linear_work: int = 0  # multiplications in linear layers
     whole_linear_work: int = 0  # those that one GPU would have made for the same branches
 
@@ -55,9 +58,17 @@ class StageReport:
     gathers: int = 0  # on the first rank, for operations that the split tensor has no rule for
     shortcuts: int = 0  # blocks that the first rank ran on plain tensors of its tokens
     proofs: int = 0  # blocks that the first rank checked against their unsplit result
+    proved: str = ""  # the same as in `Counts`, for the last call
     busy_seconds: float = 0.0  # of the busiest rank's host in each call, without its waits for the others
     step_seconds: float = 0.0  # on the pipeline route
     busiest_share: float = 0.0  # the most that a rank did of its branches' linear layers, in the last call
+
+    @property
+    def check(self) -> str:
+        """Whether this size was proved. Empty where each picture stays on one card."""
+        if self.layout.ring * self.layout.ulysses == 1:
+            return ""
+        return f"checked against one card on {self.proved}" if self.proved else "not checked against one card"
 
     def count(self, ranks: Sequence[Counts]) -> None:
         """Adds what each rank says of one call."""
@@ -69,6 +80,7 @@ class StageReport:
         self.gathers += ranks[self.layout.ranks[0]].gathers
         self.shortcuts += ranks[self.layout.ranks[0]].shortcuts
         self.proofs += ranks[self.layout.ranks[0]].proofs
+        self.proved = ranks[self.layout.ranks[0]].proved
         self.busy_seconds += max(counts.busy_seconds for counts in ranks)
         self.busiest_share = max(counts.linear_work / max(1, counts.whole_linear_work) for counts in ranks)
         for rank, counts in enumerate(ranks):
@@ -127,9 +139,8 @@ class Report:
     def __str__(self) -> str:
         lines = [f"{self.sharing or 'Nothing has been sampled'}. The model is {self.model}."]
         for stage in self.stages:
-            lines.append(
-                f"{stage.name}: {stage.layout}, {max(stage.bytes_sent) / 2**20:.1f} MB sent by the busiest card"
-            )
+            sent = f"{max(stage.bytes_sent) / 2**20:.1f} MB sent by the busiest card"
+            lines.append(", ".join(filter(None, [f"{stage.name}: {stage.layout}", sent, stage.check])))
         lines.append(f"weights: {self.placement}")
         lines.append(", ".join(f"{phase} {seconds:.2f} s" for phase, seconds in self.seconds.items()))
         return "\n  ".join(lines)

@@ -17,6 +17,7 @@ from ..common.layout import Layout
 from .links import Arrival, Carrier, Link
 
 Result = TypeVar("Result")
+_TEAM_AXES = (("ring", "ulysses"), ("ulysses",), ("ring",), ("cfg",))
 
 
 @dataclass
@@ -121,6 +122,7 @@ class Groups:
         self.rank = rank
         self.size = size
         self._link = link
+        self._made: set[tuple[int, ...]] = set()  # the groups that move tensors
         self.traffic = Traffic()
 
     def mine(self, groups: Sequence[tuple[int, ...]], on_host: bool = False) -> Group:
@@ -128,9 +130,17 @@ class Groups:
         found = Group(1, 0, self.traffic)
         for ranks in groups:
             carrier = self._link.carrier(ranks, on_host) if self._link and len(ranks) > 1 else None
+            if not on_host:
+                self._made.add(ranks)
             if carrier:
                 found = Group(len(ranks), ranks.index(self.rank), self.traffic, carrier)
         return found
+
+    def bytes_for(self, layout: Layout) -> int:
+        """Of the card's memory, which the link will take for those of the layout's groups that are new."""
+        groups = {ranks for axes in _TEAM_AXES for ranks in layout.groups(*axes) if self.rank in ranks}
+        new = [ranks for ranks in groups - self._made if len(ranks) > 1]
+        return len(new) * self._link.group_bytes if self._link else 0
 
     def everyone(self) -> Group:
         return self.mine([tuple(range(self.size))])
@@ -138,8 +148,7 @@ class Groups:
     def team(self, layout: Layout) -> Team | None:
         """None if the layout leaves this rank out."""
         contexts = layout.groups("ring", "ulysses")
-        context = self.mine(contexts)
-        ulysses, ring, cfg = (self.mine(layout.groups(axis)) for axis in ("ulysses", "ring", "cfg"))
+        context, ulysses, ring, cfg = (self.mine(layout.groups(*axes)) for axes in _TEAM_AXES)
         host = self.mine([layout.ranks], on_host=True)
         context_on_host = self.mine(contexts, on_host=True)
         if self.rank not in layout.ranks:

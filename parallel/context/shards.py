@@ -113,6 +113,8 @@ class Shards:
         with ExitStack() as undo:
             for layer, name, rebuild in self._blocks[number].weights:
                 _swap(layer._parameters, name, rebuild(flat), undo)
+                if "_v" in vars(layer):  # or dynamic VRAM would bring the weights itself
+                    undo.callback(setattr, layer, "_v", vars(layer).pop("_v"))
                 if functions := vars(layer).get(f"{name}_function"):  # ComfyUI's LoRAs are merged already
                     others = [function for function in functions if not getattr(function, "is_lowvram_patch", False)]
                     _swap(vars(layer), f"{name}_function", others, undo)

@@ -1,7 +1,7 @@
 """A limit on how much of a model ComfyUI's manager puts on the card."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ def limited(patcher: Patcher, room: float) -> Iterator[None]:
 
     def load_within(load: Function, device: torch.device, extra_memory: float = 0, *args: Any, **kwargs: Any) -> None:
         if patcher.is_dynamic() and patcher.loaded_size() > room:
-            patcher.partially_unload(patcher.offload_device, patcher.loaded_size())
+            patcher.partially_unload(patcher.offload_device, patcher.loaded_size() - int(room))
         with swapped(patcher, "size", whole):
             load(device, min(extra_memory, room - patcher.loaded_size()), *args, **kwargs)
         if not patcher.is_dynamic():
@@ -31,6 +31,19 @@ def limited(patcher: Patcher, room: float) -> Iterator[None]:
     size = min(room, whole)  # the manager clears the device for this much
     with Seam.LOAD.wrapped(load_within, on=patcher), swapped(patcher, "size", size):
         yield
+
+
+def streaming_beyond(patcher: Patcher, room: float) -> AbstractContextManager[None]:
+    """Dynamic VRAM fills the card as layers run. Within this, it finds no room past `room` bytes."""
+
+    def fault_within(fault: Function, allocation: tuple[Any, int, int], *args: Any, **kwargs: Any) -> Any:
+        vbar, address, size = allocation
+        is_beyond = address + size - vbar.base_addr > room - patcher.model.model_loaded_weight_memory
+        if is_beyond and vbar in patcher.model.dynamic_vbars.values():
+            return None
+        return fault(allocation, *args, **kwargs)
+
+    return Seam.FAULT.wrapped(fault_within) if patcher.is_dynamic() else nullcontext()
 
 
 def _load_plain_layers(patcher: Patcher, device: torch.device) -> None:

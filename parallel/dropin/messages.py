@@ -22,6 +22,12 @@ class ImportComfyUI(Call[str]):
     phase = Phase.START
 
 
+class UnfitDtypes(Call[list[str]]):
+    """To every rank, once: which dtypes would ComfyUI not compute in on its card?"""
+
+    phase = Phase.LOAD
+
+
 class Parcel(Record):
     """A pickle and its tensors. Only calls hold one, so the client never unpickles."""
 
@@ -105,6 +111,8 @@ class PlaceModel(Call[str]):
     placement: str
     budgets: tuple[float, ...]  # bytes that each rank may use
     working: tuple[float, ...]  # on top of the weights, at each rank's peak. With 0, a rank is left out
+    room: tuple[float, ...]  # bytes of weights that each rank may keep on its card, unless they are sharded
+    layout: Layout  # the planned one
     pinnable: float  # bytes of RAM that each rank may pin
 
 
@@ -146,6 +154,7 @@ class Forward(Call[Forwarded]):
     stored: list[str]  # the keys of the tensors from earlier forwards that are still needed
     flags: dict[str, bool]  # of torch.backends
     compiling: bool
+    kept: int  # how many of the run's forwards the client has kept
     abridged: bool  # whether only the first block of each kind runs
 
     @property

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..common.survey import SCALARS
+from ..context.split.tensor import Split
 from .contents import ITEMS, STATE, Change, Contents, Holder, LayerHolder, holder_of, same_objects, tables_of
 from .parcels import belongs_to_a_process, is_ours
 
@@ -119,8 +120,10 @@ class Undo:
         self._changes.clear()
 
 
-def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = ()) -> Iterator[Holder]:
-    """What code that is given the roots could change, but for tensors and objects of those ids or classes."""
+def reachable(
+    roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = (), with_tensors: bool = False
+) -> Iterator[Holder]:
+    """What code that is given the roots could change, but for weights and for objects of those ids or classes."""
     waiting = list(roots)
     seen = {}
     while waiting:
@@ -128,7 +131,10 @@ def reachable(roots: Iterable[Any], known: Collection[int], skipping: tuple[type
         kind = type(value)
         if kind in SCALARS or id(value) in known or id(value) in seen:
             continue
-        if issubclass(kind, (Tensor, type, *skipping)) or is_ours(kind) or belongs_to_a_process(kind):
+        if kind is Split and with_tensors:
+            waiting.append(value.local if value.origin.whole is None else value.origin.whole)
+        is_left_out = issubclass(kind, Tensor) and not (kind is Tensor and with_tensors)
+        if is_left_out or issubclass(kind, (type, *skipping)) or is_ours(kind) or belongs_to_a_process(kind):
             continue
         seen[id(value)] = value
         if issubclass(kind, tuple):

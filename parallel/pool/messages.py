@@ -187,7 +187,7 @@ class About(Record):
     versions: dict[str, str]
     name: str  # of the card or CPU
     card: str  # the same for ranks that share their memory
-    nccl: bool
+    backends: tuple[str, ...]  # of torch.distributed, which some builds lack
     dtype: str  # the best that it runs
 
 
@@ -222,7 +222,7 @@ class Speeds(Record):
 
 
 class Connect(Call[Speeds]):
-    """To every rank: join a link, check and measure it, and use it from now on. Uses collectives."""
+    """To every rank: leave any link, join this one, and check and measure it. Uses collectives."""
 
     phase = Phase.LINK
     rendezvous: Rendezvous

@@ -83,6 +83,8 @@ class Seam(Enum):
     ATTENTION = Feature.SAMPLER, _ATTENTION, "wrap_attn", "func"
     ATTENTIONS = Feature.SAMPLER, _ATTENTION, "REGISTERED_ATTENTION_FUNCTIONS"
     WORKERS_FREE_MEMORY = Feature.SAMPLER, _MANAGER, "get_free_memory", "dev"
+    FAULT = Feature.SAMPLER, "comfy_aimdo.model_vbar", "vbar_fault", "alloc"
+    ROOM_TO_PIN = Feature.SAMPLER, _MANAGER, "ensure_pin_registerable", "size"
 
     WINDOWS = (
         Feature.WINDOWS,

@@ -105,6 +105,7 @@ def how_it_ran():
         "at home": report.at_home,
         "forwards": sum(max(stage.forwards) for stage in report.stages),
         "proofs": sum(stage.proofs for stage in report.stages),
+        "proved": [stage.proved for stage in report.stages],
         "shortcuts": sum(stage.shortcuts for stage in report.stages),
         "share": max((stage.busiest_share for stage in report.stages), default=1),
     }

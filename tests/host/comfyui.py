@@ -57,6 +57,21 @@ pack = load_pack("a pack", ROOT)
 ENGINE = sys.modules["a pack.parallel.pool.client.engine"].ENGINE
 
 
+def keep_pools():
+    """A pool that a job of another size would replace waits for the next job of its own, for a start takes long."""
+    waiting, start = {}, ENGINE._start
+    wanted_by = sys.modules[type(ENGINE).__module__]._wanted_by
+
+    def start_or_recall(parallel, *args):
+        if (pool := ENGINE.pool) and pool.supervisor.alive():
+            ENGINE.unload()
+            waiting[tuple(pool.supervisor.devices), pool.asked_for] = pool
+            ENGINE.pool, ENGINE.memory = waiting.pop(wanted_by(parallel), None), []
+        return start(parallel, *args)
+
+    ENGINE._start = start_or_recall
+
+
 def _device_of(rank):
     """The cards take turns."""
     return DEVICE if DEVICE == "cpu" else str(rank % sys.modules["torch"].cuda.device_count())

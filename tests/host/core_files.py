@@ -82,6 +82,9 @@ CONFIGS |= {
 }
 
 
+FORMS = {"fp8": "float8_e4m3fn", "int8": "int8_tensorwise"}
+
+
 def quantized(weights, form):
     """With the blocks' matrices in one of ComfyUI's formats: int8_tensorwise or float8_e4m3fn."""
     result = dict(weights)
@@ -117,10 +120,10 @@ def write(name, folder):
     save_file(tensors, Path(folder) / f"{name}.safetensors", metadata)
 
 
-def write_int8(name, folder):
+def write_quantised(name, folder, kind):
     """From the file that `write` gave."""
     weights, metadata = comfy.utils.load_torch_file(f"{folder}/{name}.safetensors", return_metadata=True)
-    save_file(quantized(weights, "int8_tensorwise"), f"{folder}/{name} int8.safetensors", metadata)
+    save_file(quantized(weights, FORMS[kind]), f"{folder}/{name} {kind}.safetensors", metadata)
 
 
 if __name__ == "__main__" and len(sys.argv) > 2:
@@ -128,5 +131,6 @@ if __name__ == "__main__" and len(sys.argv) > 2:
 elif __name__ == "__main__":
     for name in CONFIGS:
         write(name, sys.argv[1])
-    write_int8("wan22_i2v", sys.argv[1])
+    for name, kind in (("wan22_i2v", "int8"), ("wan22_i2v", "fp8"), ("wan22_i2v_low", "fp8")):
+        write_quantised(name, sys.argv[1], kind)
     vaes.wan(sys.argv[1])

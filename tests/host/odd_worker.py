@@ -1,10 +1,11 @@
 """A real worker whose CPU acts as a card would in the ways that are named after this script.
 
-    python odd_worker.py pins | slow RANK | old RANK | small RANK | faults FILE | graphs FOLDER
+    python odd_worker.py pins | slow RANK | old RANK | plain RANK | small RANK | alone | faults FILE | graphs FOLDER
 
 `pins`: pinning writes to each page, as CUDA's does. `slow`: another kind of card, whose linear layers take
-longer while its bare products do not. `old`: it has no bf16. `small`: it has next to no memory free. `faults`: it
-has the one that the file names at that moment. `graphs`: replaying.py stands for CUDA graphs.
+longer while its bare products do not. `old`: ComfyUI takes it for a GTX 1660. `plain`: it has no fp8 products.
+`small`: it has next to no memory free. `alone`: its torch lacks torch.distributed, as AMD's for Windows does. `faults`:
+it has the one that the file names at that moment. `graphs`: replaying.py stands for CUDA graphs.
 """
 
 import os
@@ -13,6 +14,7 @@ import time
 import types
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 _WORDS = " ".join(sys.argv[1:])
 
@@ -56,6 +58,30 @@ def _merge(result):
     return (out, 0 * sums) if _has("wrong merge") else result
 
 
+def _as_a_gtx_1660():
+    import comfy.model_management as management
+    import torch
+    from comfyui_lockstep.parallel.dropin import abilities
+
+    def asking(device, unfit_dtypes=abilities.unfit_dtypes):
+        card = types.SimpleNamespace(name="NVIDIA GeForce GTX 1660", major=7, minor=5)
+        with (
+            mock.patch.object(management, "cpu_state", management.CPUState.GPU),
+            mock.patch.multiple(torch.cuda, get_device_properties=lambda _: card, is_bf16_supported=lambda: True),
+        ):
+            return unfit_dtypes(torch.device("cuda", 0))
+
+    abilities.unfit_dtypes = asking
+
+
+def _without_distributed():
+    import torch.distributed as dist
+
+    dist.is_available = lambda: False
+    for name in ("ProcessGroup", "TCPStore", "Store", "is_nccl_available", "init_process_group"):
+        delattr(dist, name)
+
+
 def _when_comfyui_is_there(answer):
     import comfy.ldm.modules.attention
     import comfy.model_management
@@ -65,6 +91,10 @@ def _when_comfyui_is_there(answer):
     if sys.argv[1] == "faults" and not hasattr(comfy.ops, "has_faults"):
         comfy.ops.has_faults = True
         _after(comfy.ldm.modules.attention, "efficient_dot_product_attention", _kernel)
+    if _is("old"):
+        _as_a_gtx_1660()
+    if _is("plain"):
+        comfy.model_management.SUPPORT_FP8_OPS = False
     if "pins" in _WORDS:
         comfy.model_management.pin_memory = _pin
     if _is("slow") and not hasattr(comfy.ops, "is_slow"):
@@ -77,6 +107,8 @@ def _when_comfyui_is_there(answer):
 if __name__ == "__main__":
     package = sys.modules["comfyui_lockstep"] = types.ModuleType("comfyui_lockstep")
     package.__path__ = [str(Path(__file__).parents[2])]
+    if "alone" in _WORDS:
+        _without_distributed()
     from comfyui_lockstep.parallel.context.attention import Attention
     from comfyui_lockstep.parallel.context.exchange import Group
     from comfyui_lockstep.parallel.dropin.worker.calls import DropinCalls
@@ -96,8 +128,6 @@ if __name__ == "__main__":
         torch.compiler.cudagraph_mark_step_begin = replaying.next_forward
     if _is("slow"):
         _after(Service, "introduce", lambda about: replace(about, name="a slow card"))
-    if _is("old"):
-        _after(Service, "introduce", lambda about: replace(about, dtype="fp16"))
     if _is("small"):
         _after(Service, "status", lambda memory: replace(memory, free=2**20, ours=0))
     main()

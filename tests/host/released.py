@@ -29,7 +29,6 @@ ours("parallel.dropin.worker.start").import_comfyui(torch.device("cpu"))  # as a
 import comfy.model_patcher
 import comfy.supported_models
 import comfy.utils
-import torch.distributed as dist
 from core_files import FULL
 from fake_card import CUDA, FakeCard
 from torch.testing._internal.distributed.fake_pg import FakeStore
@@ -137,18 +136,22 @@ class _Groups(exchange.Groups):
         return exchange.Group(1, 0, self.traffic) if on_host else super().mine(groups)
 
 
+def fake_link(ranks):
+    return ours("parallel.context.links.distributed").DistributedLink(FakeStore(), 0, ranks, "fake", "127.0.0.1")
+
+
 @contextmanager
 def first_rank(patcher, layout, room):
     """Gives what runs one forward on the first of the layout's ranks."""
     model, host = patcher.model.diffusion_model, torch.device("cpu")
     blocks = list(ours("parallel.common.survey").find_blocks(model))
     held = SimpleNamespace(patcher=patcher, digest="1", blocks=blocks, layers=list(model.modules()), shards=None)
-    held.room = lambda: room
+    held.room, held.lacks_products = lambda: room, False
     runner = forward.ForwardRunner(held, SimpleNamespace(device=CUDA, connection=SimpleNamespace(tick=lambda: None)))
     runner.survey()
     reflection = ours("parallel.dropin.worker.reflection")
-    dist.init_process_group("fake", rank=0, world_size=len(layout.ranks), store=FakeStore())
-    team = _Groups(0, len(layout.ranks), ours("parallel.context.links.distributed").DistributedLink()).team(layout)
+    link = fake_link(len(layout.ranks))
+    team = _Groups(0, len(layout.ranks), link).team(layout)
     scope = forward.Scope(team, ours("parallel.context.split.attention").scaled_dot_product_attention)
     others = forward.OtherRanks(team, scope, forward.Meeting(team.host, host, lambda: False, True))
 
@@ -161,7 +164,7 @@ def first_rank(patcher, layout, room):
     try:
         yield run
     finally:
-        dist.destroy_process_group()
+        link.close()
 
 
 def measure(released):

@@ -79,9 +79,9 @@ def load(model, channels_last):
 
 @contextmanager
 def last_rank():
-    dist.init_process_group("fake", rank=1, world_size=2, store=FakeStore())
+    link = ours("parallel.context.links.distributed").DistributedLink(FakeStore(), 1, 2, "fake", "127.0.0.1")
     try:
-        team = _Groups(1, 2, ours("parallel.context.links.distributed").DistributedLink()).team(LAYOUT)
+        team = _Groups(1, 2, link).team(LAYOUT)
         yield tensor.Scope(team, None, refuses_gathers=True)
     finally:
         dist.destroy_process_group()

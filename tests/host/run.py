@@ -1,18 +1,17 @@
-"""Runs the drop-in scenarios in ComfyUI's Python, and writes what each gave to a JSON file.
+"""Runs the drop-in scenarios in ComfyUI's Python. tests/nodes/dropin/ judges what they give.
 
-python run.py RESULTS.json [PATTERN]
-
-Only the scenarios in whose names that regular expression is found are run. tests/nodes/dropin/ judges them.
+python run.py PATTERN    runs those in whose names that regular expression is found, and prints their results
+python run.py            prints all names, then runs each that it reads, and answers with a line of JSON
 """
 
 import json
+import os
 import re
 import sys
 import time
 import traceback
-from pathlib import Path
 
-import comfyui  # noqa: F401
+from comfyui import keep_pools
 
 # isort: split
 import torch
@@ -20,6 +19,7 @@ from scenarios import (
     apart,
     bands,
     cards,
+    dynamic,
     edits,
     families,
     faults,
@@ -35,33 +35,39 @@ from scenarios import (
     samplers,
     tiles,
     waits,
+    weights,
 )
 
-# By rank count, so that each pool starts once.
-SCENARIOS = families.on(1) | families.on(3) | patches.SCENARIOS | packs.on(3) | bands.on(3)
-SCENARIOS |= families.on(2) | {"diffusers imported": lambda: "diffusers" in sys.modules}
-SCENARIOS |= samplers.SCENARIOS | apart.SCENARIOS | tiles.SCENARIOS | edits.SCENARIOS | packs.on(2)
-SCENARIOS |= proofs.SCENARIOS | generated.SCENARIOS | bands.on(2) | bands.SCENARIOS
-SCENARIOS |= (
-    files.SCENARIOS
-    | faults.SCENARIOS
-    | losses.SCENARIOS
-    | newer.SCENARIOS
-    | waits.SCENARIOS
-    | cards.SCENARIOS
-    | graphs.SCENARIOS
-    | machines.SCENARIOS
-)
+SCENARIOS = families.on(1) | families.on(3) | packs.on(3) | bands.on(3) | families.on(2) | packs.on(2) | bands.on(2)
+for module in (apart, bands, cards, dynamic, edits, faults, files, generated, graphs, losses, machines, newer):
+    SCENARIOS |= module.SCENARIOS
+for module in (patches, proofs, samplers, tiles, waits, weights):
+    SCENARIOS |= module.SCENARIOS
+
+
+def run(name):
+    start = time.monotonic()
+    try:
+        with torch.inference_mode():
+            result = {"value": SCENARIOS[name]()}
+    except Exception:
+        result = {"error": traceback.format_exc()}
+    print(f"{name} ({time.monotonic() - start:.1f} s):", *result.values(), flush=True)
+    return result
+
+
+def serve():
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # for whatever ComfyUI prints
+    print(json.dumps(list(SCENARIOS)), file=answers)
+    for line in sys.stdin:
+        print(json.dumps(run(line.strip())), file=answers)
+
 
 if __name__ == "__main__":
-    results, (output, *pattern) = {}, sys.argv[1:]
-    for name, scenario in SCENARIOS.items():
-        if re.search("|".join(pattern), name):
-            start = time.monotonic()
-            try:
-                with torch.inference_mode():
-                    results[name] = {"value": scenario()}
-            except Exception:
-                results[name] = {"error": traceback.format_exc()}
-            print(f"{name} ({time.monotonic() - start:.1f} s):", *results[name].values(), flush=True)
-    Path(output).write_text(json.dumps(results))
+    keep_pools()
+    if sys.argv[1:]:
+        for name in filter(re.compile(sys.argv[1]).search, SCENARIOS):
+            run(name)
+    else:
+        serve()

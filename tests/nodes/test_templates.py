@@ -1,10 +1,16 @@
 """ComfyUI's own templates, with no Lockstep node in them, give the same results with the switch on as with it off."""
 
+import re
+
+import comfy_copy
 import pytest
 import records
 import templates
+import torch
 from comfy_home import needs_comfy
+from comfy_server import serve
 from graphs import inputs_of
+from safetensors.torch import load_file, save_file
 
 pytestmark = [pytest.mark.host, needs_comfy]
 ON, OFF = {"enabled": True, "ulysses": 2}, {"enabled": False, "ulysses": 0}
@@ -77,4 +83,48 @@ def test_a_template_runs_int8_files_with_comfyuis_products_and_the_shortcut(serv
     assert [(run["notes"], run["at_home"]) for run in runs] == [([], 0)] * 2
     for (stage,) in (run["stages"] for run in runs):
         assert stage["shortcuts"] > 0
+        assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]
+
+
+def _write_wan_lora(model, path):
+    """On every matrix of the blocks, as the template's are."""
+    torch.manual_seed(0)
+    lora = {}
+    for key, weight in load_file(model).items():
+        if key.startswith("blocks.") and weight.ndim == 2:
+            layer = f"diffusion_model.{key.removesuffix('.weight')}"
+            lora[f"{layer}.lora_down.weight"] = torch.randn(4, weight.shape[1]) / weight.shape[1] ** 0.5
+            lora[f"{layer}.lora_up.weight"] = 0.1 * torch.randn(len(weight), 4)
+    save_file(lora, path)
+
+
+@pytest.mark.long
+def test_wans_template_runs_fp8_files_with_their_loras_under_dynamic_vram(server, page, tmp_path):
+    """As on a card without fp8 products, such as an RTX 3090. Nothing is set but the switch."""
+    prompt = templates.on_tiny_files(page, "video_wan2_2_14B_i2v")
+    for inputs in inputs_of(prompt, "UNETLoader"):
+        inputs["unet_name"] = inputs["unet_name"].replace(".safetensors", " fp8.safetensors")
+    for inputs in inputs_of(prompt, "PrimitiveBoolean"):  # the template's choice of four steps with LoRAs
+        inputs["value"] = True
+    for inputs in inputs_of(prompt, "LoraLoader"):
+        inputs["lora_name"] = "wan.safetensors"
+    watched = [key for key, node in prompt.items() if node["class_type"] in SAMPLERS or "Decode" in node["class_type"]]
+    for name in ("models", "input"):
+        (tmp_path / name).symlink_to(server.base / name)
+    _write_wan_lora(
+        server.base / "models/diffusion_models/wan22_i2v.safetensors", tmp_path / "models/loras/wan.safetensors"
+    )
+
+    with serve(tmp_path, comfy_copy.dynamic(tmp_path, is_newer=True), arguments=[comfy_copy.DYNAMIC]) as dynamic:
+        _, expected = records.run(dynamic, prompt, watched)
+        with dynamic.switched_on():
+            job, found = records.run(dynamic, prompt, watched)
+            assert dynamic.status()["transport"] == "shared memory"
+        runs = dynamic.runs(job)
+    assert len(re.findall(r"dynamic VRAM loading.* [1-9]\d+ patches", (tmp_path / "comfyui.log").read_text())) >= 2
+    for key in watched:
+        assert records.difference(found[key], expected[key]) < 1e-4, prompt[key]["class_type"]
+    assert [(run["notes"], run["at_home"]) for run in runs] == [([], 0)] * 2
+    for (stage,) in (run["stages"] for run in runs):
+        assert stage["proofs"] == 1
         assert [[shard["rank"] for shard in row if shard["tokens"]] for row in stage["branches"]] == [[0, 1]]

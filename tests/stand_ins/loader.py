@@ -2,6 +2,7 @@
 
 import json
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
 import comfy.sd
@@ -17,9 +18,9 @@ def load_tiny(path):
     kind, config = json.loads(metadata["tiny"])
     supported = getattr(comfy.supported_models, kind)(config)
     supported.set_inference_dtype(torch.float32, None)
-    model = supported.get_model({}).load_model_weights(weights)
+    model = supported.get_model({}).load_model_weights(weights, assign=comfy.memory_management.aimdo_enabled)
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    patcher = comfy.model_patcher.ModelPatcher(model, *devices)
+    patcher = comfy.model_patcher.CoreModelPatcher(model, *devices)
     patcher.cached_patcher_init = load_tiny, (path,)
     return patcher
 

@@ -18,5 +18,10 @@ class Carrier(Protocol):
 
 
 class Link(Protocol):
+    group_bytes: int  # of the card's memory, which the carrier of a new group takes
+
     def carrier(self, ranks: tuple[int, ...], on_host: bool) -> Carrier | None:
         """None if this rank is not among `ranks`. Every rank of the pool must ask for the same, in the same order."""
+
+    def close(self) -> None:
+        """Frees its memory. No exchange may be under way."""

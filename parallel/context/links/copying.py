@@ -33,6 +33,9 @@ class HostCopier:
     def compute_after(self, event: Event) -> None:
         """Makes the rank's computation wait for a copy."""
 
+    def close(self) -> None:
+        """Waits for its copies, and lets go of the segment."""
+
 
 class CardCopier(HostCopier):
     """The card's copy engines move the pieces, in both directions at once, while its cores compute."""
@@ -40,16 +43,17 @@ class CardCopier(HostCopier):
     def __init__(self, segment: Segment, device: torch.device, lanes: Iterable[range]) -> None:
         """`lanes` are the parts of the segment that this rank uses."""
         super().__init__(segment)
-        for lane in lanes:
-            torch.cuda.check_error(
-                torch.cuda.cudart().cudaHostRegister(segment.address + lane.start, len(lane), _PORTABLE)
-            )
+        self._pinned = {segment.address + lane.start: len(lane) for lane in lanes}
+        for address, size in self._pinned.items():
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(address, size, _PORTABLE))
         self._memory = torch.frombuffer(segment.memory, dtype=torch.uint8)
         self._down = torch.cuda.Stream(device)
         self._up = torch.cuda.Stream(device)
 
     def mark(self) -> Event:
-        return torch.cuda.current_stream().record_event()
+        event = torch.cuda.current_stream().record_event()
+        event.query()  # Windows holds a stream's work back until something asks after it, and the copies wait for this
+        return event
 
     def put(self, source: Tensor, start: int, size: int, slot: int, ready: Event) -> Event:
         return _copy(self._memory[slot : slot + size], _bytes(source, start, size), self._down, ready)
@@ -60,6 +64,11 @@ class CardCopier(HostCopier):
     def compute_after(self, event: Event) -> None:
         if event is not None:
             torch.cuda.current_stream().wait_event(event)
+
+    def close(self) -> None:
+        torch.cuda.synchronize()
+        for address in self._pinned:
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostUnregister(address))
 
 
 def _bytes(flat: Tensor, start: int, size: int) -> Tensor:

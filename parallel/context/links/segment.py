@@ -43,6 +43,12 @@ def create(ranks: int) -> str:
     return f"/proc/{os.getpid()}/fd/{descriptor}"
 
 
+def forget(name: str) -> None:
+    """On the rank that has made it, once all have mapped it. The memory then ends with their mappings."""
+    if sys.platform != "win32":
+        os.close(int(os.path.basename(name)))
+
+
 class Segment:
     def __init__(self, name: str, ranks: int) -> None:
         self.ranks = ranks

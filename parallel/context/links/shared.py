@@ -4,7 +4,9 @@ Starting an exchange queues a message on each lane. Whoever waits for one moves 
 while the rank computes, on a GPU or when a message is larger than its lane. Deadlines are the supervisor's.
 """
 
+import ctypes
 import os
+import sys
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -28,6 +30,8 @@ _give_way: Callable[[], None] = getattr(os, "sched_yield", lambda: time.sleep(0)
 
 
 class SharedLink:
+    group_bytes = 0
+
     def __init__(self, name: str, rank: int, ranks: int, device: torch.device, rate: float = 0) -> None:
         """`name` is from `segment.create`. A `rate` slows each lane down to that many bytes a second."""
         self.rank = rank
@@ -43,7 +47,15 @@ class SharedLink:
         self._spin = _SPIN if ranks <= (os.cpu_count() or 1) else _SPIN_WHEN_CROWDED
         self._lock = threading.Lock()
         self._wanted = threading.Event()
+        self._is_closed = False
+        _sleep_precisely()
         threading.Thread(target=self._in_background, daemon=True).start()
+
+    def close(self) -> None:
+        with self._lock:
+            self.copier.close()
+            self._is_closed = True
+            self._wanted.set()
 
     def _make_copier(self, peers: list[int]) -> HostCopier:
         segment = self._segment
@@ -90,6 +102,8 @@ class SharedLink:
             torch.cuda.set_device(self._device)
         while self._wanted.wait():
             with self._lock:
+                if self._is_closed:
+                    return
                 try:
                     self._advance()
                 except RuntimeError:  # the rank meets the same error when it waits, and reports it
@@ -145,6 +159,12 @@ class _SharedCarrier:
         link.wait_until(lambda: all(theirs[MEETINGS] >= ours[MEETINGS] for ours, theirs in lanes), patience)
         heard = [theirs[_first_value(ours[MEETINGS]) :][: len(values)].tolist() for ours, theirs in lanes]
         return [max(column) for column in zip(values, *heard, strict=True)]
+
+
+def _sleep_precisely() -> None:
+    """Before Python 3.11, a sleep on Windows lasts until the system's next tick, of which there are 64 a second."""
+    if sys.platform == "win32":
+        ctypes.WinDLL("winmm").timeBeginPeriod(1)
 
 
 def _first_value(meeting: int) -> int:

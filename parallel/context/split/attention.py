@@ -37,6 +37,13 @@ class Kernels:
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
     q, k, v = (bare(settled(x)) for x in (q, k, v))
     mask = None if mask is None else gathered(mask)
+    out = _attend(q, k, v, mask, kernels, scope)
+    if scope.sample_proof:
+        scope.sample_proof.attention(q, k, v, mask, kernels, out)
+    return out
+
+
+def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
     if mask is None and _by_batch(q) and _by_batch(k) and _by_batch(v) and q.form.rows == k.form.rows == v.form.rows:
         return _alone(q, k.local, v.local, None, kernels)
     if kernels.ordered and not _suits_ordered(q, k, v, mask, kernels):

@@ -9,7 +9,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -17,13 +17,13 @@ import torch
 from torch import Tensor, nn
 
 from ...common.aliases import Function, Keywords, Positionals
+from ...common.report import BY_A_BLOCK, BY_SAMPLES
 from ...common.survey import find_blocks, is_linear, outline
 from ...common.swapping import swapped
-from ..exchange import Team
 from .bare import bare
-from .proof import Proof
+from .proof import BlockProof, SampleProof, whole_copies
 from .rowwise import on_rows
-from .shortcut import Multiplications, Room, Shortcuts, has_room, tensors_in
+from .shortcut import Checking, Multiplications, Room, Shortcuts, has_room, tensors_in
 from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
 from .unet import UNet
 
@@ -47,6 +47,7 @@ class Tally:
     whole: int = 0  # and on one GPU
     shortcuts: int = 0  # blocks that took one
     proofs: int = 0  # blocks that were checked against their unsplit result
+    proved: str = ""  # how this size has been, now or earlier: by a whole block, or by samples
 
 
 def _token_axes(x: Tensor) -> tuple[int, int]:
@@ -115,8 +116,10 @@ class ForwardKind:
 
     key: Hashable  # equal for forwards of the same model, size and kernels
     setting: Hashable  # equal for those whose blocks also behave alike. With None, no block takes the shortcut
-    proof: Proof | None = None
+    tolerance: float | None = None  # what the dtype and the kernels explain. With None, nothing is proved
     room: Room = lambda: math.inf
+    checking: Checking = lambda block, arguments: nullcontext()
+    products_differ: bool = False  # among the ranks, so that no one of them can work out what a block should give
 
 
 class Splitter:
@@ -140,10 +143,11 @@ class Splitter:
         self.around_shortcut: Callable[[Positionals], AbstractContextManager] | None = nullcontext
         self._stream_ndim = 0  # inside a block
         self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
-        self._proved: set[Hashable] = set()
+        self._proved: dict[Hashable, str] = {}  # how each size and layout was
         self._shortcuts: Shortcuts | None = None  # of the present forward
-        self._proving: tuple[Proof, Hashable] | None = None  # if that still has to prove a block
-        self._room: Room = lambda: math.inf
+        self._samples: SampleProof | None = None  # if that has to prove the split
+        self._has_block_to_prove = False
+        self.kind = ForwardKind(None, None)  # of the present forward
         self.survey()
 
     def survey(self) -> None:
@@ -172,56 +176,65 @@ class Splitter:
     @contextmanager
     def running(self, scope: Scope | None, forward_kind: ForwardKind | None = None) -> Iterator[Tally]:
         """Gives the layers our forwards for one forward of the model. Without a scope nothing is cut."""
-        self._shortcuts = self._proving = None
-        if scope and forward_kind:
-            self._recall(forward_kind, scope.team)
+        self._shortcuts = self._samples = None
+        self._has_block_to_prove = False
         self.scope = scope
-        self.tally = Tally()
+        self.tally = tally = Tally()
+        key = self._recall(forward_kind, scope) if scope and forward_kind else None
         self._stream_ndim = 0
         ours = [(vars(layer), forward) for layer, forward in self._forwards.items() if "forward" not in vars(layer)]
         for attributes, forward in ours:
             attributes["forward"] = forward
         try:
-            yield self.tally
+            yield tally
+            if tally.proofs or (self._samples and self._samples.checked):
+                self._proved[key] = BY_A_BLOCK if tally.proofs else BY_SAMPLES
+            tally.proved = self._proved.get(key, "")
         finally:
-            self.scope = self._proving = None
+            if scope:
+                scope.sample_proof = None
+            self.scope = self._samples = None
+            self.kind = ForwardKind(None, None)
             for attributes, forward in ours:
                 if attributes.get("forward") is forward:
                     del attributes["forward"]
 
-    @property
-    def repeats_blocks(self) -> bool:
-        """Whether the present forward runs some blocks twice, for the proof or for a trial."""
-        return bool(self._proving or (self._shortcuts and self._kinds and self._shortcuts.is_learning))
-
-    def _recall(self, forward_kind: ForwardKind, team: Team) -> None:
-        key = (forward_kind.key, team.layout)
-        self._room = forward_kind.room
-        if forward_kind.proof and team.agree([key not in self._proved])[0]:
-            self._proving = forward_kind.proof, key
-        if forward_kind.setting is not None:
-            learnt = key, forward_kind.setting
-            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts(forward_kind.room))
-            self._shortcuts.agree(team)
+    def _recall(self, kind: ForwardKind, scope: Scope) -> Hashable:
+        """Gives the key of the proof."""
+        key = kind.key, scope.team.layout
+        self.kind = kind
+        if kind.tolerance is not None and scope.team.agree([key not in self._proved])[0]:
+            self._samples = scope.sample_proof = SampleProof(scope, kind.tolerance)
+            self._has_block_to_prove = True
+        if kind.setting is not None:
+            learnt = key, kind.setting
+            self._shortcuts = self._learnt[learnt] = self._learnt.pop(learnt, Shortcuts(kind.room))
+            self._shortcuts.agree(scope.team)
             for oldest in list(self._learnt)[:-_MAX_SETTINGS]:
                 del self._learnt[oldest]
+        return key
 
     def block(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
         """Runs a block. `on_plain` stands for it where it gets plain tensors."""
-        if not (self._proving and self.scope and type(block) is self._main_class):
+        if not (self._has_block_to_prove and type(block) is self._main_class):
             return self._cutting(block, on_plain, args, kwargs)
-        proof, key = self._proving
-        self._proving = None
-        if not has_room(self._room, tensors_in((*args, *kwargs.values())), self.scope):
-            self._proved.add(key)
+        assert self.scope and self._samples and self.kind.tolerance is not None
+        self._has_block_to_prove = False
+        scope = self.scope
+        arguments = (*args, *kwargs.values())
+        expected = None
+        if not self.kind.products_differ and has_room(self.kind.room, tensors_in(arguments), scope):
+            ways = _BlockWays(self, block, on_plain, tuple(kwargs))
+            whole = partial(ways.on_plain_tensors, block._call_impl, tally=Tally())
+            copies = whole_copies(arguments, scope)
+            proof = BlockProof(self.kind.tolerance, self.kind.checking, block, whole, copies, arguments)
+            expected = proof.expected()
+        if scope.team.agree([expected is None])[0]:
+            self._samples.checks_attention = True
             return self._cutting(block, on_plain, args, kwargs)
-        ways = _BlockWays(self, block, on_plain, tuple(kwargs))
-        whole = partial(ways.on_plain_tensors, block._call_impl, tally=Tally())
-        split = partial(
-            call_with, lambda *args, **kwargs: self._cutting(block, on_plain, args, kwargs), keywords=ways.keywords
-        )
-        result = proof.run(block, whole, split, (*args, *kwargs.values()), self.scope)
-        self._proved.add(key)
+        assert expected is not None
+        result = self._cutting(block, on_plain, args, kwargs)
+        proof.compare(result, expected, scope)
         self.tally.proofs += 1
         return result
 
@@ -367,6 +380,17 @@ class _BlockWays:
     @property
     def is_compiled(self) -> bool:
         return self.on_plain != self.block._call_impl
+
+    @contextmanager
+    def checking(self, arguments: Positionals) -> Iterator[None]:
+        splitter = self.splitter
+        assert splitter.scope
+        with (
+            splitter.kind.checking(self.block, arguments),
+            swapped(splitter, "tally", replace(splitter.tally)),
+            swapped(splitter.scope, "sample_proof", None),
+        ):
+            yield
 
     def split(self, arguments: Positionals) -> Outputs:
         tally = self.splitter.tally

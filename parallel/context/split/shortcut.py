@@ -3,11 +3,12 @@
 That takes the host less time, and torch.compile can see the whole block. The first block of each kind and size
 runs on split tensors, under a witness. It then runs again on plain ones, with its attentions' results handed back to
 it. If the witness had no objection and every rank got the same results, such blocks take the shortcut from then on.
+Both runs are thrown away, so that a first job has the same bits as the next.
 """
 
 import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -28,6 +29,8 @@ _MAX_KNOWN = 256
 _MOST_REPEATED = 1.1
 _EXTRA_RUN = 24  # times the size of its largest argument, for a block's trial or proof
 Room = Callable[[], float]  # gives the bytes that this rank could still use
+# Surrounds a run of a block, on those arguments, that is thrown away. Afterwards all is as if it had not run.
+Checking = Callable[[Any, Positionals], AbstractContextManager]
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
 
 
@@ -60,6 +63,8 @@ class Ways(Protocol):
 
     @property
     def is_compiled(self) -> bool: ...
+
+    def checking(self, arguments: Positionals) -> AbstractContextManager: ...
 
     def split(self, arguments: Positionals) -> Any: ...
 
@@ -135,31 +140,21 @@ class Shortcuts:
     def __init__(self, room: Room) -> None:
         self._room = room
         self._recipes: dict[Hashable, _Recipe | None] = {}
-        self.is_learning = True  # whether the present forward may run a block twice, for its trial
-        self._has_met_new_blocks = True
 
     def agree(self, team: Team) -> None:
         """Call it before each forward. If the ranks have not learnt the same, all start afresh."""
-        most, minus_least, met_new = team.agree([len(self._recipes), -len(self._recipes), self._has_met_new_blocks])
-        if most != -minus_least:
+        most, minus_least = team.agree([len(self._recipes), -len(self._recipes)])
+        if most != -minus_least or most >= _MAX_KNOWN:
             self._recipes.clear()
-        self.is_learning = bool(met_new) or most != -minus_least
-        self._has_met_new_blocks = False
 
     def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
         """`kind` is equal for blocks that do the same with the same arguments."""
         tensors: list[Tensor] = []
         key = kind, _tensors(arguments, tensors)
-        if key not in self._recipes and not self.is_learning:
-            self._has_met_new_blocks = True
-            return ways.split(arguments)
         if key not in self._recipes:
-            if len(self._recipes) >= _MAX_KNOWN:
-                self._recipes.clear()
-            if has_room(self._room, tensors, scope):
-                result, self._recipes[key] = _learn(ways, arguments, tensors, scope)
-                return result
-            self._recipes[key] = None  # a card takes so long over such a block that the host's time is no matter
+            # A card takes so long over a block that it has no room to repeat that the host's time is no matter.
+            may_learn = any(isinstance(x, Split) for x in tensors) and has_room(self._room, tensors, scope)
+            self._recipes[key] = _learn(ways, arguments, tensors, scope) if may_learn else None
         recipe = self._recipes[key]
         return ways.split(arguments) if recipe is None else _follow(recipe, ways, arguments, tensors, scope)
 
@@ -201,9 +196,9 @@ def _attend_plain(
     return _own(attend(q, k, v, mask, kernels, scope))
 
 
-def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> tuple[Any, _Recipe | None]:
-    """The block's result on split tensors, and the recipe if there is one. All ranks come to the same answer."""
-    before = [torch.clone(x) for x in tensors]
+def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> _Recipe | None:
+    """The recipe, if there is one. All ranks come to the same answer."""
+    watched = [torch.clone(x) for x in tensors]
     gathers = scope.gathers
     attended = list[_Attended]()
 
@@ -213,12 +208,15 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
         attended.append(_Attended(inputs, mask, output.clone()))
         return output
 
-    with DETOUR.through(record), Witness(tensors) as witness:
-        result = ways.split(arguments)
-    possible = not witness.has_objection and scope.gathers == gathers and any(isinstance(x, Split) for x in tensors)
-    recipe = _by_trial(ways, arguments, _Seen(before, tensors, attended, result), witness, scope) if possible else None
-    (any_failed,) = scope.team.agree([recipe is None])
-    return result, None if any_failed else recipe
+    copies = replace_tensors(arguments, iter(watched))
+    with ways.checking(copies), DETOUR.through(record), Witness(watched) as witness:
+        result = ways.split(copies)
+    recipe = None
+    if not witness.has_objection and scope.gathers == gathers:
+        seen = _Seen([torch.clone(x) for x in tensors], watched, attended, result)
+        recipe = _by_trial(ways, arguments, seen, witness, scope)
+    scope.gathers = gathers
+    return None if scope.team.agree([recipe is None])[0] else recipe
 
 
 def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witness, scope: Scope) -> _Recipe | None:
@@ -229,7 +227,7 @@ def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witnes
         assert taker is not None  # the table has an entry for each token
         recipe.takers[place] = taker
     try:
-        with swapped(scope, "team", None):  # so that a trial that goes astray fails, and exchanges nothing
+        with ways.checking(arguments), swapped(scope, "team", None):  # a trial that goes astray then exchanges nothing
             _try(recipe, ways, arguments, seen)
     except Exception:
         return None

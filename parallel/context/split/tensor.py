@@ -11,7 +11,7 @@ All ranks must run the same operations on the same shapes, under `torch.inferenc
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, lru_cache, partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -39,6 +39,14 @@ class WouldGather(Exception):
     """An operation has no rule, in a scope that refuses to gather. The message names it."""
 
 
+class SampleChecks(Protocol):
+    """Hears of results for which ranks have exchanged something. proof.py has the one kind."""
+
+    def attention(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Any, out: Tensor) -> None: ...
+
+    def operation(self, op: OpOverload, values: Sequence[Any], keywords: Sequence[str], result: Any) -> None: ...
+
+
 @dataclass
 class Scope:
     """What the split tensors of one forward share."""
@@ -49,6 +57,7 @@ class Scope:
     crossings: int = 0  # operations with a rule in which a token's result depended on other tokens
     refuses_gathers: bool = False  # whether an operation that has no rule raises WouldGather
     refuses_kernels: bool = False  # whether another library's operator raises NeedsMemory in place of gathering
+    sample_proof: SampleChecks | None = None
 
     def __post_init__(self) -> None:
         self.division = Division(self.team.context.index, tuple(self.team.shares))
@@ -256,9 +265,9 @@ def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
     answer = next(filter(None, (rule(call) for rule in rules)), None) if call else None
     if call and isinstance(answer, Way):
         step = _by_rule(call, answer)
-        return _crossing(step) if answer.crosses else step
+        return _crossing(step, op, keywords) if answer.crosses else step
     if isinstance(answer, Instead):
-        return _crossing(answer.run)
+        return _crossing(answer.run, op, keywords)
     if call and isinstance(answer, MakeWhole):
         return _joining_first(op, keywords, call.operands.index(answer.operand))
     if not rules and _is_composite(op):
@@ -266,10 +275,14 @@ def _decide(op: OpOverload, values: Values, keywords: tuple[str, ...]) -> Step:
     return _whole(op, keywords, _aliasing(op, len(values), keywords))
 
 
-def _crossing(step: Step) -> Step:
+def _crossing(step: Step, op: OpOverload, keywords: tuple[str, ...]) -> Step:
     def counted(values: Values) -> Any:
-        _scope_of(values).crossings += 1
-        return step(values)
+        scope = _scope_of(values)
+        scope.crossings += 1
+        result = step(values)
+        if scope.sample_proof:
+            scope.sample_proof.operation(op, values, keywords, result)
+        return result
 
     return counted
 

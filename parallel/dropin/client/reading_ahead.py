@@ -10,8 +10,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 import folder_paths
-import psutil
 
+from ...common.ram import ram
 from ...pool.client.comfyui.prompts import UserJob
 
 _FOLDERS = ("diffusion_models", "checkpoints", "loras")
@@ -54,7 +54,7 @@ class FileReader:
         self._before = paths
         ended = threading.Event()
         if new:
-            most = _PART_OF_RAM * psutil.virtual_memory().available
+            most = _PART_OF_RAM * ram().available
             threading.Thread(target=read, args=(new, most, ended), name="Lockstep's reader", daemon=True).start()
         try:
             yield

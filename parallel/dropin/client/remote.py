@@ -3,6 +3,7 @@
 The weights are placed once. Each call of the model then gets the layout that suits its size and its branches.
 """
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -22,6 +23,7 @@ from ...pool.client.run import PlannedRun, Run
 from ...pool.client.startup import even_out
 from ...pool.messages import Call, Reply
 from .. import messages
+from ..abilities import unfit_dtypes
 from ..code import Address
 
 if TYPE_CHECKING:
@@ -42,12 +44,21 @@ class Workers:
         """`device` is ComfyUI's own."""
         self._run = run
         self.delivered: set[str] = set()
+        self._device = device
         if device.type == "cuda":
             self.draws_alike = {rank.name for rank in run.pool.ranks} == {torch.cuda.get_device_name(device)}
         else:
             self.draws_alike = {rank.device for rank in run.pool.ranks} == {device.type}
         for trouble in filter(None, run.call(messages.ImportComfyUI())):
             raise Trouble(trouble)
+
+    def unfit_for(self, dtype: torch.dtype) -> frozenset[int]:
+        """The ranks whose cards ComfyUI would not give that dtype, unless the user has forced it on its own."""
+        pool = self._run.pool
+        if not pool.unfit_dtypes:
+            pool.unfit_dtypes.extend(self.call(messages.UnfitDtypes()))
+        unfit = frozenset(rank for rank, dtypes in enumerate(pool.unfit_dtypes) if str(dtype) in dtypes)
+        return frozenset() if str(dtype) in unfit_dtypes(self._device) else unfit
 
     def call(self, call: Call[Reply], ranks: Iterable[int] | None = None) -> list[Reply]:
         try:
@@ -107,6 +118,7 @@ class RemoteModel:
     job: Job
     workers: Workers
     sent: list[Sent] = field(default_factory=list)  # in the present step
+    kept: int = 0  # forwards whose results were used
     last_layout: Layout | None = None  # of the last forward that counted, in which any stored tensor is split
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
@@ -116,10 +128,22 @@ class RemoteModel:
         plan = run.plan
         working = tuple(size * (1 + self.job.margin) for size in plan.working)
         each = pinnable / len(plan.costs.hardware.able)
-        self.workers.tell(messages.PlaceModel(patches, edits, run.parallel, plan.placement, run.budgets, working, each))
+        room = tuple(map(self._room, run.pool.supervisor.devices, run.budgets, working))
+        self.workers.tell(
+            messages.PlaceModel(
+                patches, edits, run.parallel, plan.placement, run.budgets, working, room, plan.layouts[0], each
+            )
+        )
         if run.pool.has_unlike_cards and self.job.key not in run.pool.speeds:
             self._time_blocks()
         run.survey()
+
+    def _room(self, device: str, budget: float, working: float) -> float:
+        """The bytes of weights that a rank may keep. Left to itself it fills its card, also ComfyUI's own."""
+        parallel = self.run.parallel
+        if parallel.weights == "offload":
+            return 0
+        return budget - working if parallel.memory_gb or device in self.job.reserved else math.inf
 
     def _time_blocks(self) -> None:
         """From then on, each card's share of this model's tokens goes by its time for one of the model's blocks."""
@@ -172,6 +196,7 @@ class RemoteModel:
     def count(self, layout: Layout, replies: list[messages.Forwarded]) -> None:
         """Adds a forward to the report. Call it only if its result is used."""
         self.last_layout = layout
+        self.kept += 1
         self.sent.append(Sent(layout, max(reply.counts.busy_seconds for reply in replies)))
         stages = self.run.report.stages
         known = [stage for stage in stages if stage.layout == layout]

@@ -9,10 +9,12 @@ from weakref import WeakKeyDictionary
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management as management
+import comfy.sampler_helpers
 import torch
 from torch import nn
 
 from ...common import survey
+from ...common.aliases import Options
 from ...common.specs import Parallel
 from ...common.work import Work
 from ...context.kernels import merges
@@ -32,13 +34,26 @@ def name_of(patcher: Patcher) -> str:
     return next((path.name for path in paths if path.suffix), type(patcher.model).__name__)
 
 
+def compute_dtype(patcher: Patcher) -> torch.dtype:
+    return patcher.object_patches.get("manual_cast_dtype") or patcher.model.get_dtype_inference()
+
+
+def comfyuis_own_bytes(patcher: Patcher, conds: Options, working: float) -> float:
+    """What ComfyUI needs on its card while the workers sample: for previews, and for ControlNets and the like.
+
+    Such a model works on all tokens, and so needs about the `working` memory that the model would on one card.
+    """
+    models, inference = comfy.sampler_helpers.get_additional_models(conds, patcher.model_dtype())
+    weights = sum(model.model_size() for model in models)
+    return management.minimum_inference_memory() + weights + inference + (working if models else 0)
+
+
 def planner_job(
     patcher: Patcher, shapes: Sequence[Sequence[int]], work: Work, parallel: Parallel, working: float = 0
 ) -> Job:
     """`shapes` are the latents', and `work` lacks only its tokens. `working` is ComfyUI's estimate of their memory."""
     model = patcher.model.diffusion_model
-    dtype = patcher.object_patches.get("manual_cast_dtype") or patcher.model.get_dtype_inference()
-    itemsize = management.dtype_size(dtype)
+    itemsize = management.dtype_size(compute_dtype(patcher))
     asked = patcher.model_size(), tuple(map(tuple, shapes)), work, itemsize, working
     if model not in _LAST_JOBS or _LAST_JOBS[model][0] != asked:
         _LAST_JOBS[model] = asked, _job_of(model, shapes, work, itemsize, working)
@@ -49,8 +64,6 @@ def planner_job(
         job,
         shape=replace(job.shape, merges=kernel_merges(patcher, parallel)),
         works=[replace(job.works[0], activations=references * job.shape.activations)],
-        needs_bf16=dtype == torch.bfloat16,
-        converted_bytes=job.converted_bytes if patcher.is_dynamic() else 0,
     )
 
 
@@ -61,8 +74,7 @@ def _job_of(model: nn.Module, shapes: Sequence[Sequence[int]], work: Work, items
             shape = layer.out_features, layer.in_features
             weights[f"{name}.weight"] = replace(weights[f"{name}.weight"], shape=shape)
     tokens = max(1, math.prod(shapes[0][2:]) // _patch_size(model) // _shrinking(model) ** 2)
-    job = job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
-    return replace(job, converted_bytes=_converted_bytes(model))
+    return job_for(weights, replace(work, tokens=tokens), itemsize, _heads(model), working, len(shapes))
 
 
 def kernel_merges(patcher: Patcher, parallel: Parallel) -> bool:
@@ -74,17 +86,6 @@ def kernel_merges(patcher: Patcher, parallel: Parallel) -> bool:
     is_torchs = comfyuis == "pytorch" or (not on_cards and comfyuis in ("basic", "split", "sub_quad"))
     own = "sdpa" if is_torchs else comfyuis
     return merges(own if parallel.attention == "auto" else parallel.attention, on_cards)
-
-
-def _converted_bytes(model: nn.Module) -> int:
-    """Of the weights that dynamic VRAM keeps in the file's dtype, and that a worker without it would convert."""
-    total = 0
-    for layer in model.modules():
-        for name, weight in layer._parameters.items():
-            dtype = vars(layer).get(f"{name}_comfy_model_dtype")
-            if dtype and type(weight) is nn.Parameter and weight.dtype != dtype:
-                total += weight.numel() * dtype.itemsize
-    return total
 
 
 def _patch_size(model: nn.Module) -> int:

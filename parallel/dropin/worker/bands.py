@@ -6,6 +6,7 @@ An operation without a rule ends the call, for after a gather every rank would d
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, count
 from types import SimpleNamespace
@@ -19,10 +20,12 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from ...common.aliases import Function
 from ...common.errors import Cancelled, LinkError, Trouble
 from ...common.heap import paused_collector
+from ...common.report import BY_SAMPLES
 from ...common.swapping import swapped, wrapped
 from ...context.split.attention import scaled_dot_product_attention
 from ...context.split.halo import bands_of
 from ...context.split.picture_attention import within_a_picture
+from ...context.split.proof import SampleProof
 from ...context.split.rows import Rows, joined
 from ...context.split.tensor import Scope, Split, WouldGather, from_band, gathered, settled
 from ...pool.seams import VAE_ATTENTION, Seam
@@ -49,12 +52,17 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
     try:
         place_vae(call, rank, store)
         meeting.before(0)
+        proved = store.opened[0].proved_bands
+        size = store.opened[0].digest, call.method, call.source.shape, call.layout
+        samples = scope.sample_proof = SampleProof(scope, 0) if team.agree([size not in proved])[0] else None
         with store.reflection.visiting(call.parcel) as visit, with_flags(call.flags):
             with store.guarding_weights(visit) as guard, _meeting_now_and_then(meeting, rank):
                 result = _run(call, store.opened[0].patcher.model, visit.rest, scope, rank.device)
             draws = _draws(visit, store, guard.changed)
         band, axis = _own_band(result, rank)
         meeting.before(END)
+        if samples and samples.checked:
+            proved.add(size)
     except (Cancelled, LinkError):
         raise
     except ForwardStopped as stop:
@@ -63,7 +71,8 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
         if not meeting.after_error():
             raise
         return BandDone(rank.counts(0, 0), _trouble_from(error))
-    return BandDone(rank.counts(1, call.lengths[rank.number]), band=band, axis=axis, draws=draws)
+    counts = replace(rank.counts(1, call.lengths[rank.number]), proved=BY_SAMPLES if size in proved else "")
+    return BandDone(counts, band=band, axis=axis, draws=draws)
 
 
 def _run(call: RunBands, model: nn.Module, keywords: dict[str, Any], scope: Scope, device: torch.device) -> Tensor:
@@ -165,4 +174,4 @@ def _own_band(result: Tensor, rank: Rank) -> tuple[Tensor | None, int]:
 def _trouble_from(error: Exception) -> str:
     if isinstance(error, WouldGather):
         return f"it has an operation that Lockstep cannot share among GPUs ({error})"
-    return str(error) if isinstance(error, Trouble) else trouble_from(error)
+    return trouble_from(error)

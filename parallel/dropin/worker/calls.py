@@ -46,6 +46,7 @@ class DropinCalls:
 
     def handlers(self) -> list[Handler]:
         handlers = [
+            messages.UnfitDtypes.answered_by(self.unfit_dtypes),
             messages.BeginRun.answered_by(lambda call: self._store.begin(call)),
             messages.Upload.answered_by(lambda call: self._store.upload(call)),
             messages.Deliver.answered_by(lambda call: self._store.deliver(call)),
@@ -74,6 +75,11 @@ class DropinCalls:
             store = ModelStore(self._rank)
             self._started = store, SamplerRun(self._rank, self, store)
         return ""
+
+    def unfit_dtypes(self, call: messages.UnfitDtypes) -> list[str]:
+        from ..abilities import unfit_dtypes
+
+        return unfit_dtypes(self._rank.device)
 
     def tiles(self, call: messages.RunTiles) -> messages.TilesDone:
         from .tiles import run_tiles

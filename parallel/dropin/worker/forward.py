@@ -14,10 +14,10 @@ from ...common.aliases import Function, Keywords, Options, Positionals
 from ...common.closeness import ROUGH, rounding_of
 from ...common.heap import paused_collector
 from ...common.survey import outline
+from ...common.swapping import swapped
 from ...context.compiling import Compiler
 from ...context.exchange import Team
 from ...context.split.model import ForwardKind, Layer, Outputs, Splitter, Tally
-from ...context.split.proof import Proof
 from ...context.split.shortcut import tensors_in
 from ...context.split.tensor import Scope, Split, gathered
 from ...context.step_cache import BlockPlace
@@ -25,7 +25,7 @@ from ...pool.worker.rank import Rank
 from ..code import Edit, describe
 from ..contents import SEAM, is_sent
 from ..writes import Description
-from . import free_memory, kernels
+from . import free_memory, kernels, streaming
 from .block_cache import BlockCache, cached_places
 from .block_guard import OVERRIDE, BlockCode, BlockGuard, without_patches
 from .held_model import HeldModel
@@ -150,10 +150,8 @@ class ForwardRunner:
             stack.enter_context(free_memory.agreeing(self.splitter))
             guard = BlockGuard(self._blocks) if is_patched and kind and kind.setting is not None else None
             now = _ForwardState(others, cache, _Abridging() if abridged else None, guard)
-            # A graph is captured for its place in a forward, and one that repeats blocks goes another way.
-            stack.enter_context(self._running(now, None if self.splitter.repeats_blocks else call.compile_options))
-            # A prefetched weight gets its LoRA in place, and so once more each time that its block runs.
-            call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.splitter.repeats_blocks
+            stack.enter_context(self._running(now, call.compile_options))
+            call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.held.shards
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.held.patcher.model.diffusion_model
@@ -176,13 +174,27 @@ class ForwardRunner:
         may_differ = may_differ or OVERRIDE in options
         rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
         rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
-        proof = Proof(ROUGH if rough else rounding, partial(reflection.undoing, visit))
         return ForwardKind(
             key=(self._digest, picture, call.autocast, edits, kernel),
             setting=None if may_differ else (_shapes([call.args, call.kwargs]), outline(options)),
-            proof=None if reflection.around.stored else proof,  # a write to a stored tensor cannot be undone
+            tolerance=ROUGH if rough else rounding,
             room=self.held.room,
+            checking=partial(self._checking, visit, reflection),
+            products_differ=bool(team.agree([self.held.lacks_products])[0]),
         )
+
+    @contextmanager
+    def _checking(
+        self, visit: Visit, reflection: Reflection, block: nn.Module, arguments: Positionals
+    ) -> Iterator[None]:
+        """Around a run of a block that is thrown away. It is not compiled, for a graph has its place in a forward."""
+        streaming.drop_prefetched(block)
+        first_calls = streaming.FirstCalls(block.modules())
+        try:
+            with reflection.undoing(visit, [block, arguments]), swapped(self, "_compile_options", None):
+                yield
+        finally:
+            first_calls.undo()
 
     @contextmanager
     def _running(self, now: _ForwardState, compile_options: Keywords | None) -> Iterator[None]:

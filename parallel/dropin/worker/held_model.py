@@ -15,11 +15,13 @@ from ...common.aliases import Keywords
 from ...common.survey import find_blocks
 from ...context.shards import Shards
 from ...pool.worker.rank import Rank
-from ..limits import limited
+from ..abilities import keep_to_own_products
+from ..limits import limited, streaming_beyond
 from ..messages import OpenModel, PlaceModel
 from ..parcels import Skeleton
 from ..patcher import Patcher, WeightPatches
 from ..weights import WeightWatch
+from . import streaming
 from .shared_weights import SharedWeights
 
 _MAX_HOOK_GROUPS = 4  # each may have a patched copy of the weights
@@ -41,15 +43,16 @@ class HeldModel:
                 vars(layer)["comfy_cast_weights"] = weights.casts
         usual = comfy.model_patcher.CoreModelPatcher if call.dynamic else comfy.model_patcher.ModelPatcher
         self.patcher: Patcher = (skeleton.patcher or usual)(self.layers[0], device, management.unet_offload_device())
-        if hasattr(self.patcher, "fast_disk"):  # which newer versions keep for each model
-            self.patcher.fast_disk = args.fast_disk
         self.patcher.__dict__.update(skeleton.patcher_settings)
+        streaming.pin_from_files_only(self.patcher, args.fast_disk)
         if not self.patcher.is_dynamic():  # it pins in place, which would give this process its own copy of the pages
             self.patcher.pin_weight_to_device = lambda *_, **__: None
         self._shared: SharedWeights | None = None
         self._merged = set(skeleton.merged)
         self._needs_casting = skeleton.streams and not self.patcher.is_dynamic()
         self.digest = ""  # of the attributes
+        self.lacks_products = False  # which ComfyUI's own card has
+        self.proved_bands: set[Hashable] = set()  # the sizes at which a VAE has been
         self.blocks: list[tuple[str, nn.Module]] = []
         self.shards: Shards | None = None
         self._state: tuple[str, str] | None = None  # the patches and the placement
@@ -84,6 +87,7 @@ class HeldModel:
         return float(management.get_free_memory(self.patcher.load_device) + weights)
 
     def finish_setup(self, digest: str) -> None:
+        self.lacks_products = keep_to_own_products(self.layers, self.patcher.load_device)
         if self._needs_casting:
             self._needs_casting = False
             for layer in self.layers:
@@ -108,15 +112,22 @@ class HeldModel:
         self.patcher.patches = {name: found for name, found in patches["patches"].items() if name not in self._merged}
         self._state = key, placement
 
-    def place(self, call: PlaceModel, patches: Keywords, rank: Rank) -> None:
-        """Brings the patcher and the shards to the call's state."""
+    def place(self, call: PlaceModel, patches: Keywords, rank: Rank, load: Callable[[], None]) -> None:
+        """Brings the patcher and the shards to the call's state. `load` has ComfyUI's manager load the model."""
         self.patch(call.patches, patches, call.placement)
-        if call.placement == "shard":
+        is_sharded = call.placement == "shard"
+        if is_sharded and self.patcher.is_dynamic():  # what lies outside the blocks may then stay on the card
+            with limited(self.patcher, 0), streaming_beyond(self.patcher, 0):
+                load()
+                self._shard(rank)
+            return
+        if is_sharded:
             self._shard(rank)
-        if call.placement == "shard" or call.parallel.weights == "offload":
-            self._limit.enter_context(limited(self.patcher, 0))
-        elif call.parallel.memory_gb:
-            self._limit.enter_context(limited(self.patcher, call.budgets[rank.number] - call.working[rank.number]))
+        room = 0 if is_sharded else call.room[rank.number]
+        if room < self.patcher.model_size():
+            self._limit.enter_context(limited(self.patcher, room))
+            self._limit.enter_context(streaming_beyond(self.patcher, room))
+        load()
 
     def _shard(self, rank: Rank) -> None:
         """Makes the shards that are missing. LoRAs are merged first, so quantised layers keep their fast products.
@@ -124,14 +135,24 @@ class HeldModel:
         The model keeps its blocks' own weights in RAM, for any layer that is called from outside its block.
         """
         if self.shards is None:
-            self._merge_outside_the_blocks()
+            if not self.patcher.is_dynamic():
+                self._merge_outside_the_blocks()
             self.shards = Shards(rank.groups.everyone(), rank.device)
         for name, block in self.blocks[self.shards.count :]:
-            weights = _weights_of(block, f"diffusion_model.{name}")
-            self.shards.add_block(
-                (layer, leaf, self._merge(key, layer, leaf)) for key, layer, leaf in weights if not layer._modules
-            )
+            self.shards.add_block(self._merged_weights(name, block))
             rank.check()
+
+    def _merged_weights(self, name: str, block: nn.Module) -> Iterator[tuple[nn.Module, str, Tensor]]:
+        """Each with its layer and its name there. Dynamic VRAM has put the smallest on the card already."""
+        if self.patcher.is_dynamic():
+            dtype = self.patcher.model.get_dtype_inference()
+            for layer in filter(streaming.is_streamed, block.modules()):
+                for leaf, weight in streaming.merged_weights(layer, dtype, self.patcher.load_device).items():
+                    yield layer, leaf, weight
+        else:
+            for key, layer, leaf in _weights_of(block, f"diffusion_model.{name}"):
+                if not layer._modules:
+                    yield layer, leaf, self._merge(key, layer, leaf)
 
     def _merge_outside_the_blocks(self) -> None:
         in_blocks = {layer for _, block in self.blocks for layer in block.modules()}
@@ -176,6 +197,7 @@ class HeldModel:
 
     def end_run(self) -> None:
         self.forget_hooks()
+        self._limit.close()
         self._watch = None
 
     def free(self, size: float) -> None:
@@ -193,7 +215,6 @@ class HeldModel:
     def unload(self) -> None:
         """Takes the weights off the device, and their patches off them."""
         self.end_run()
-        self._limit.close()
         self._premerged.close()
         if self._shared:
             self._shared.give_back()

@@ -11,16 +11,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import comfy.memory_management
 import comfy.model_management as management
-import comfy.model_prefetch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...common.errors import Trouble
 from ...common.heap import paused_collector, trim_heap
 from ...pool.worker.rank import Rank
 from ..messages import BeginRun, Deliver, OpenModel, SetAttributes, Upload
 from ..parcels import UnsentError
-from . import free_memory
+from . import free_memory, streaming
 from .forward import ForwardRunner
 from .held_model import HeldModel
 from .reflection import PatcherView, Reflection, Visit
@@ -36,19 +35,11 @@ def describe(error: BaseException) -> str:
 
 
 def trouble_from(error: Exception) -> str:
+    if isinstance(error, Trouble):
+        return str(error)
     if isinstance(error, UnsentError):
         return f"one of its patches uses something that cannot be sent to another process ({error})"
     return f"it does not run on the workers ({describe(error)})"
-
-
-def _clean_up_streaming() -> None:
-    """As ComfyUI does after each node, under dynamic VRAM."""
-    if comfy.memory_management.aimdo_enabled:
-        import comfy_aimdo.model_vbar
-
-        comfy.model_prefetch.cleanup_prefetch_queues()
-        management.reset_cast_buffers()
-        comfy_aimdo.model_vbar.vbars_reset_watermark_limits()
 
 
 @dataclass
@@ -125,13 +116,15 @@ class ModelStore:
         return ""
 
     def set_attributes(self, call: SetAttributes) -> str:
-        try:
-            with paused_collector():
-                root, *_ = self.reflection.set_attributes(call.attributes)
-            held = next(held for held in self.opened if held.layers[0] is root)
+        def finish_setup(layers: list[nn.Module]) -> None:
+            held = next(held for held in self.opened if held.layers[0] is layers[0])
             held.finish_setup(call.digest)
             if held in self.runners:
                 self.runners[held].survey()
+
+        try:
+            with paused_collector():
+                self.reflection.set_attributes(call.attributes, finish_setup)
         except Exception as error:
             self.forget_opened()
             return f"the workers cannot read what nodes have put on it ({describe(error)})"
@@ -170,7 +163,7 @@ class ModelStore:
         self._used = set()
         self._uploaded = {}
         self.reflection = Reflection(self._rank.device)
-        _clean_up_streaming()
+        streaming.clean_up()
         management.soft_empty_cache()
 
     def free(self, size: float, spare: HeldModel | None = None) -> None:

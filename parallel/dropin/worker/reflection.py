@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ...common.aliases import Options
+from ...context.split.shortcut import tensors_in
 from ..code import Edit, edited
 from ..contents import ITEMS, Change, Holder, LayerHolder, holder_of
 from ..messages import Parcel
@@ -77,8 +78,8 @@ class Reflection:
         self.around.patchers[first] = patcher
         self._bare |= {number: LayerHolder(layer, number == first) for number, layer in enumerate(layers, first)}
 
-    def set_attributes(self, attributes: Parcel) -> list[nn.Module]:
-        """Gives some of the layers their classes and attributes. Gives those layers."""
+    def set_attributes(self, attributes: Parcel, adapt: Callable[[list[nn.Module]], None]) -> None:
+        """Gives some of the layers their classes and attributes. What `adapt` then changes in them is this rank's."""
         unpacker = Unpacker(attributes, self.around)
         inner = unpacker.load()
         contents = unpacker.load() | inner  # the root comes first
@@ -86,10 +87,10 @@ class Reflection:
         holders = {number: self._bare.pop(number) for number in contents}
         for number, holder in holders.items():
             holder.write(Change(contents[number], list(holder.read().keys() - contents[number].keys())))
+        adapt([holder.value for holder in holders.values()])
         first = len(self.around.known)
         self.around.known += objects
         self._baseline.add([*holders.items(), *_holders(self.around.known, [first + place for place in watched])])
-        return [holder.value for holder in holders.values()]
 
     def restore(self) -> None:
         """Call it after loading or unpacking, which may have changed layers or a pack's globals."""
@@ -134,11 +135,13 @@ class Reflection:
     @contextmanager
     def undoing(self, visit: Visit, roots: Sequence[Any]) -> Iterator[None]:
         """Whatever code that is given the roots changes within this, other than tensors among them, is put back."""
+        given = set(map(id, tensors_in(roots)))
         holders = self._baseline.holders | visit.before.holders
         changes = [*self._baseline.changes().values(), *visit.before.changes().values()]
         attached = [item for change in changes for item in (*change.new.values(), *change.new.get(ITEMS, ()))]
         watched = {id(holder.value) for holder in holders.values()}
-        snapshot = Snapshot(enumerate([*holders.values(), *reachable([*roots, *attached], watched)]))
+        found = reachable([*roots, *attached, *self.around.stored.values()], watched | given, with_tensors=True)
+        snapshot = Snapshot(enumerate([*holders.values(), *found]))
         try:
             yield
         finally:

@@ -2,24 +2,25 @@
 
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import comfy.model_management as management
 from torch import Tensor
 
+from ...common.cards import free_bytes
 from ...common.errors import Cancelled, LinkError
 from ...common.layout import Layout
+from ...context.exchange import Team
 from ...context.kernels import find_kernel
 from ...context.split.attention import scaled_dot_product_attention
-from ...context.split.proof import Disproved
 from ...context.split.tensor import Scope, gathered
-from ...pool.seams import PIN_BUDGET
 from ...pool.worker.rank import Rank
 from ...pool.worker.route import Route
 from ..backend_flags import with_flags
 from ..code import edited
 from ..messages import Branch, FetchStored, Forward, Forwarded, PlaceModel, TimeBlock
 from ..writes import UnsendableChange
-from . import kernels
+from . import kernels, streaming
 from .block_cache import BlockCache
 from .forward import OtherRanks, Outcome
 from .held_model import HeldModel
@@ -38,13 +39,8 @@ class _RunState:
     placing: PlaceModel | None = None
     scopes: dict[Layout, Scope] = field(default_factory=dict)  # a stored tensor keeps its own
     caches: dict[Layout, dict[str, BlockCache]] = field(default_factory=dict)  # by the branch's name
-
-
-def _limit_pinning(size: float) -> None:
-    """Pins that an earlier run made beyond the limit are given up."""
-    management.MAX_PINNED_MEMORY = size
-    if hasattr(management, PIN_BUDGET):
-        getattr(management, PIN_BUDGET)(0, evict_active=True)
+    kept: int = 0  # forwards, when `first_calls` was made
+    first_calls: streaming.FirstCalls | None = None
 
 
 class SamplerRun:
@@ -73,7 +69,8 @@ class SamplerRun:
         kernels.CHOICES.kernel = None if choice == "auto" else find_kernel(choice, self.rank.device, dtype)
         kernels.CHOICES.override = 0
         self._run.placing = call
-        _limit_pinning(call.pinnable)
+        streaming.limit_pinning(call.pinnable)
+        self._make_groups(call.layout)
         if not call.working[self.rank.number]:
             return ""
         try:
@@ -95,14 +92,16 @@ class SamplerRun:
         wanted = weights * held.patcher.model_size() + call.working[number] - held.nbytes
         self.rank.free(self.rank.nbytes + wanted - call.budgets[number], spare=self._route)
         store.free(self.rank.nbytes + wanted - call.budgets[number], spare=held)
+        patchers = [each.patcher for each in store.opened]
+        load = partial(management.load_models_gpu, patchers, memory_required=call.working[number])
         with edited(Unpacker(call.edits, store.reflection.around).load()):
-            held.place(call, store.use(call.patches), self.rank)
-            management.load_models_gpu([each.patcher for each in store.opened], memory_required=call.working[number])
+            held.place(call, store.use(call.patches), self.rank, load)
         store.reflection.restore()
         store.placed = list(store.opened)
 
     def time_block(self, call: TimeBlock) -> float:
         """0 if the block's layers do not run alone."""
+        first_calls = streaming.FirstCalls(self._held.layers)
         try:
             return seconds_for_a_token(call, self._held, self.rank.device)
         except LinkError:
@@ -111,6 +110,7 @@ class SamplerRun:
             describe(error)
             return 0.0
         finally:
+            first_calls.undo()
             self._store.reflection.restore()
 
     def forward(self, call: Forward) -> Forwarded:
@@ -121,6 +121,7 @@ class SamplerRun:
             around.kept.pop(key, None)
         for key in around.stored.keys() - set(call.stored):
             del around.stored[key]
+        self._undo_unkept_forwards(call.kept)
         others = self._other_ranks(call)
         if others is None:
             return Forwarded(rank.counts(0, 0))
@@ -141,9 +142,17 @@ class SamplerRun:
         except Exception as error:
             if not others.meeting.after_error():
                 raise
-            trouble = str(error) if isinstance(error, Disproved) else trouble_from(error)
-            return Forwarded(rank.counts(0, 0), trouble=trouble)
+            return Forwarded(rank.counts(0, 0), trouble=trouble_from(error))
         return self._reply(outcomes, others, skipped)
+
+    def _undo_unkept_forwards(self, kept: int) -> None:
+        """A forward that the client has thrown away must not have been any layer's first call."""
+        run = self._run
+        if run.first_calls and kept == run.kept:
+            run.first_calls.undo()
+        else:
+            run.first_calls = streaming.FirstCalls(self._held.layers if self._held.patcher.patches else ())
+        run.kept = kept
 
     def fetch(self, call: FetchStored) -> Tensor | None:
         """Each rank has the tensor, or its tokens of it, unless the layout has left that rank out."""
@@ -151,12 +160,18 @@ class SamplerRun:
         whole = None if tensor is None else gathered(tensor)
         return whole if self.rank.number == call.speaker else None
 
+    def _make_groups(self, layout: Layout) -> Team | None:
+        """NCCL cannot evict weights for a new group's buffers."""
+        if link_bytes := self.rank.groups.bytes_for(layout):
+            self._store.free(link_bytes - free_bytes(self.rank.device))
+        return self.rank.groups.team(layout)
+
     def _other_ranks(self, call: Forward) -> OtherRanks | None:
         """Every rank must ask for the groups, also one that the layout leaves out."""
         groups = self.rank.groups
         layout = call.layout
         sharded = self.placing.placement == "shard"
-        team = groups.team(layout)
+        team = self._make_groups(layout)
         group = groups.mine([layout.ranks] if sharded else layout.groups("ring", "ulysses"), on_host=True)
         if team is None:
             return None
@@ -198,6 +213,7 @@ class SamplerRun:
             gathers=sum(outcome.gathers for outcome in done),
             shortcuts=sum(outcome.tally.shortcuts for outcome in done),
             proofs=sum(outcome.tally.proofs for outcome in done),
+            proved=min(outcome.tally.proved for outcome in done),
             linear_work=sum(outcome.tally.done for outcome in done),
             whole_linear_work=sum(outcome.tally.whole for outcome in done),
         )

@@ -28,10 +28,13 @@ def import_comfyui(device: "torch.device") -> None:
         import comfy.model_patcher
         import comfy.sd
 
+        from .streaming import within_the_pin_limit
+
     comfy.model_management.MAX_PINNED_MEMORY = 0  # until ComfyUI's process lends some of its own allowance
+    _FOR_GOOD.enter_context(Seam.ROOM_TO_PIN.wrapped(within_the_pin_limit))
     if device.type == "cuda":
         _FOR_GOOD.enter_context(Seam.WORKERS_FREE_MEMORY.wrapped(partial(counting_other_processes, device)))
-    if args.enable_dynamic_vram and device.type == "cuda":
+    if args.enable_dynamic_vram:
         import comfy_aimdo.control
 
         if comfy_aimdo.control.init_devices([(device.index, int(args.vram_headroom * GB))]):

@@ -9,11 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import torch
 
 from ...common.checkpoint import stamp
 from ...common.heap import trim_heap
+from ...common.ram import ram
 from ...common.specs import Lora, Model
 from ...context.exchange import Group
 from ..families import FAMILIES
@@ -63,7 +63,7 @@ class Residents:
 
     def make_room(self, need: float, spare: int = 1) -> None:
         """Frees what it can until `need` more bytes fit. The last `spare` transformers stay."""
-        host = psutil.virtual_memory()  # an encoder that runs layer by layer takes RAM instead
+        host = ram()  # an encoder that runs layer by layer takes RAM instead
         if self.parts and (self.nbytes + need > self.budget or host.available < host.total / 8):
             self.parts.drop(keep=("scheduler",))
             self._collect()

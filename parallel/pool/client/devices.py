@@ -17,12 +17,14 @@ from ...common.errors import InputError
 from ...common.specs import Parallel, parse_devices
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
+_CHOSEN = "LOCKSTEP_CHOSEN_CARDS"  # tells a restarted ComfyUI that its CUDA_VISIBLE_DEVICES is the user's
+_SET_BY_COMFYUI = {"MIMALLOC_PURGE_DELAY", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL"}  # as it starts on Windows
 _SMALLEST = 5 * GB  # a card with less is there for the display
 _LEAST_FREE = 1 * GB  # a worker cannot even start with less
 
 
 def _environment_at_start() -> Mapping[str, str]:
-    """On Windows, `os.environ` is a copy of this, so only there does it keep what the user had set."""
+    """On Windows, `os.environ` is a copy of this. Elsewhere ComfyUI hides no card, so any value is the user's."""
     return sys.modules["nt"].environ if sys.platform == "win32" else os.environ
 
 
@@ -31,7 +33,16 @@ def _comfyui_hides_cards() -> bool:
     if arguments is None or VISIBLE not in os.environ:
         return False
     by_argument = any(getattr(arguments, name, None) is not None for name in ("cuda_device", "default_device"))
-    return not by_argument and VISIBLE not in map(str.upper, _environment_at_start())
+    at_start = {name.upper(): value for name, value in _environment_at_start().items()}
+    # Manager's Restart passes on all that the last ComfyUI has set for itself, this variable too.
+    is_inherited = at_start.keys() >= _SET_BY_COMFYUI and at_start.get(VISIBLE) == "0" and _CHOSEN not in at_start
+    return not by_argument and (VISIBLE not in at_start or is_inherited)
+
+
+def note_chosen_cards() -> None:
+    """Call it as ComfyUI starts, so that the user's own choice outlasts a restart."""
+    if VISIBLE in os.environ and not _comfyui_hides_cards():
+        os.environ[_CHOSEN] = os.environ[VISIBLE]
 
 
 def numbered_cards() -> list[Card | None]:
@@ -94,9 +105,22 @@ def needs_a_worker(parallel: Parallel) -> bool:
 def _flaws(cards: list[Card | None], parallel: Parallel) -> list[str]:
     """For each card, why it cannot help. The first always takes part, and so does any that the degrees count on."""
     degree = (parallel.ulysses or 1) * (parallel.ring or 1)
-    if degree > 1 and len(cards) % degree == 0:
+    if not cards or (degree > 1 and len(cards) % degree == 0):
         return [""] * len(cards)
-    return [_flaw(card) if card and index else "" for index, card in enumerate(cards)]
+    return ["", *(_flaw(card) if card else _flaw_without_nvml(index) for index, card in enumerate(cards[1:], 1))]
+
+
+def _flaw_without_nvml(index: int) -> str:
+    import torch
+
+    card = torch.cuda.get_device_properties(index)
+    if card.is_integrated:
+        return f"the {card.name} is a part of the processor"
+    return _too_small(card.name, card.total_memory)
+
+
+def _too_small(name: str, total: int) -> str:
+    return f"the {name} has only {total / GB:.0f} GB" if total < _SMALLEST else ""
 
 
 def _flaw(card: Card) -> str:
@@ -105,8 +129,8 @@ def _flaw(card: Card) -> str:
     built_for = [int(number) for number in re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))]
     if 10 * card.capability[0] + card.capability[1] < min(built_for, default=0):
         return f"the {card.name} is too old for this torch"
-    if card.total < _SMALLEST:
-        return f"the {card.name} has only {card.total / GB:.0f} GB"
+    if flaw := _too_small(card.name, card.total):
+        return flaw
     if card.free < _LEAST_FREE and not _has_our_worker(card):
         return f"another program has filled the {card.name}"
     return ""

@@ -23,6 +23,7 @@ from .early_start import START_SECONDS, EarlyStart, Wanted
 from .planner.timings import Timings
 from .process import COMMAND
 from .startup import Pool, start_pool
+from .transports import FailedTransports
 
 log = logging.getLogger(__name__)
 
@@ -286,7 +287,8 @@ class Engine:
         return pool
 
     def _new_pool(self, wanted: Wanted, watcher: Watcher) -> Pool:
-        pool = start_pool(*wanted, self.command, self.deadlines or read_deadlines(os.environ), watcher)
+        failed = FailedTransports(self.timings.path and self.timings.path.parent)
+        pool = start_pool(*wanted, self.command, self.deadlines or read_deadlines(os.environ), watcher, failed)
         self._failed_start = None
         log.info("Lockstep started %d worker(s), linked by %s.", len(pool.ranks), pool.transport.name)
         return pool

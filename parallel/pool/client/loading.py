@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-import psutil
-
 from ...common.cards import GB
 from ...common.checkpoint import fingerprint
+from ...common.errors import Trouble
+from ...common.ram import ram
 from ..messages import Compare, DeviceMemory
 from .planner.layouts import is_automatic, weigh_layouts
 from .planner.plans import Job, Machine, capped, estimate, make_plan
@@ -46,7 +46,8 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     if needs := _needs(run, job, machine, memory):
         run.watcher.make_room(needs)
         memory = run.survey()
-    budgets = capped(_budgets(pool, memory), run.parallel)
+    reserved = [job.reserved.get(device, 0) for device in pool.supervisor.devices]
+    budgets = capped([max(0, a - b) for a, b in zip(_budgets(pool, memory), reserved, strict=True)], run.parallel)
     plan = make_plan(job, run.parallel, replace(machine, budgets=budgets))
     used = len(plan.layouts[0].ranks)
     everyone = len(pool.ranks)
@@ -67,11 +68,14 @@ def _machine_for(run: Run, job: Job) -> Machine:
     """With the speeds that this model's blocks have shown, and without cards that are too old for its dtype."""
     pool = run.pool
     hardware = replace(pool.hardware, flops=pool.speeds.get(job.key, pool.hardware.flops))
-    recent = [number for number, rank in enumerate(pool.ranks) if rank.dtype != "fp16"]
-    if job.needs_bf16 and recent and is_automatic(run.parallel) and run.parallel.weights != "shard":
-        hardware = hardware.only(recent)
-    ram = psutil.virtual_memory().total - _SYSTEM_RAM
-    return Machine([rank.card for rank in pool.ranks], hardware, [], run.engine.timings, ram)
+    may_leave_out = is_automatic(run.parallel) and run.parallel.weights != "shard"
+    if job.unfit and not (may_leave_out and len(job.unfit) < len(pool.ranks)):
+        card = pool.ranks[min(job.unfit)].name
+        raise Trouble(
+            f"the {card} is too old for its dtype, and the settings ask for that card. Leave it out of devices"
+        )
+    hardware = hardware.only(set(hardware.able) - job.unfit)
+    return Machine([rank.card for rank in pool.ranks], hardware, [], run.engine.timings, ram().total - _SYSTEM_RAM)
 
 
 def _needs(run: Run, job: Job, machine: Machine, memory: list[DeviceMemory]) -> dict[str, float]:
@@ -82,7 +86,7 @@ def _needs(run: Run, job: Job, machine: Machine, memory: list[DeviceMemory]) -> 
     peaks = estimate(job, run.parallel, machine, placement).peaks(job)
     short = [peak + job.lora_bytes + _HEADROOM - rank.ours for peak, rank in zip(peaks, memory, strict=True)]
     devices = zip(run.pool.supervisor.devices, _card_totals(run.pool, short), strict=True)
-    return {device: need for device, need in devices if device.startswith("cuda")}
+    return {device: need + job.reserved.get(device, 0) for device, need in devices if device.startswith("cuda")}
 
 
 def _budgets(pool: Pool, memory: list[DeviceMemory]) -> list[float]:

@@ -2,7 +2,6 @@
 
 import logging
 import statistics
-import sys
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,35 +13,10 @@ from ...common.work import LinkSpeed
 from ..messages import About, Connect, DeviceMemory, Introduce, OpenRendezvous
 from .planner.cost import Hardware
 from .supervisor import Supervisor
+from .transports import SHARED, FailedTransports, Transport, transports
 
 log = logging.getLogger(__name__)
 _SAME_SPEED = 0.85  # ranks this close to the fastest get equal shards
-
-
-@dataclass(frozen=True)
-class Transport:
-    name: str
-    backend: str
-    environment: dict[str, str]
-    cost: str = ""
-
-
-# NCCL's kernels need whole multiprocessors, so they must go first to overlap anything. NCCL_SHM_USE_CUDA_MEMCPY would
-# be faster without peer-to-peer, but it can hang. Shared memory serves such cards.
-_NCCL_SETTINGS = {"TORCH_NCCL_HIGH_PRIORITY": "1"}
-NCCL = Transport("NCCL", "nccl", _NCCL_SETTINGS)
-NCCL_NO_P2P = Transport(
-    "NCCL without peer-to-peer",
-    "nccl",
-    _NCCL_SETTINGS | {"NCCL_P2P_DISABLE": "1"},
-    "Exchanges go through host memory, which can halve the link's speed.",
-)
-SHARED = Transport("shared memory", "shared", {})
-GLOO = Transport("gloo", "gloo", {}, "Exchanges go through the CPU, which is several times slower than NCCL.")
-_NEEDS = {
-    "nccl": "two or more ranks, each on a GPU of its own, and a torch that has NCCL, which Windows lacks",
-    "shared": "all ranks in one machine, on Linux or Windows",
-}
 
 
 @dataclass(frozen=True)
@@ -53,6 +27,7 @@ class Pool:
     hardware: Hardware
     asked_for: str  # the config's transport
     fresh_code: dict[tuple[str, str, str], str] = field(default_factory=dict)  # the replies to `DescribeCode` so far
+    unfit_dtypes: list[list[str]] = field(default_factory=list)  # the replies to `UnfitDtypes`, once it was sent
     speeds: dict[Hashable, tuple[float, ...]] = field(default_factory=dict)  # of unlike cards, by model and size
 
     @property
@@ -60,21 +35,13 @@ class Pool:
         return len({rank.name for rank in self.ranks}) > 1
 
 
-def transports(ranks: Sequence[About], one_machine: bool, wanted: str) -> list[Transport]:
-    """Those that could work, in the order in which to try them."""
-    possible = []
-    if len({rank.card for rank in ranks}) == len(ranks) > 1 and all(rank.nccl for rank in ranks):
-        possible += [NCCL, NCCL_NO_P2P]
-    if one_machine and (sys.platform in ("linux", "win32") or len(ranks) == 1):
-        possible.append(SHARED)
-    chosen = [transport for transport in [*possible, GLOO] if wanted in ("auto", transport.backend)]
-    if not chosen:
-        raise InputError(f"transport is {wanted}, which needs {_NEEDS[wanted]}. Choose auto.")
-    return chosen
-
-
 def start_pool(
-    devices: Sequence[str], wanted: str, command: Sequence[str], deadlines: Deadlines, watcher: Watcher
+    devices: Sequence[str],
+    wanted: str,
+    command: Sequence[str],
+    deadlines: Deadlines,
+    watcher: Watcher,
+    earlier: FailedTransports,
 ) -> Pool:
     """A transport that fails may leave the workers stuck, so the next is tried with new ones."""
     failed: list[Transport] = []
@@ -86,8 +53,8 @@ def start_pool(
             ranks = _introduce(supervisor, watcher)
             check_agreement(ranks, supervisor, ("torch", "lockstep"))
             one_machine = not any(peer.host for peer in supervisor.peers)
-            choices = [choice for choice in transports(ranks, one_machine, wanted) if choice not in failed]
-            # Without peer-to-peer, shared memory may well be faster than NCCL. Both can be timed in the same workers.
+            choices = [choice for choice in transports(ranks, one_machine, wanted, earlier) if choice not in failed]
+            # Even with peer-to-peer, shared memory may be faster than NCCL. Both can be timed in the same workers.
             rivals = [SHARED, choices[0]] if SHARED in choices[1:] else choices[:1]
             pools = []
             for trying in rivals:
@@ -102,6 +69,7 @@ def start_pool(
             if not isinstance(error, WorkerError) or trying is None or len(choices) == 1:
                 raise
             failed.append(trying)
+            earlier.note(trying, ranks)
             following = next(choice for choice in choices if choice != trying)
             log.warning("%s does not work here. %s Trying %s. %s", trying.name, error, following.name, following.cost)
 

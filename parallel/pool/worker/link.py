@@ -1,85 +1,71 @@
 """A worker's side of start-up: joins a link, checks that exchanges carry the right values, and measures."""
 
 import os
-import socket
 import time
 from collections.abc import Callable
-from datetime import timedelta
+from typing import Any
 
-import psutil
 import torch
-import torch.distributed as dist
 
 from ...common.work import LinkSpeed
-from ...context.exchange import Group
-from ...context.links import segment
-from ...context.links.distributed import DistributedLink
+from ...context.exchange import Group, Groups
+from ...context.links import Link, segment
 from ...context.links.shared import SharedLink
 from ..messages import Connect, Rendezvous
 
-_TIMEOUT = timedelta(days=1)  # deadlines are the supervisor's
 _PROBES = segment.SLOTS + 4  # shared memory is slow until each slot has been used once
 _PROBE_BYTES = 4 * 2**20
 
 
+def distributed_backends(device: torch.device) -> tuple[str, ...]:
+    if not torch.distributed.is_available():  # as in AMD's torch for Windows
+        return ()
+    return ("nccl", "gloo") if device.type == "cuda" and torch.distributed.is_nccl_available() else ("gloo",)
+
+
 class Joiner:
-    """Makes each kind of link once. torch.distributed can have only one backend in a process."""
+    """Holds one link at a time, so that one which has only been tried keeps no memory."""
 
     def __init__(self, rank: int, device: torch.device, address: str) -> None:
         self._rank = rank
         self._device = device
         self._address = address
-        self._store: dist.TCPStore | None = None
-        self._links: dict[str, SharedLink | DistributedLink] = {}
+        self._store: Any = None  # torch.distributed's, on rank 0
+        self._link: Link | None = None
 
     def open(self, backend: str, size: int) -> Rendezvous:
-        if size == 1 or backend in self._links:
+        if size == 1:
             return Rendezvous("")
         if backend == "shared":
             return Rendezvous(segment.create(size))
-        self._store = _open_store(self._address, size)
+        from ...context.links.distributed import open_store
+
+        self._store = open_store(self._address, size)
         return Rendezvous(self._address, self._store.port)
 
-    def join(self, call: Connect) -> SharedLink | DistributedLink | None:
+    def join(self, call: Connect) -> Link | None:
+        if self._link:
+            self._link.close()
+        if len(call.hosts) > 1:
+            self._link = self._shared(call) if call.backend == "shared" else self._distributed(call)
+        return self._link
+
+    def _shared(self, call: Connect) -> Link:
+        name = call.rendezvous.address
         size = len(call.hosts)
-        rendezvous = call.rendezvous
-        if size == 1 or call.backend in self._links:
-            return self._links.get(call.backend)
-        if call.backend == "shared":
-            rate = float(os.environ.get("LOCKSTEP_LINK_RATE", 0))
-            self._links[call.backend] = SharedLink(rendezvous.address, self._rank, size, self._device, rate)
-        else:
-            os.environ.update(call.environment)
-            self._store = self._store or dist.TCPStore(rendezvous.address, rendezvous.port, size, use_libuv=False)
-            _start_distributed(self._store, self._rank, size, call.backend, self._address)
-            self._links[call.backend] = DistributedLink()
-        return self._links[call.backend]
+        link = SharedLink(name, self._rank, size, self._device, float(os.environ.get("LOCKSTEP_LINK_RATE", 0)))
+        Groups(self._rank, size, link).everyone().any(False)  # until all have mapped it
+        if self._rank == 0:
+            segment.forget(name)
+        return link
 
+    def _distributed(self, call: Connect) -> Link:
+        from ...context.links.distributed import DistributedLink, join_store
 
-def _open_store(address: str, size: int) -> dist.TCPStore:
-    """The rendezvous store, listening on that address alone."""
-    listener = socket.create_server((address, 0))
-    port = listener.getsockname()[1]
-    return dist.TCPStore(
-        address,
-        port,
-        size,
-        is_master=True,
-        wait_for_workers=False,
-        timeout=_TIMEOUT,
-        master_listen_fd=listener.detach(),
-        use_libuv=False,
-    )
-
-
-def _start_distributed(store: dist.TCPStore, rank: int, size: int, backend: str, address: str) -> None:
-    """torch's own sockets use the interface that the control channel does: loopback, for a local pool."""
-    interfaces = psutil.net_if_addrs().items()
-    name = next(name for name, entries in interfaces if any(entry.address == address for entry in entries))
-    for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if address.startswith("127.") or variable not in os.environ:
-            os.environ[variable] = name
-    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=_TIMEOUT)
+        size = len(call.hosts)
+        os.environ.update(call.environment)
+        store = self._store or join_store(call.rendezvous.address, call.rendezvous.port, size)
+        return DistributedLink(store, self._rank, size, call.backend, self._address)
 
 
 def best_seconds(run: Callable[[], torch.Tensor], device: torch.device, repeats: int) -> float:

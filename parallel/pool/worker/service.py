@@ -6,14 +6,13 @@ import os
 import platform
 from importlib.metadata import PackageNotFoundError, version
 
-import psutil
 import torch
-import torch.distributed as dist
 
 from ...common.cards import free_bytes
 from ...common.checkpoint import fingerprint
 from ...common.errors import Cancelled, InputError
 from ...common.package import PACKAGE, ROUTES
+from ...common.ram import ram
 from ...context.exchange import Groups
 from ...version import VERSION
 from .. import messages
@@ -65,14 +64,12 @@ class Service:
             properties = torch.cuda.get_device_properties(device)
             name = properties.name
             card = str(properties.uuid)
-            nccl = dist.is_nccl_available()
             dtype = "bf16" if properties.major >= 8 else "fp16"
         else:
             name = f"{platform.machine()} CPU, {torch.get_num_threads()} thread(s)"
             card = self.address
-            nccl = False
             dtype = "fp32"
-        return messages.About(str(device), os.getpid(), versions, name, card, nccl, dtype)
+        return messages.About(str(device), os.getpid(), versions, name, card, link.distributed_backends(device), dtype)
 
     def open_rendezvous(self, call: messages.OpenRendezvous) -> messages.Rendezvous:
         return self._joiner.open(call.backend, call.size)
@@ -100,9 +97,7 @@ class Service:
             paged = max(0, held - torch.cuda.memory_allocated(device))  # dynamic VRAM's, which torch does not see
             ours = torch.cuda.memory_reserved(device) + paged
         else:
-            host = psutil.virtual_memory()
-            free = host.available
-            total = host.total
+            total, free = ram()
             ours = held
         models = tuple(name for route in routes for name in route.models)
         return messages.DeviceMemory(free, total, ours, held, models, sum(route.pinned for route in routes))

@@ -11,13 +11,27 @@ from unittest import mock
 
 import comfy.ldm.modules.attention as comfy_attention
 import comfy.model_management as management
+import comfy.sd
 import core_files
 import torch
-from bench import core, fresh, how_it_ran, load_file, new_folder, path, sample, save, split_on, third_party, with_lora
+from bench import (
+    compare,
+    core,
+    fresh,
+    how_it_ran,
+    load_file,
+    new_folder,
+    path,
+    sample,
+    save,
+    split_on,
+    third_party,
+    with_lora,
+)
 from comfyui import DEVICE, ENGINE, config, difference, spread
 from zoo.case import build, random, random_weights
 
-from . import files
+from . import bands, files, tiles
 
 GB = 2**30
 run = partial(sample, name="wan", cfg=1.0)
@@ -42,12 +56,65 @@ def _by_auto(model):
     return facts | {"difference": difference(found, run(model))}
 
 
+def _computing_in(dtype):
+    model = load_file(path("wan").name)
+    model.set_model_compute_dtype(dtype)
+    return model
+
+
+def _vae_in_bf16():
+    return comfy.sd.VAE(tiles.wan().get_sd(), dtype=torch.bfloat16)
+
+
 def unlike():
-    """The second card is slow in real blocks alone, and the third has no bf16."""
-    in_bf16 = load_file(path("wan").name)
-    in_bf16.set_model_compute_dtype(torch.bfloat16)
+    """The second card is slow in real blocks alone, and the third is a GTX 1660."""
     with odd_workers("slow 1 old 2"):
-        return {"fp32": _by_auto(fresh("wan")), "bf16": _by_auto(in_bf16)}
+        return {
+            "fp32": _by_auto(fresh("wan")),
+            "bf16": _by_auto(_computing_in(torch.bfloat16)),
+            "fp16": _by_auto(_computing_in(torch.float16)),
+            "asked for": compare(_computing_in(torch.float16), run),
+            "bands": bands.compare(_vae_in_bf16, bands.decode, (1, 7, 5), 3),
+            "tiles": tiles.compare(_vae_in_bf16, tiles.decode_tiled, ranks=3),
+        }
+
+
+def without_fp8():
+    """The second card has no fp8 products. `without the products` is how far stock's own result moves without them."""
+    found = {}
+    with odd_workers("plain 1"):
+        for form in ("float8_e4m3fn", "fp8_e4m3fn_fast"):
+            found[form] = files.products(form)
+            file, dtype = files.in_form(form)
+            with mock.patch.object(management, "SUPPORT_FP8_OPS", False):
+                plain = load_file(file, dtype)
+            found[form]["without the products"] = difference(run(plain), run(load_file(file, dtype)))
+    return found
+
+
+def without_distributed():
+    with odd_workers("alone"):
+        return compare(core("wan"), run, 2)
+
+
+def room_on_each_card():
+    memory = ours("parallel.pool.client.comfyui.memory")
+    memory.unregister_pool()
+    with (
+        mock.patch.object(type(ENGINE), "devices", ["cuda:0", "cuda:1", "cuda:2"]),
+        mock.patch.object(ENGINE, "free") as free,
+        mock.patch("torch.cuda.device_count", lambda: 2),
+        mock.patch.object(ours("parallel.common.cards"), "_taken_by_others", lambda device: 0),
+        mock.patch.object(
+            management, "get_free_memory", lambda _, torch_free_too=False: (1, 0) if torch_free_too else 0
+        ),
+    ):
+        memory.register_pool()
+        for number in range(3):
+            management.free_memory(GB, torch.device("cuda", number))
+        memory.unregister_pool()
+    listed = [entry for entry in management.current_loaded_models if "Pool" in type(entry).__name__]
+    return {"freed": [call.args[0] for call in free.call_args_list], "listed afterwards": len(listed)}
 
 
 def small():
@@ -111,10 +178,10 @@ def pinning():
     """In GB: what the workers get for a model of 20 and of 2, and ComfyUI's own limit meanwhile and at the end."""
     memory, found = ours("parallel.pool.client.comfyui.memory"), []
     with mock.patch.multiple(management, MAX_PINNED_MEMORY=8 * GB, TOTAL_PINNED_MEMORY=3 * GB):
-        with mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(available=100 * GB)):
+        with mock.patch.object(memory, "ram", lambda: SimpleNamespace(available=100 * GB)):
             for size in (20, 2):
                 found.append([memory.lend_pinning(size * GB) / GB, management.MAX_PINNED_MEMORY / GB])
-        with mock.patch("psutil.virtual_memory", lambda: SimpleNamespace(available=3 * GB)):
+        with mock.patch.object(memory, "ram", lambda: SimpleNamespace(available=3 * GB)):
             found.append([memory.lend_pinning(20 * GB) / GB, management.MAX_PINNED_MEMORY / GB])
         memory.unregister_pool()
         return [*found, management.MAX_PINNED_MEMORY / GB]
@@ -197,4 +264,7 @@ SCENARIOS |= {
     "ring by kernel": ring_by_kernel,
     "odd cards unlike": unlike,
     "odd cards small": small,
+    "odd cards without fp8": without_fp8,
+    "odd cards without distributed": without_distributed,
+    "room on each card": room_on_each_card,
 }

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import sys
 from functools import cache, partial
 
 import comfy.utils
@@ -41,8 +42,20 @@ def _products(model):
     return latent, [{name: count[name] for name in _PRODUCTS if name in count} for count in counts]
 
 
+@cache
+def cast_to_fp8():
+    """Under dynamic VRAM, only weights that are fp8 in their file get the fast products."""
+    weights, metadata = _wan()
+    return save("wan cast", {key: weight.to(torch.float8_e4m3fn) for key, weight in weights.items()}, metadata)
+
+
+def in_form(form):
+    """A file, and the loader's weight_dtype."""
+    return (cast_to_fp8(), form) if form.startswith("fp8") else (quantized(form), "default")
+
+
 def products(form, lora=False, **settings):
-    file, dtype = (path("wan").name, form) if form.startswith("fp8") else (quantized(form), "default")
+    file, dtype = in_form(form)
     stock, model = load_file(file, dtype), ours(file, dtype, **settings)
     if lora:
         stock, model = with_lora(stock), with_lora(model)
@@ -125,6 +138,7 @@ SCENARIOS |= {
     "gguf replicate": gguf,
     "gguf shard": partial(gguf, weights="shard"),
     "checkpoint": checkpoint,
+    "diffusers imported": lambda: "diffusers" in sys.modules,
     "replaced on disk": replaced_on_disk,
 }
 SCENARIOS |= {f"odd {damage.__name__}": partial(odd, damage) for damage in (trailing_bytes, truncated, not_a_model)}

@@ -25,7 +25,7 @@ from comfy_extras import (
     nodes_slg,
 )
 from comfyui import difference, spread
-from zoo.case import random, random_weights
+from zoo.case import random, random_weights, with_weights
 
 
 def patched(name, patch, **job):
@@ -108,11 +108,12 @@ def small_vae():
 def _patcher(module):
     module.load_state_dict(random_weights(module))
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    return comfy.model_patcher.ModelPatcher(module, *devices)
+    return comfy.model_patcher.CoreModelPatcher(module, *devices)
 
 
 def control_patch(model, height=112):
-    network = nodes_model_patch.QwenImageBlockWiseControlNet(2, dim=48, operations=comfy.ops.manual_cast)
+    with with_weights():
+        network = nodes_model_patch.QwenImageBlockWiseControlNet(2, dim=48, operations=comfy.ops.manual_cast)
     node, image = nodes_model_patch.QwenImageDiffsynthControlnet(), random(1, height, 176, 3)
     return node.diffsynth_controlnet(model, _patcher(network), small_vae(), image)[0]
 

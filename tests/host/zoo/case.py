@@ -2,7 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from unittest import mock
 
+import comfy.memory_management
 import comfy.model_management
 import comfy.model_patcher
 import comfy.supported_models
@@ -15,11 +17,17 @@ def random(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
 
 
+def with_weights():
+    """Under dynamic VRAM, a linear layer that is built outside this has no weight until it reads a file."""
+    return mock.patch.object(comfy.memory_management, "aimdo_enabled", False)
+
+
 def build(kind, config, device=None):
     """ComfyUI's own model of that class in `comfy.supported_models`, in fp32, with weights that are not set."""
     supported = getattr(comfy.supported_models, kind)(dict(config))
     supported.set_inference_dtype(torch.float32, None)
-    return supported.get_model({}, device=device)
+    with with_weights():
+        return supported.get_model({}, device=device)
 
 
 def random_weights(module, seed=0):
@@ -36,7 +44,8 @@ def random_weights(module, seed=0):
 
 def load(kind, config, prepare=None, make=build):
     """A loader as a node pack would write one."""
-    model = make(kind, config).requires_grad_(False).eval()
+    with with_weights():
+        model = make(kind, config).requires_grad_(False).eval()
     weights = random_weights(model)
     for name, parameter in model.named_parameters():
         parameter.data = weights[name]
@@ -44,7 +53,7 @@ def load(kind, config, prepare=None, make=build):
     if prepare:
         prepare(model)
     devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
-    return comfy.model_patcher.ModelPatcher(model, *devices)
+    return comfy.model_patcher.CoreModelPatcher(model, *devices)
 
 
 @dataclass(frozen=True)

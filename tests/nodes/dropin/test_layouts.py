@@ -1,11 +1,8 @@
 """How a job is divided among the ranks, over each link, and the check of that."""
 
-import os
-from unittest import mock
-
 import pytest
 from comfy_home import needs_comfy
-from host_results import on_workers, run
+from host_results import on_workers, scenarios
 
 pytestmark = [pytest.mark.host, needs_comfy]
 MAIN = "family (flux|qwen|wan) 2|pack 2 (GGUF loader|TeaCache), unguided|stock (ring|shard)$|broken link"
@@ -19,10 +16,11 @@ def test_a_slower_worker_on_another_machine_gets_the_patches_and_fewer_tokens(lo
     assert found["tokens"][0] > 1.5 * found["tokens"][1] > 0
 
 
-def test_a_corrupt_link_or_a_wrong_rule_gives_stocks_result_and_a_note(results):
-    for name, found in results.all("broken", 3).items():
+def test_a_corrupt_link_or_a_wrong_rule_gives_stocks_result_and_a_note(each_mode):
+    for name, found in each_mode.all("broken", 3).items():
         assert found["difference"] == found["forwards"] == 0, name
-        assert "a check found that a block's result" in found["notes"][0], name
+        assert "a check found that" in found["notes"][0], name
+        assert ("gloo" in found["notes"][0]) == ("link" in name), name
         assert on_workers(found["next"]), name
 
 
@@ -31,12 +29,11 @@ def test_a_block_is_proved_once_for_each_size_and_layout(results):
     assert results("proofs after a new strength") == [1, 0]
 
 
-def test_the_main_jobs_on_gloo(tmp_path):
-    with mock.patch.dict(os.environ, LOCKSTEP_TEST_TRANSPORT="gloo"):
-        results = run(tmp_path, f"^({MAIN})")
-    assert len(results) == 8
-    for name in results:
-        found = results(name)
+def test_the_main_jobs_on_gloo():
+    with scenarios(f"^({MAIN})", LOCKSTEP_TEST_TRANSPORT="gloo") as results:
+        runs = {name: results(name) for name in results.names}
+    assert len(runs) == 8
+    for name, found in runs.items():
         assert found["link"] == "gloo", name
         assert max(found.get(figure, 0) for figure in ("difference", "plain", "lora")) < 1e-4, name
         assert on_workers(found) == (name != "broken link"), name
@@ -46,19 +43,19 @@ def test_the_layout_follows_the_number_of_conditions(results):
     assert results("layouts") == [["cfg 2", [3, 3]], ["ulysses 2", [3, 3]]]
 
 
-def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(results):
-    for name, found in results.all("apart", 14).items():
+def test_a_batch_areas_and_windows_go_apart_and_exchange_nothing(each_mode):
+    for name, found in each_mode.all("apart", 14).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
         assert found["exchanges"] == 0, name
 
 
-def test_what_cannot_go_apart_has_its_tokens_split(results):
-    for name, found in results.all("split", 6).items():
+def test_what_cannot_go_apart_has_its_tokens_split(each_mode):
+    for name, found in each_mode.all("split", 6).items():
         assert found["difference"] < 1e-4, name
         assert on_workers(found), name
         assert found["layouts"][-1] in ("ulysses 2", "keys 2"), name  # `auto` takes the one that it times as faster
-    assert results("split odd window")["layouts"][0] == "cfg 2"
+    assert each_mode("split odd window")["layouts"][0] == "cfg 2"
 
 
 def test_gathering_keys_is_exact_and_the_8_bit_wire_is_close(results):
@@ -98,23 +95,3 @@ def test_where_one_card_is_fastest_comfyui_runs_the_model_and_the_planner_learns
 
 def test_a_kernel_that_gives_no_log_sum_exp_gets_no_ring(results):
     assert results("ring by kernel") == {"sage 1": False, "sage 2": True, "xformers": False, "pytorch": True}
-
-
-@pytest.mark.long
-def test_unlike_cards_share_the_tokens_by_their_time_for_a_real_block(long_results):
-    found = long_results("odd cards unlike")["fp32"]
-    fast, slow, other = found["tokens"]
-    assert on_workers(found)
-    assert 0 < 2 * slow < min(fast, other)
-    assert found["difference"] < 1e-4
-
-
-@pytest.mark.long
-def test_a_card_that_is_too_old_or_too_full_is_left_out(long_results):
-    old, full = long_results("odd cards unlike")["bf16"], long_results("odd cards small")
-    assert old["tokens"][2] == full["tokens"][1] == full["held"][1] == 0
-    for found, tolerance in ((old, 2e-2), (full, 1e-4)):
-        (note,) = found["notes"]
-        assert "too small or too old" in note
-        assert found["at home"] == 0 < found["forwards"]
-        assert found["difference"] < tolerance

@@ -1,9 +1,8 @@
 """Whatever fails in the workers, and on a newer ComfyUI, a job gives stock's result. host/run.py does the running."""
 
-import comfy_copy
 import pytest
 from comfy_home import needs_comfy
-from host_results import on_workers, run
+from host_results import on_workers
 
 pytestmark = [pytest.mark.host, needs_comfy]
 QUICK = {
@@ -22,12 +21,6 @@ LONG = {
 }
 
 
-@pytest.fixture(scope="module")
-def newer(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("newer")
-    return run(folder, "^newer", comfyui=comfy_copy.newer(folder))
-
-
 def check(found, cause):
     (note,) = found["notes"]
     assert cause in note
@@ -38,37 +31,37 @@ def check(found, cause):
 
 
 @pytest.mark.parametrize("name", QUICK)
-def test_the_job_goes_on_in_comfyui_with_one_note(results, name):
-    check(results(f"loss {name}"), QUICK[name])
+def test_the_job_goes_on_in_comfyui_with_one_note(each_mode, name):
+    check(each_mode(f"loss {name}"), QUICK[name])
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("name", LONG)
-def test_it_does_after_other_faults_too(long_losses, name):
-    check(long_losses(f"loss {name}"), LONG[name])
+def test_it_does_after_other_faults_too(each_mode, name):
+    check(each_mode(f"loss {name}"), LONG[name])
 
 
-def test_the_steps_that_the_workers_have_made_are_kept(results):
-    assert (results("loss death")["forwards"], results("loss death")["at home"]) == (2, 1)
+def test_the_steps_that_the_workers_have_made_are_kept(each_mode):
+    assert (each_mode("loss death")["forwards"], each_mode("loss death")["at home"]) == (2, 1)
 
 
 @pytest.mark.long
-def test_later_jobs_do_not_wait_for_a_start_that_has_failed(long_losses):
-    found = long_losses("loss no start")
+def test_later_jobs_do_not_wait_for_a_start_that_has_failed(long_results):
+    found = long_results("loss no start")
     assert found["starts"][0] == found["starts"][1] > 0
     for later in (found["again"], found["VAE"]):
         check(later, "a short while ago")
 
 
 @pytest.mark.long
-def test_a_large_lora_needs_no_temporary_folder(long_losses):
-    assert on_workers(long_losses("loss full temporary folder"))
-    assert long_losses("loss full temporary folder")["difference"] < 1e-4
+def test_a_large_lora_needs_no_temporary_folder(long_results):
+    assert on_workers(long_results("loss full temporary folder"))
+    assert long_results("loss full temporary folder")["difference"] < 1e-4
 
 
 @pytest.mark.long
-def test_stop_cancel_and_a_wrong_setting_still_end_a_job(long_losses):
-    found = long_losses("loss what still ends a job")
+def test_stop_cancel_and_a_wrong_setting_still_end_a_job(long_results):
+    found = long_results("loss what still ends a job")
     assert found.pop("seconds to cancel") < 20, "the ranks were waiting for each other"
     assert found == {"setting": "InputError", "cancel": "InterruptProcessingException", "stop": "WorkerError"}
 

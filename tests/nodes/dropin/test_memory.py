@@ -53,3 +53,8 @@ def test_weights_that_leave_a_card_go_back_to_the_shared_pages_and_are_not_pinne
 def test_comfyui_and_the_workers_together_pin_what_comfyui_alone_may(results):
     """It may pin 8 GB and has pinned 3. In turn its limit, the model's size and the free RAM decide."""
     assert results("pinning") == [[5, 3], [2, 6], [1, 7], 8]
+
+
+def test_comfyui_can_evict_the_worker_on_any_card_that_it_sees(results):
+    """It sees two cards of the pool's three."""
+    assert results("room on each card") == {"freed": ["cuda:0", "cuda:1"], "listed afterwards": 0}

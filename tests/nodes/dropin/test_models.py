@@ -40,8 +40,8 @@ def check_products(found, product, tolerance=1e-4):
 
 
 @pytest.mark.parametrize("job", DROP_IN_BASE)
-def test_a_family_matches_stock_with_and_without_a_lora(results, job):
-    check_family(results(f"family {job} 3"), job, 3)
+def test_a_family_matches_stock_with_and_without_a_lora(each_mode, job):
+    check_family(each_mode(f"family {job} 3"), job, 3)
 
 
 @pytest.mark.long
@@ -59,8 +59,8 @@ def test_compiled_blocks_match_stock(long_results):
 
 
 @pytest.mark.parametrize("job", ["flux", "flux2", "qwen", "z_image", "wan", "krea2", "hunyuan_video15", "chroma"])
-def test_the_blocks_of_most_families_take_the_shortcut(results, job):
-    assert results(f"family {job} 3")["shortcuts"] > 0
+def test_the_blocks_of_most_families_take_the_shortcut(each_mode, job):
+    assert each_mode(f"family {job} 3")["shortcuts"] > 0
 
 
 @pytest.mark.long
@@ -77,36 +77,36 @@ def test_no_stale_graph_is_replayed_and_each_block_traces_whole(long_results):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 2**-7), ("float16", 2**-10)])
-def test_16_bits_match_stock_in_the_same_dtype(results, dtype, tolerance):
-    for name, found in results.all(dtype, 5).items():
+def test_16_bits_match_stock_in_the_same_dtype(each_mode, dtype, tolerance):
+    for name, found in each_mode.all(dtype, 5).items():
         assert found["dtype"] == f"torch.{dtype}", name
         assert found["difference"] < 2 * tolerance, name
         assert on_workers(found), name
         assert name == "ltx2" or found["shortcuts"] > 0, name
 
 
-def test_the_step_cache_skips_only_below_its_threshold(results):
-    (exact, none), (lossy, most) = results("step cache").values()
+def test_the_step_cache_skips_only_below_its_threshold(each_mode):
+    (exact, none), (lossy, most) = each_mode("step cache").values()
     assert exact < 1e-4 < lossy < 0.5
     assert (none, most) == (0, 7)
 
 
 @pytest.mark.parametrize("form", PRODUCTS)
-def test_each_rank_calls_the_products_that_stock_does(results, form):
-    check_products(results(f"products {form}"), PRODUCTS[form])
+def test_each_rank_calls_the_products_that_stock_does(each_mode, form):
+    check_products(each_mode(f"products {form}"), PRODUCTS[form])
 
 
-def test_a_gguf_file_stays_packed_and_takes_loras(results):
-    for found in results.all("gguf", 2).values():
+def test_a_gguf_file_stays_packed_and_takes_loras(each_mode):
+    for found in each_mode.all("gguf", 2).values():
         assert max(found["plain"], found["lora"]) < 5e-3, "its values pass through fp16"
         assert found["size"] < 0.4
         assert on_workers(found)
         assert found["shortcuts"] > 0
 
 
-def test_an_all_in_one_file(results):
-    assert results("checkpoint")["difference"] < 1e-4
-    assert on_workers(results("checkpoint"))
+def test_an_all_in_one_file(each_mode):
+    assert each_mode("checkpoint")["difference"] < 1e-4
+    assert on_workers(each_mode("checkpoint"))
 
 
 def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
@@ -124,11 +124,12 @@ def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
         assert found["warm"], name
 
 
-def test_a_file_replaced_on_disk_never_gives_other_weights(results):
-    found = results("replaced on disk")
+def test_a_file_replaced_on_disk_never_gives_other_weights(each_mode):
+    found = each_mode("replaced on disk")
     assert max(case["difference"] for case in found.values()) < 1e-4
     assert all(map(on_workers, found.values()))
 
 
 def test_comfyui_never_imports_diffusers_for_safetensors(results):
+    results("checkpoint")
     assert results("diffusers imported") is False

@@ -115,20 +115,20 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
         assert shortcuts == 0
 
 
-def test_only_a_forward_that_repeats_a_block_says_so_and_none_keeps_a_blocks_input():
+def test_a_first_forward_takes_the_way_that_later_ones_do_and_none_keeps_a_blocks_input():
     block, x = Block(EXTRAS["nothing"][0]), torch.randn(1, TOKENS, WIDTH)
 
     def run(scope):
-        own, repeats = nn.ModuleList([copy.deepcopy(block)]), []
+        own, shortcuts = nn.ModuleList([copy.deepcopy(block)]), []
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for _ in range(2):
             tokens = x.clone()
-            with splitter.running(scope, ForwardKind("a size", "the same")):
-                repeats.append(splitter.repeats_blocks)
+            with splitter.running(scope, ForwardKind("a size", "the same")) as tally:
                 splitter.block(own[0], own[0], (tokens, 0.5, None, None), {})
+            shortcuts.append(tally.shortcuts)
         watched = weakref.ref(tokens)
         del tokens
-        return repeats, watched() is None
+        return shortcuts, watched() is None
 
     with paused_collector():
-        assert on_ranks((1, 1), run) == [([True, False], True)] * 2
+        assert on_ranks((1, 1), run) == [([1, 1], True)] * 2

@@ -47,21 +47,27 @@ def nvml(installed):
     )
 
 
+def as_torch_sees(card):
+    uuid, is_integrated = card.uuid.removeprefix("GPU-"), "Graphics" in card.name
+    return SimpleNamespace(uuid=uuid, name=card.name, total_memory=card.total, is_integrated=is_integrated)
+
+
 @pytest.fixture
 def machine(monkeypatch):
-    def set_up(installed, visible=None, by_user=False, cuda_device=None, has_nvml=True):
+    def set_up(installed, visible=None, by_user=False, cuda_device=None, has_nvml=True, inherited=None):
         """With `visible`, the variable is set: by ComfyUI, unless the user had set it before."""
         seen = visible or installed
+        at_start = inherited or ({VISIBLE.lower(): "0"} if by_user else {})
         cards._nvml.cache_clear()
         monkeypatch.setitem(sys.modules, "pynvml", nvml(installed) if has_nvml else None)
         arguments = SimpleNamespace(cuda_device=cuda_device, default_device=None)
         monkeypatch.setitem(sys.modules, "comfy.cli_args", SimpleNamespace(args=arguments))
         monkeypatch.setenv(VISIBLE, "0") if visible else monkeypatch.delenv(VISIBLE, raising=False)
-        monkeypatch.setattr(devices, "_environment_at_start", lambda: {VISIBLE.lower(): "0"} if by_user else {})
+        monkeypatch.setattr(devices, "_environment_at_start", lambda: at_start)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: len(seen))
         monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_86", "sm_120", "compute_120"])
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (15 * GB, 16 * GB))
-        properties = [SimpleNamespace(uuid=card.uuid.removeprefix("GPU-")) for card in seen]
+        properties = list(map(as_torch_sees, seen))
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda x: properties[getattr(x, "index", x)])
 
     yield set_up
@@ -83,6 +89,26 @@ def test_the_users_own_choice_is_obeyed(machine, choice):
     assert "--cuda-device" in why_one_card(AUTO, "cuda")
     with pytest.raises(InputError, match="shows 1 GPU"):
         resolve_devices(Parallel("0,1"))
+
+
+@pytest.mark.parametrize("by_user", [False, True])
+def test_managers_restart_keeps_hidden_cards_hidden_and_the_users_choice_a_choice(machine, monkeypatch, by_user):
+    """The restarted process starts with all that the last one had set. After an install, that had no Lockstep."""
+    set_by_comfyui = {"MIMALLOC_PURGE_DELAY": "0", "TORCH_ROCM_AOTRITON_ENABLE_EXPERIMENTAL": "1"}
+    monkeypatch.setattr(os, "environ", dict(set_by_comfyui))
+    machine([FIRST, SECOND], visible=[FIRST], by_user=by_user)
+    for _ in range(2):
+        if by_user:
+            devices.note_chosen_cards()
+        machine([FIRST, SECOND], visible=[FIRST], inherited=dict(os.environ))
+        devices.note_chosen_cards()
+        assert len(resolve_devices(AUTO)) == (1 if by_user else 2)
+
+
+def test_without_nvml_an_integrated_gpu_is_left_out(machine):
+    machine([FIRST, Card("GPU-c", "Radeon Graphics", 30 * GB, 30 * GB, (11, 0)), SECOND], has_nvml=False)
+    assert resolve_devices(AUTO) == ("cuda:0", "cuda:2")
+    assert left_out(AUTO) == ["the Radeon Graphics is a part of the processor"]
 
 
 def test_one_card_is_left_to_comfyui_unless_a_setting_needs_a_worker(machine):

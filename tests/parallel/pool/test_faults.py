@@ -7,7 +7,6 @@ import subprocess
 import sys
 import time
 from dataclasses import replace
-from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -15,6 +14,7 @@ import stock
 from comfyui_lockstep import Cancelled, Watcher, WorkerError
 from comfyui_lockstep.parallel.common.settings import Deadlines
 from comfyui_lockstep.parallel.pool.client import startup
+from comfyui_lockstep.parallel.pool.client.transports import GLOO, NCCL, NCCL_NO_P2P
 from faults import needs_fork
 
 pytestmark = needs_fork
@@ -151,7 +151,7 @@ def test_an_error_in_stage_two_leaves_no_lora_behind(frail, faults):
 
 
 def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monkeypatch):
-    on_gloo = [replace(transport, backend="gloo") for transport in (startup.NCCL, startup.NCCL_NO_P2P, startup.GLOO)]
+    on_gloo = [replace(transport, backend="gloo") for transport in (NCCL, NCCL_NO_P2P, GLOO)]
     monkeypatch.setattr(startup, "transports", lambda *_: on_gloo)
     engine_of(frail).deadlines = Deadlines(link=DEADLINE)
     faults.arm("exchange", 1, "hang", "wrong")
@@ -161,13 +161,6 @@ def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monke
     assert "values changed" in wrong
     assert "Trying gloo. Exchanges go through the CPU" in wrong
     assert engine_of(frail).pool.transport.name == "gloo"
-
-
-@pytest.mark.parametrize(
-    ("cards", "nccl", "first"), [("ab", True, "NCCL"), ("aa", True, "gloo"), ("ab", False, "gloo")]
-)
-def test_nccl_is_for_distinct_cards(cards, nccl, first):
-    assert startup.transports([SimpleNamespace(card=card, nccl=nccl) for card in cards], False, "auto")[0].name == first
 
 
 @pytest.mark.parametrize("case", ["flux", "qwen", "z_image-turbo", "chronoedit", "ltx2"])

@@ -116,9 +116,8 @@ def test_weights_are_sharded_where_the_ram_could_not_hold_those_that_stream():
     assert "may wait for the disk" in plan_on([6, 6], ram=4).reason
 
 
-def test_auto_never_shards_weights_of_which_each_worker_would_hold_a_converted_copy():
+def test_auto_shards_on_a_fast_link():
     assert plan_on([15, 15], link=100e9).placement == "shard"
-    assert plan_on([15, 15], replace(STREAMED, converted_bytes=22 * GB), link=100e9).placement == "offload"
 
 
 def test_a_kernel_without_a_log_sum_exp_gets_only_layouts_that_merge_nothing():

@@ -11,6 +11,7 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -40,7 +41,7 @@ from ...snapshots import Snapshot, Undo
 from ...writes import UnsendableChange
 from ..falling_back import as_trouble, left_to_comfyui
 from ..remote import RemoteModel, Workers
-from ..sizing import name_of, planner_job
+from ..sizing import comfyuis_own_bytes, compute_dtype, name_of, planner_job
 from ..spread import load_feature
 from ..transfer.foreign import is_foreign
 from ..transfer.kept import TensorsLost
@@ -114,7 +115,7 @@ class Sampling(ExitStack):
         try:
             wanted, least = comfy.sampler_helpers.estimate_memory(patcher, noise_shape, conds)
             self._memory = {"memory_required": wanted, "minimum_memory_required": least}
-            sender = self._plan(noise_shape, least)
+            sender = self._plan(noise_shape, conds, least)
         except Exception as error:
             if isinstance(error, OneCard):
                 self._leave_to_comfyui(error)
@@ -160,7 +161,7 @@ class Sampling(ExitStack):
         if COMPILE_KEY in applying:
             applying[COMPILE_KEY] = [partial(self._only_in_comfyui, wrapper) for wrapper in applying[COMPILE_KEY]]
 
-    def _plan(self, noise_shape: Sequence[int], working: float) -> ForwardSender:
+    def _plan(self, noise_shape: Sequence[int], conds: dict[str, Conditions], working: float) -> ForwardSender:
         patcher = self._patcher
         parallel = self._parallel
         if reason := why_one_card(parallel, host.own_device()):
@@ -180,6 +181,8 @@ class Sampling(ExitStack):
         self._has_used_workers = True
         with run.timed("load"):
             workers = Workers(run, patcher.load_device)
+            reserved = {str(patcher.load_device): comfyuis_own_bytes(patcher, conds, working)}
+            job = replace(job, unfit=workers.unfit_for(compute_dtype(patcher)), reserved=reserved)
             planned = plan_job(run, job)
             leave_to_comfyui_if_alone(planned, patcher.load_device)
             return ForwardSender(RemoteModel(planned, job, workers), patcher, math.prod(shapes[0][1:]), self._undo)

@@ -83,10 +83,8 @@ class ForwardSender:
         if self._mirror is None:
             run = self.remote.run
             patcher = self._patcher
-            # Dynamic VRAM keeps on the card whatever fits, so it cannot be held to a placement or a limit.
-            unlimited = run.parallel.weights in ("auto", "replicate") and not run.parallel.memory_gb
             captured = run.parallel.compile and run.plan.placement == "replicate"  # weights must then stay in place
-            dynamic = patcher.is_dynamic() and unlimited and run.plan.placement != "shard" and not captured
+            dynamic = patcher.is_dynamic() and not captured
             with run.timed("load"):
                 mirror = Mirror(self.remote.workers, patcher, "model", name_of(patcher), dynamic)
                 try:
@@ -194,7 +192,8 @@ class ForwardSender:
         keep, drop = self._kept.changes()
         branches = [call.branch for call in calls]
         compiling = self.compile_options is not None
-        forward = Forward(layout, branches, keep, drop, self.stored.keys, read_flags(), compiling, abridged)
+        kept = self.remote.kept
+        forward = Forward(layout, branches, keep, drop, self.stored.keys, read_flags(), compiling, kept, abridged)
         changed = None if self._watches_first else _WATCHING.submit(self.mirror.weights_changed)
         try:
             replies = self.remote.forward(forward)

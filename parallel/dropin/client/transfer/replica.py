@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
+from comfy.utils import get_attr
 from torch import nn
 
 from ....common.survey import SCALARS
@@ -48,7 +49,8 @@ class Replica:
         children = [_NETWORK] if role == "model" else None
         self.layers = [model, *model.get_submodule(_NETWORK).modules()] if children else list(model.modules())
         self.holders = [LayerHolder(model, True, children), *map(LayerHolder, self.layers[1:])]
-        self.storages = Storages()
+        loaded_anew = patcher.backup if patcher and patcher.is_dynamic() else ()  # the smallest weights
+        self.storages = Storages(get_attr(model, key) for key in loaded_anew)
         self._device = device
         self._skeleton = self._skeleton_of(patcher, children)
         outline = self._outline()

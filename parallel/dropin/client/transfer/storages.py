@@ -7,7 +7,7 @@ on a card is copied whenever the workers need it.
 import mmap
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import comfy.model_management as management
 import torch
@@ -15,7 +15,7 @@ from torch import Tensor, UntypedStorage
 
 from ... import pages
 from ...messages import MemorySource, StoragePlace
-from ...weights import as_bytes, span_of
+from ...weights import as_bytes, plain_parts, span_of
 
 _ALIGNMENT = 64
 _PLACE = "lockstep_place"  # on a storage in shared memory: its `StoragePlace`
@@ -42,7 +42,9 @@ def _part(memory: mmap.mmap, offset: int, size: int) -> Tensor:
 class Storages:
     """Of one parcel, by their numbers."""
 
-    def __init__(self) -> None:
+    def __init__(self, passing: Iterable[Tensor] = ()) -> None:
+        """`passing` tensors are made anew for each run. They count as on a card, wherever they are."""
+        self._passing = {part.untyped_storage()._cdata for tensor in passing for part in plain_parts(tensor)}
         self._numbers: dict[int, int] = {}
         self._storages: list[UntypedStorage] = []
         self._users: list[list[Tensor]] = []
@@ -61,7 +63,10 @@ class Storages:
 
     @property
     def on_cards(self) -> list[UntypedStorage]:
-        return [storage for storage in self._storages if storage.device.type != "cpu"]
+        return list(filter(self._is_on_a_card, self._storages))
+
+    def _is_on_a_card(self, storage: UntypedStorage) -> bool:
+        return storage.device.type != "cpu" or storage._cdata in self._passing
 
     @property
     def addresses(self) -> set[int]:
@@ -69,7 +74,7 @@ class Storages:
 
     def settle(self) -> str:
         """Comes after packing. The text differs if any of the memory in RAM may hold other values."""
-        in_ram = [number for number, storage in enumerate(self._storages) if storage.device.type == "cpu"]
+        in_ram = [number for number, storage in enumerate(self._storages) if not self._is_on_a_card(storage)]
         self._stretches = [None] * len(self._storages)
         writable = self._locate(in_ram)
         for number, is_written in zip(writable, pages.written(self._spans(writable)), strict=True):

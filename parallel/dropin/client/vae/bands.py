@@ -127,10 +127,10 @@ class _Network:
         """The bands are cut at multiples of `step`, so that they suit every stride."""
         job = self._job
         run = job.run
-        speeds = run.pool.hardware.flops
+        speeds = job.speeds
         axis, steps = cut_of(source.shape[-2] // step, source.shape[-1] // step, speeds)
         lengths = [count * step for count in steps]
-        lengths[-1] += source.shape[axis] % step
+        lengths[max(rank for rank, speed in enumerate(speeds) if speed)] += source.shape[axis] % step
         layout = Layout(tuple(range(len(speeds))), ring=len(speeds), shares=speeds, gather=True)
         state = job.mirror.pack_state({}, [], keywords)
         working = len(source) * job.estimate * job.share

@@ -80,6 +80,16 @@ class VaeJob(ExitStack):
         return Workers(self.run, self.vae.patcher.load_device)
 
     @cached_property
+    def speeds(self) -> tuple[float, ...]:
+        """Each rank's, or 0 for one whose card cannot compute in the VAE's dtype."""
+        hardware = self.run.pool.hardware
+        unfit = self.workers.unfit_for(self.vae.vae_dtype)
+        able = set(hardware.able) - unfit
+        if unfit and len(able) < 2:
+            raise NothingToShare
+        return hardware.only(able).flops
+
+    @cached_property
     def mirror(self) -> Mirror:
         run = self.run
         patcher = self.vae.patcher

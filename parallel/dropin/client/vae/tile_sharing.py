@@ -1,5 +1,6 @@
 """Deals a VAE's tiles out to the ranks, and gives their results in order."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING
@@ -19,16 +20,15 @@ def deal(sizes: Sequence[int], speeds: Sequence[float]) -> list[int]:
     owners = [0] * len(sizes)
     loads = [0] * len(speeds)
     for tile in sorted(range(len(sizes)), key=lambda tile: -sizes[tile]):
-        ends = [(load + sizes[tile]) / speed for load, speed in zip(loads, speeds, strict=True)]
+        ends = [(load + sizes[tile]) / speed if speed else math.inf for load, speed in zip(loads, speeds, strict=True)]
         owners[tile] = ends.index(min(ends))
         loads[owners[tile]] += sizes[tile]
     return owners
 
 
-def run_tiles(run: Run, call: RunTiles) -> Iterator["Tensor"]:
+def run_tiles(run: Run, call: RunTiles, speeds: Sequence[float]) -> Iterator["Tensor"]:
     """The call has all tiles, and no owners yet."""
     tiles = call.tiles
-    speeds = run.pool.hardware.flops
     phase = "decode" if "decode" in call.method else "encode"
     for first in range(0, len(tiles), _TILES_A_RANK * len(speeds)):
         some = tiles[first : first + _TILES_A_RANK * len(speeds)]

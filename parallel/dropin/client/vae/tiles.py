@@ -87,7 +87,8 @@ def _own_tiling(job: VaeJob, name: str, tiling: Function, x: Tensor, *args: Any,
 def _results(job: VaeJob, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
     if len(tiles) == 1 and not job.report.tiles:
         raise NothingToShare
+    speeds = job.speeds
     mirror = job.mirror
     parcel = mirror.pack_state({}, [], None).parcel
     call = RunTiles(mirror.deliver_patches(), parcel, job.estimate, read_flags(), method, tiles, [])
-    return run_tiles(job.run, call)
+    return run_tiles(job.run, call, speeds)

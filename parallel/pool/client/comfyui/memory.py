@@ -1,7 +1,7 @@
 """Shares the cards with ComfyUI, which cannot see the workers' memory.
 
-One patcher, which lives as long as the process, stands for the pool in ComfyUI's list of loaded models. When ComfyUI
-needs room, the ranks on its card free what it asks for. On Unload Models or /free, all ranks let go of their weights.
+The pool stands in ComfyUI's list of loaded models, once for each of its cards that ComfyUI sees. When ComfyUI
+needs room on one, the ranks there free what it asks for. On Unload Models or /free, all ranks let go of their weights.
 While it is listed, ComfyUI's figure for free memory counts the workers', which on Windows it would not. ComfyUI also
 lends them part of the RAM that it may pin.
 
@@ -10,15 +10,15 @@ ComfyUI goes through its list by number and without a lock, so only the thread o
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import comfy.model_management as management
-import psutil
 import torch
 from comfy.model_patcher import ModelPatcher
 
 from ....common.cards import counting_other_processes
+from ....common.ram import ram
 from ....common.swapping import swapped
 from ...seams import Seam
 from ..engine import ENGINE
@@ -69,28 +69,34 @@ class _PoolEntry(management.LoadedModel):
         return super().model_unload(None, *args, **kwargs)
 
 
-_PATCHER = _PoolPatcher(LockstepPool(), management.get_torch_device(), torch.device("cpu"))
+@cache
+def _patcher_on(device: torch.device) -> _PoolPatcher:
+    """ComfyUI's list holds it only weakly."""
+    return _PoolPatcher(LockstepPool(), device, torch.device("cpu"))
 
 
 def _entries() -> list[management.LoadedModel]:
-    return [loaded for loaded in management.current_loaded_models if loaded.model is _PATCHER]
+    return [loaded for loaded in management.current_loaded_models if isinstance(loaded, _PoolEntry)]
+
+
+def _is_visible(device: torch.device) -> bool:
+    return device.type == "cuda" and device.index < torch.cuda.device_count()
 
 
 def register_pool() -> None:
-    """Lists the pool among ComfyUI's loaded models: on ComfyUI's card if the pool uses that, else on its first."""
-    cards = [device for device in ENGINE.devices if device.startswith("cuda")]
+    """It is always listed on ComfyUI's own device too, so that it hears of Unload Models."""
     own = management.get_torch_device()
-    device = own if str(own) in cards or not cards or own.type == "cpu" else torch.device(cards[0])
-    _PATCHER.load_device = device
-    if not _entries():
+    cards = set(filter(_is_visible, (torch.device(name) for name in ENGINE.devices if name.startswith("cuda"))))
+    listed = {entry.device for entry in _entries()}
+    for device in (cards | {own}) - listed:
         # Not by load_models_gpu, which would unload other models to make room for this one.
-        entry = _PoolEntry(_PATCHER)
+        entry = _PoolEntry(_patcher_on(device))
         entry.model_load()
         management.current_loaded_models.insert(0, entry)
+    if own not in listed:
         _LISTED.close()
         if cards:
             _LISTED.enter_context(Seam.OWN_FREE_MEMORY.wrapped(partial(counting_other_processes, own)))
-    _entries()[0].device = device
     _lend(sum(rank.pinned for rank in ENGINE.memory))
 
 
@@ -105,7 +111,7 @@ def lend_pinning(model_size: float) -> float:
     """The bytes that all workers together may pin for one run: at most one copy of the model, and what RAM there is."""
     _LENT.close()
     allowed = management.MAX_PINNED_MEMORY - management.TOTAL_PINNED_MEMORY
-    available = psutil.virtual_memory().available - _SPARE_RAM + sum(rank.pinned for rank in ENGINE.memory)
+    available = ram().available - _SPARE_RAM + sum(rank.pinned for rank in ENGINE.memory)
     size = max(0, min(allowed, available, model_size))
     _lend(size)
     return size
@@ -120,6 +126,6 @@ def _lend(size: float) -> None:
 def free_core_models(needs: Mapping[str, float]) -> None:
     """Comes before a sampler has loaded models of its own, so none need stay."""
     for device, need in needs.items():
-        if torch.device(device).index < torch.cuda.device_count():  # ComfyUI has nothing on a card that it hides
+        if _is_visible(torch.device(device)):  # ComfyUI has nothing on a card that it hides
             management.free_memory(need, torch.device(device), keep_loaded=_entries())
     management.soft_empty_cache()  # what torch has cached is free to ComfyUI, but not to another process

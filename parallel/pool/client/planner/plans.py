@@ -17,8 +17,7 @@ from .layouts import choose_layouts, is_automatic
 from .timings import Timings
 
 _SMALLER = 0.75  # a card with less than this part of the largest one's memory may be holding the others back
-_WORTH_SHARDING = 1.03  # times as fast as streaming, which keeps dynamic VRAM and gives way to a VAE more cheaply
-_SECOND_COPY = 0.1  # of the weights. `auto` puts no more than that into RAM again
+_WORTH_SHARDING = 1.03  # times as fast as streaming, which gives way to a VAE more cheaply
 _SLACK = 0.5 * GB  # for fragmentation and the libraries' workspaces
 
 
@@ -52,8 +51,8 @@ class Job:
     name: str = ""  # what `lockstep plan` calls it
     streams_the_rest: bool = False  # whether `auto` keeps on the card those offloaded weights that fit, as ComfyUI does
     margin: float = 0.0  # the part of the working memory that is kept free on top of it
-    needs_bf16: bool = False
-    converted_bytes: int = 0  # of RAM, in each worker that runs without dynamic VRAM
+    unfit: frozenset[int] = frozenset()  # the ranks whose cards cannot compute in its dtype
+    reserved: Mapping[str, float] = field(default_factory=dict)  # by device, the bytes that others need there meanwhile
 
     @property
     def key(self) -> Hashable:
@@ -111,7 +110,7 @@ def estimate(
     steps = [max(activations(rank, *stage) for stage in stages) for rank in range(count)]
     working = [max(moving + sizes.largest_unpacked * job.itemsize + step, job.decode_bytes) for step in steps]
     working = [size if flops else 0 for size, flops in zip(working, machine.hardware.flops, strict=True)]
-    ram = count * job.converted_bytes if placement == "shard" else from_ram * shape.blocks
+    ram = from_ram * shape.blocks
     return Plan(placement, "as configured", layouts, sizes.outside + held, working, costs, fewer, ram=ram)
 
 
@@ -148,8 +147,7 @@ def _best_placement(job: Job, parallel: Parallel, machine: Machine) -> Plan:
         handicap = _WORTH_SHARDING if plan.placement == "shard" and job.streams_the_rest else 1
         return plan.ram > machine.ram, handicap * _seconds(plan, job)
 
-    can_shard = machine.can_shard and job.converted_bytes <= _SECOND_COPY * job.sizes["shard"].blocks / len(able)
-    choices = [placement for placement in PLACEMENTS if placement != "shard" or can_shard]
+    choices = [placement for placement in PLACEMENTS if placement != "shard" or machine.can_shard]
     plans = []
     reasons = []
     for placement in choices if parallel.weights == "auto" else [parallel.weights]:

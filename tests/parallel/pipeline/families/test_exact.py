@@ -4,6 +4,14 @@ import pytest
 import stock
 from cases import BASE, CASES, LAYOUTS, MATRIX, ODD
 
+ON_CARDS = [
+    ("flux", "2-ulysses"),
+    ("qwen-masked", "2-ring"),
+    ("z_image-turbo", "2-ulysses"),
+    ("chronoedit", "2-cfg"),
+    ("ltx2", "2-ring"),
+]
+
 
 def _marks(case, layout):
     if (case, layout) == ("flux", "4-ring2-ulysses2"):
@@ -42,10 +50,9 @@ def test_the_step_cache_decides_as_one_rank_with_few_tokens(pools, models, ranks
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("case", BASE)
+@pytest.mark.parametrize(("case", "layout"), ON_CARDS)
 def test_matches_stock_on_cuda(jobs, case, layout, monkeypatch):
-    """With as many cards as ranks this runs NCCL; with fewer, ranks share cards through shared memory."""
+    """Each family and each exchange once, for only their kernels differ from a CPU's. Ranks may share a card."""
     import torch
 
     monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")

@@ -1,0 +1,1 @@
+"""ComfyUI imports this, and uses it only with streams."""
