@@ -78,7 +78,7 @@ def _without_distributed():
     import torch.distributed as dist
 
     dist.is_available = lambda: False
-    for name in ("ProcessGroup", "TCPStore", "Store", "is_nccl_available", "init_process_group"):
+    for name in ("TCPStore", "Store", "is_nccl_available", "init_process_group"):
         delattr(dist, name)
 
 

@@ -14,4 +14,6 @@ def int8_linear(x, weight, weight_scale, bias=None, out_dtype=None, *, residual=
 
 
 def install(names):
-    names["ck"].fp16_linear, names["ck"].int8_linear = fp16_linear, int8_linear
+    earlier = names["ck"].int8_linear
+    names["ck"].fp16_linear = fp16_linear
+    names["ck"].int8_linear = lambda *args, **kwargs: (int8_linear if "residual" in kwargs else earlier)(*args, **kwargs)

@@ -172,7 +172,8 @@ class ForwardRunner:
         kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), OVERRIDE in options
         may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
         may_differ = may_differ or OVERRIDE in options
-        rough = layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
+        products_differ = bool(team.agree([self.held.lacks_products])[0])
+        rough = products_differ or layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
         rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
         return ForwardKind(
             key=(self._digest, picture, call.autocast, edits, kernel),
@@ -180,7 +181,7 @@ class ForwardRunner:
             tolerance=ROUGH if rough else rounding,
             room=self.held.room,
             checking=partial(self._checking, visit, reflection),
-            products_differ=bool(team.agree([self.held.lacks_products])[0]),
+            products_differ=products_differ,
         )
 
     @contextmanager

@@ -65,6 +65,7 @@ class Joiner:
         size = len(call.hosts)
         os.environ.update(call.environment)
         store = self._store or join_store(call.rendezvous.address, call.rendezvous.port, size)
+        self._store = None  # it ends with the link
         return DistributedLink(store, self._rank, size, call.backend, self._address)
 
 

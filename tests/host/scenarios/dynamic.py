@@ -119,7 +119,7 @@ SCENARIOS = {
     for form in ("fp8", "fp8_e4m3fn")
 }
 SCENARIOS |= {
-    "first calls wan fp8, a prompt on each": partial(with_a_lora, "wan", "fp8", AUTO),
+    "first calls flux fp8, a prompt on each": partial(with_a_lora, "flux", "fp8", AUTO),
     "placed int8 replicate": partial(with_a_lora, "wan", "int8"),
     "placed int8 shard": partial(with_a_lora, "wan", "int8", SPLIT | {"weights": "shard"}),
     "placed int8 offload": partial(with_a_lora, "wan", "int8", SPLIT | {"weights": "offload"}),

@@ -26,18 +26,27 @@ def check_two_jobs(found):
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("mode", "case"),
     [
-        "wan fp8",
-        "wan fp8, a prompt on each",
-        *(pytest.param(case, marks=long) for case in ("wan fp8_e4m3fn", "flux fp8", "flux fp8_e4m3fn", "ltx2 fp8")),
+        ("newer", "flux fp8"),
+        ("newer", "flux fp8, a prompt on each"),
+        *(pytest.param("resident", f"{x} {form}", marks=long) for x in ("wan", "flux") for form in ("fp8", "fp8_e4m3fn")),
     ],
 )
-def test_an_fp8_file_with_a_lora_gives_stocks_first_job_and_its_second(either, case):
+def test_an_fp8_file_with_a_lora_gives_stocks_first_job_and_its_second(request, mode, case):
     """They differ, for a layer's first call does not round its merged weight. No check of ours may be that call."""
-    found = either(f"first calls {case}")
+    found = request.getfixturevalue(mode)(f"first calls {case}")
     check_two_jobs(found)
     assert found["rounding"] > 1e-3
+
+
+@long
+def test_layers_that_run_in_comfyuis_process_stay_as_in_a_first_job(resident):
+    """LTX-2's connectors leave the card after each use, as they do in stock when a text encoder needs the room."""
+    found = resident("first calls ltx2 fp8")
+    assert on_workers(found)
+    assert found["first"] < 1e-4
+    assert found["second"] < found["rounding"]
 
 
 @long

@@ -112,7 +112,7 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
         expected = block(x.clone(), 0.5, None, None)
     for found, shortcuts in on_ranks((1, 1), run):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
-        assert shortcuts == 0
+        assert shortcuts == (difference == "one has learnt nothing")  # both then try it anew
 
 
 def test_a_first_forward_takes_the_way_that_later_ones_do_and_none_keeps_a_blocks_input():
