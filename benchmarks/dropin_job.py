@@ -120,7 +120,7 @@ wan_vae = lru_cache(maxsize=1)(vaes.wan)
 def decode(folder, ranks):
     vae, latent = wan_vae(folder, pick(8, 96)), random(1, 16, pick(3, 21), pick(20, 90), pick(26, 160))
     if ranks:
-        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, config(devices(ranks)))
+        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().apply(vae, config(devices(ranks)))
     start = time.perf_counter()
     nodes.VAEDecodeTiled().decode(vae, {"samples": latent}, pick(64, 512), pick(16, 64))
     return {
@@ -147,7 +147,7 @@ def plain_vae(folder, ranks, model, weigh):
         node, source = nodes.VAEEncode().encode, random(frames, 8 * shape[-2], 8 * shape[-1], 3).sigmoid()
     if ranks:
         start_pool(ranks)
-        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, config(devices(ranks)))
+        (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().apply(vae, config(devices(ranks)))
     processes = [rank.pid for rank in ENGINE.pool.ranks] if ranks else [os.getpid()]
     if weigh:
         node(vae, source)  # so that the first call's imports and kernels do not count

@@ -3,8 +3,8 @@
 from typing import TYPE_CHECKING
 
 from ..parallel.common.specs import Parallel
+from ..parallel.dropin.client.entry import parallel_model, parallel_vae
 from ..parallel.dropin.client.model_files import load_diffusion_model, naming_damage
-from ..parallel.dropin.client.spread import spread, spread_vae
 from ..parallel.pool.client.comfyui import host
 from .inputs import CATEGORY, PARALLEL, Inputs, choice, socket
 
@@ -20,7 +20,7 @@ class LockstepParallelModel:
     CATEGORY = CATEGORY
     DESCRIPTION = "Runs any MODEL on several GPUs. Put it anywhere between the loader and the sampler."
     RETURN_TYPES = ("MODEL",)
-    FUNCTION = "spread"
+    FUNCTION = "apply"
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -29,15 +29,15 @@ class LockstepParallelModel:
             "optional": {"parallel": PARALLEL},
         }
 
-    def spread(self, model: "ModelPatcher", parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
-        return (spread(model, parallel),)
+    def apply(self, model: "ModelPatcher", parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
+        return (parallel_model(model, parallel),)
 
 
 class LockstepParallelVAE:
     CATEGORY = CATEGORY
     DESCRIPTION = "Runs VAE Decode and VAE Encode on several GPUs, with or without tiles."
     RETURN_TYPES = ("VAE",)
-    FUNCTION = "spread"
+    FUNCTION = "apply"
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:
@@ -46,8 +46,8 @@ class LockstepParallelVAE:
             "optional": {"parallel": PARALLEL},
         }
 
-    def spread(self, vae: "VAE", parallel: Parallel | None = None) -> tuple["VAE"]:
-        return (spread_vae(vae, parallel),)
+    def apply(self, vae: "VAE", parallel: Parallel | None = None) -> tuple["VAE"]:
+        return (parallel_vae(vae, parallel),)
 
 
 class LockstepLoadDiffusionModel:
@@ -70,7 +70,7 @@ class LockstepLoadDiffusionModel:
 
     def load(self, unet_name: str, weight_dtype: str, parallel: Parallel | None = None) -> tuple["ModelPatcher"]:
         path = str(host.find("diffusion_models", unet_name))
-        return (spread(load_diffusion_model(path, weight_dtype), parallel),)
+        return (parallel_model(load_diffusion_model(path, weight_dtype), parallel),)
 
 
 class LockstepLoadCheckpoint:
@@ -94,7 +94,7 @@ class LockstepLoadCheckpoint:
         embeddings = folder_paths.get_folder_paths("embeddings")
         with naming_damage(path):
             model, clip, vae, _ = comfy.sd.load_checkpoint_guess_config(path, embedding_directory=embeddings)
-        return spread(model, parallel), clip, vae
+        return parallel_model(model, parallel), clip, vae
 
 
 NODES = {

@@ -38,7 +38,7 @@ def _pool_of(settings: Settings) -> tuple[bool, str, str]:
 
 
 def _start_workers(parallel: Parallel) -> None:
-    from ...parallel.dropin.client.spread import start_workers
+    from ...parallel.dropin.client.entry import start_workers
 
     with suppress(LockstepError):  # a job or the Start button then says why not
         check_dependencies(DROP_IN)
@@ -122,7 +122,7 @@ class Controls:
         self.settings = settings
 
     def _turn_on(self, parallel: Parallel) -> None:
-        from ...parallel.dropin.client.spread import load_feature
+        from ...parallel.dropin.client.entry import load_feature
 
         if switch := load_feature(Feature.SWITCH):
             self._switch.enter_context(switch.switched_on(parallel))

@@ -1,6 +1,6 @@
 """The ways in which a job can end without a result. Every message is written for the user."""
 
-from typing import Literal
+from collections.abc import Collection
 
 
 class LockstepError(RuntimeError):
@@ -26,10 +26,10 @@ class LinkError(WorkerError):
 class Trouble(Exception):
     """A model of ComfyUI's cannot run on the ranks. The message completes "because", in the user's words."""
 
-    def __init__(self, reason: str, source: Literal["", "patch"] = "") -> None:
-        """`source` is the kind of node that it may come from."""
+    def __init__(self, reason: str, packs: Collection[str] | None = None) -> None:
+        """If a node is the cause, `packs` are the top modules that it may be from. With none, it may be any."""
         super().__init__(reason)
-        self.source = source
+        self.packs = packs
 
 
 class Cancelled(LockstepError):

@@ -25,6 +25,17 @@ def split(total: int, shares: Sequence[float]) -> list[int]:
     return [edges[i + 1] - edges[i] for i in range(len(shares))]
 
 
+def deal(sizes: Sequence[int], speeds: Sequence[float]) -> list[int]:
+    """The rank for each of some pieces of work. The largest go first, each to the rank that would finish it soonest."""
+    owners = [0] * len(sizes)
+    loads = [0] * len(speeds)
+    for piece in sorted(range(len(sizes)), key=lambda piece: -sizes[piece]):
+        ends = [(load + sizes[piece]) / speed if speed else math.inf for load, speed in zip(loads, speeds, strict=True)]
+        owners[piece] = ends.index(min(ends))
+        loads[owners[piece]] += sizes[piece]
+    return owners
+
+
 def split_tokens(total: int, shares: Sequence[float]) -> list[int]:
     """The tokens that each shard owns: at least one each, or all with the first when there are too few for that."""
     if total < len(shares):

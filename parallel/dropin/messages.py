@@ -28,7 +28,7 @@ class UnfitDtypes(Call[list[str]]):
     phase = Phase.LOAD
 
 
-class Parcel(Record):
+class Pickled(Record):
     """A pickle and its tensors. Only calls hold one, so the client never unpickles."""
 
     pickle: bytes
@@ -36,7 +36,7 @@ class Parcel(Record):
 
 
 class BeginRun(Call[list[str]]):
-    """To every rank, next, and again if the model's weights change. The reply is the keys of the parcels it holds."""
+    """To every rank, next, and again if the model's weights change. The reply is the keys of the pickles it holds."""
 
     phase = Phase.LOAD
 
@@ -71,18 +71,18 @@ class Deliver(Call[str]):
 
     phase = Phase.LOAD
     key: str
-    parcel: Parcel
+    pickled: Pickled
     storages: list[StoragePlace]
 
 
 class OpenModel(Call[str]):
-    """To every rank, once in a run for each model: build it, unless it is held. The reply is the trouble."""
+    """To every rank, once in a run for each model: build it, unless it is there. The reply is the trouble."""
 
     phase = Phase.LOAD
     role: str  # model, vae, or helper for a model that a patch runs
     identity: str  # the same for all clones of a MODEL
     name: str
-    skeleton: str  # the key of a delivered parcel
+    skeleton: str  # the key of a delivered pickle
     dynamic: bool  # whether to use dynamic VRAM
 
 
@@ -90,7 +90,7 @@ class SetAttributes(Call[str]):
     """To every rank, after `OpenModel`: give the model's layers their attributes. The reply is the trouble."""
 
     phase = Phase.LOAD
-    attributes: Parcel
+    attributes: Pickled
     digest: str  # of the skeleton and of those, without the root's
 
 
@@ -105,8 +105,8 @@ class PlaceModel(Call[str]):
     """To every rank, once in a run: patch the weights and put them where the plan says. The reply is the trouble."""
 
     phase = Phase.LOAD
-    patches: str  # the key of a delivered parcel
-    edits: Parcel  # node packs' changes to ComfyUI's code
+    patches: str  # the key of a delivered pickle
+    edits: Pickled  # node packs' changes to ComfyUI's code
     parallel: Parallel
     placement: str
     budgets: tuple[float, ...]  # bytes that each rank may use
@@ -128,9 +128,16 @@ class TimeBlock(Call[float]):
 class Branch(Record):
     """One call of the diffusion model. Part of `Forward`."""
 
-    parcel: Parcel
+    pickled: Pickled
     name: str  # the same in every step, for the step cache
     hooks: tuple[tuple[str, float], ...]  # the keys of delivered hook LoRAs, with their strengths
+
+
+class Failure(Record):
+    """Why a call of a model has come to nothing."""
+
+    reason: str
+    packs: list[str] | None = None  # as `Trouble` has them
 
 
 class Forwarded(Record):
@@ -138,8 +145,8 @@ class Forwarded(Record):
 
     counts: Counts
     outputs: dict[int, "Tensor | list[Tensor]"] = field(default_factory=dict)  # by branch, from its first rank
-    trouble: str = ""
-    writes: list[Any] = field(default_factory=list)  # what a branch has changed, as dropin/writes.py describes it
+    failure: Failure | None = None
+    writes: list[Any] = field(default_factory=list)  # what a branch has changed, as changes/writes.py describes it
     unsendable: str = ""  # a change that cannot be described
     skipped: int = 0  # forwards that the step cache cut short
 
@@ -149,12 +156,12 @@ class Forward(Call[Forwarded]):
 
     layout: Layout
     branches: list[Branch]  # each once for every part of its batch
-    keep: dict[str, "Tensor"]  # conditioning that later calls refer to by its key
-    drop: list[str]
-    stored: list[str]  # the keys of the tensors from earlier forwards that are still needed
+    new_conditioning: dict[str, "Tensor"]  # later calls refer to it by its key
+    old_conditioning: list[str]
+    patch_tensors: list[str]  # the keys of those from earlier forwards that are still needed
     flags: dict[str, bool]  # of torch.backends
     compiling: bool
-    kept: int  # how many of the run's forwards the client has kept
+    commits: int  # how often the client has used a result in this run
     abridged: bool  # whether only the first block of each kind runs
 
     @property
@@ -162,8 +169,8 @@ class Forward(Call[Forwarded]):
         return Phase.COMPILE if self.compiling else Phase.SAMPLE
 
 
-class FetchStored(Call["Tensor | None"]):
-    """To every rank, when ComfyUI's side reads a tensor that a forward has stored. Uses collectives."""
+class FetchPatchTensor(Call["Tensor | None"]):
+    """To every rank, when ComfyUI's side reads a patch tensor. Uses collectives."""
 
     phase = Phase.SAMPLE
     key: str
@@ -176,7 +183,7 @@ class FetchStored(Call["Tensor | None"]):
 class TilesDone(Record):
     """A rank's reply to `RunTiles`."""
 
-    trouble: str = ""
+    failure: Failure | None = None
     outputs: dict[int, "Tensor"] = field(default_factory=dict)  # by the tile's place in the call
 
 
@@ -184,8 +191,8 @@ class RunTiles(Call[TilesDone]):
     """To every rank: run one of the VAE's methods on this rank's tiles."""
 
     phase = Phase.DECODE
-    patches: str  # the key of a delivered parcel
-    parcel: Parcel  # what has changed in the VAE and its code
+    patches: str  # the key of a delivered pickle
+    pickled: Pickled  # what has changed in the VAE and its code
     working: float  # bytes that a tile needs beside the weights
     flags: dict[str, bool]
     method: str
@@ -197,10 +204,10 @@ class BandDone(Record):
     """A rank's reply to `RunBands`."""
 
     counts: Counts
-    trouble: str = ""
+    failure: Failure | None = None
     band: "Tensor | None" = None  # of the result
     axis: int = 0  # along which the ranks' bands follow each other
-    draws: list[Any] = field(default_factory=list)  # the generators' new states, as dropin/writes.py describes them
+    draws: list[Any] = field(default_factory=list)  # the generators' new states, as changes/writes.py describes them
 
 
 class RunBands(Call[BandDone]):
@@ -210,8 +217,8 @@ class RunBands(Call[BandDone]):
     """
 
     phase = Phase.DECODE
-    patches: str  # the key of a delivered parcel
-    parcel: Parcel  # what has changed in the VAE and its code, and the method's keywords
+    patches: str  # the key of a delivered pickle
+    pickled: Pickled  # what has changed in the VAE and its code, and the method's keywords
     working: float  # bytes that a rank needs beside the weights
     flags: dict[str, bool]
     method: str

@@ -13,6 +13,7 @@ from pathlib import Path
 from comfyui import ENGINE, ROOT, difference, load_pack, spread
 
 # isort: split
+import comfy.model_management
 import comfy.nested_tensor
 import core_files
 import folder_paths
@@ -136,19 +137,35 @@ def fresh(name):
     return load_file(path(job.kind).name) if isinstance(job, FromFile) else job.load()
 
 
-def edited(name, edit, ranks=2, **job):
+def editable(name):
+    """The same, with weights that can be written to. Dynamic VRAM maps a file for reading only."""
+    model = fresh(name)
+    for weight in model.model.parameters() if model.is_dynamic() else ():
+        weight.data = weight.data.clone()
+    return model
+
+
+def between_jobs(model):
+    """Stock's loaded copy of a streamed or merged weight hides an edit for as long as it stays loaded."""
+    if model.is_dynamic() or model.patches:
+        comfy.model_management.unload_model_and_clones(model)
+
+
+def edited(name, edit, ranks=2, prepare=lambda model: model, **job):
     """Samples before an edit, with it and after it: on the ranks, and with another copy of the model as stock.
 
     `edit` takes a MODEL and an ExitStack, and may give another MODEL. `effect` is how far it moves stock's result.
     """
 
     def three_runs(through):
-        model = fresh(name)
+        model = prepare(editable(name))
         seed_all()
         sample(through(model), name, **job | {"steps": 1})
+        between_jobs(model)
         with ExitStack() as undo:
             during = sample(through(edit(model, undo) or model), name, **job)
         facts = how_it_ran()
+        between_jobs(model)
         return during, facts, sample(through(model), name, **job | {"steps": 1})
 
     found, facts, found_after = three_runs(lambda model: spread(model, ranks, ulysses=0))
@@ -157,7 +174,7 @@ def edited(name, edit, ranks=2, **job):
     return facts | {
         "difference": difference(found, expected),
         "afterwards": difference(found_after, expected_after),
-        "effect": difference(expected, sample(JOBS[name].load(), name, **job)),
+        "effect": difference(expected, sample(prepare(JOBS[name].load()), name, **job)),
     }
 
 

@@ -84,7 +84,7 @@ def config(ranks, **settings):
 
 def spread(model, ranks, **settings):
     """The MODEL after Lockstep Parallel Model."""
-    return pack.NODE_CLASS_MAPPINGS["LockstepParallelModel"]().spread(model, config(ranks, **settings))[0]
+    return pack.NODE_CLASS_MAPPINGS["LockstepParallelModel"]().apply(model, config(ranks, **settings))[0]
 
 
 def streams(latent):

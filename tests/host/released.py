@@ -149,7 +149,7 @@ def first_rank(patcher, layout, room):
     held.room, held.lacks_products = lambda: room, False
     runner = forward.ForwardRunner(held, SimpleNamespace(device=CUDA, connection=SimpleNamespace(tick=lambda: None)))
     runner.survey()
-    reflection = ours("parallel.dropin.worker.reflection")
+    received = ours("parallel.dropin.worker.received")
     link = fake_link(len(layout.ranks))
     team = _Groups(0, len(layout.ranks), link).team(layout)
     scope = forward.Scope(team, ours("parallel.context.split.attention").scaled_dot_product_attention)
@@ -157,9 +157,9 @@ def first_rank(patcher, layout, room):
 
     def run(args, kwargs):
         rest = {"function": None, "args": args, "kwargs": kwargs, "compile_options": None, "autocast": None}
-        before = reflection.Snapshot()
-        visit = reflection.Visit(kwargs["transformer_options"], rest, [], False, False, [], [], before)
-        return runner.run(visit, reflection.Reflection(host), others, None, False)
+        before = received.Snapshot()
+        call = received.UnpackedCall(kwargs["transformer_options"], rest, [], False, False, [], [], before)
+        return runner.run(call, received.ReceivedObjects(host), others, None, False)
 
     try:
         yield run

@@ -34,6 +34,7 @@ from scenarios import (
     proofs,
     samplers,
     tiles,
+    transactions,
     waits,
     weights,
 )
@@ -41,7 +42,7 @@ from scenarios import (
 SCENARIOS = families.on(1) | families.on(3) | packs.on(3) | bands.on(3) | families.on(2) | packs.on(2) | bands.on(2)
 for module in (apart, bands, cards, dynamic, edits, faults, files, generated, graphs, losses, machines, newer):
     SCENARIOS |= module.SCENARIOS
-for module in (patches, proofs, samplers, tiles, waits, weights):
+for module in (patches, proofs, samplers, tiles, transactions, waits, weights):
     SCENARIOS |= module.SCENARIOS
 
 

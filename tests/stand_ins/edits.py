@@ -119,3 +119,17 @@ def weight_inside_the_forward(model, undo):
     model = model.clone()
     model.set_model_patch_replace(block, "dit", "double_block", 1)
     return model
+
+
+NETWORK = None
+
+
+def noting_its_network(model):
+    """A pack's global holds the model, and its patch names that."""
+    global NETWORK
+    NETWORK = network(model)
+    model = model.clone()
+    model.model_options["transformer_options"]["optimized_attention_override"] = lambda attention, *args, **kwargs: (
+        NETWORK and attention(*args, **kwargs)
+    )
+    return model

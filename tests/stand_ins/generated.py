@@ -11,6 +11,8 @@ import torch
 from comfy.patcher_extension import CallbacksMP
 from torch import nn
 
+from . import awkward
+
 CALLS = 0  # a global of the pack
 
 
@@ -51,7 +53,13 @@ def _table():
     return lambda x: x * gains.mul_(0.999)
 
 
+def _with_odd_objects():
+    state = awkward.odd_objects() | {"scale": 0.8}
+    return lambda x: state["scale"] * x
+
+
 _PURE = (
+    _with_odd_objects,
     lambda: lambda x: 0.9 * x,
     lambda: lambda x: x + 0.1 * x.roll(1, 1),
     lambda: lambda x: x - 0.2 * x.mean(),
@@ -59,6 +67,7 @@ _PURE = (
 )
 _STATEFUL = (
     _Average,
+    awkward.RunningAverage,
     _counting_closure,
     _own_generator,
     _table,
@@ -72,9 +81,9 @@ _STATEFUL = (
 class Drawer(random.Random):
     stateful = 0.5  # the chance that a change keeps something between its calls
 
-    def change(self):
+    def change(self, change=None):
         """A function for a layer's result, which leaves anything but a tensor alone."""
-        change = self.choice(_STATEFUL if self.random() < self.stateful else _PURE)()
+        change = change or self.choice(_STATEFUL if self.random() < self.stateful else _PURE)()
         return lambda x: change(x) if isinstance(x, torch.Tensor) and x.is_floating_point() else x
 
     def layer(self, network, suits=lambda layer: True):
@@ -136,6 +145,12 @@ def hook(network, draw, undo):
     undo.callback(handle.remove)
 
 
+def discarded_forward(network, draw, undo):
+    mishap = draw.choice([awkward.out_of_memory, awkward.unsendable_change])
+    change = draw.change(awkward.RunningAverage(mishap, draw.randint(1, 3)))
+    undo.callback(draw.layer(network).register_forward_hook(lambda layer, inputs, output: change(output)).remove)
+
+
 def method(network, draw, undo):
     layer = draw.layer(network, lambda layer: layer is not network)
     undo.enter_context(mock.patch.object(layer, "forward", _wrapped(layer.forward, draw.change())))
@@ -190,23 +205,33 @@ def option(model, draw):
             options["rope_options"] = {"scale_x": draw.uniform(0.5, 2), "shift_y": 3.0}
 
 
-def edit_model(model, draw, undo, steps):
-    """Gives a clone with one to three edits: before its run, as it starts, or after one of its steps."""
+def edit_model(model, draw, undo, steps, left_out):
+    """Gives a clone with one to three edits: before its run, as it starts, or after one of its steps.
+
+    Those whose places are `left_out` are drawn but not made.
+    """
     global CALLS
     CALLS, model, network = 0, model.clone(), model.model.diffusion_model
     names, later, done = [], [], []
-    for _ in range(draw.randint(1, 3)):
-        edit, when = draw.choice([*EDITS, option]), draw.choice(["before", "before", "pre_run", "during"])
+    for place in range(draw.randint(1, 3)):
+        edit = draw.choice([*EDITS, option, discarded_forward])
+        when, step, own = (
+            draw.choice(["before", "before", "pre_run", "during"]),
+            draw.randrange(1, steps),
+            Drawer(draw.random()),
+        )
         names.append(f"{edit.__name__} {when}")
-        make = functools.partial(edit, network, Drawer(draw.random()), undo)
+        make = functools.partial(edit, network, own, undo)
+        if place in left_out:
+            continue
         if edit is option:
-            option(model, draw)
+            option(model, own)
         elif when == "before":
             make()
         elif when == "pre_run":
             model.add_callback(CallbacksMP.ON_PRE_RUN, lambda patcher, make=make: make())
         else:
-            later.append((draw.randrange(1, steps), make))
+            later.append((step, make))
 
     def after_step(arguments):
         done.append(None)
@@ -219,9 +244,10 @@ def edit_model(model, draw, undo, steps):
     return model, names
 
 
-def edit_vae(vae, draw, undo):
+def edit_vae(vae, draw, undo, left_out):
     """A change that keeps something from tile to tile cannot be shared, so few of those are drawn."""
     global CALLS
     CALLS, draw.stateful, edit = 0, 0.1, draw.choice(EDITS)
-    edit(vae.first_stage_model.decoder, draw, undo)
+    if not left_out:
+        edit(vae.first_stage_model.decoder, draw, undo)
     return [edit.__name__]

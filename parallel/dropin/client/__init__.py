@@ -1,1 +1,1 @@
-"""The drop-in route in ComfyUI's process. spread.py and switch.py are the two ways in."""
+"""The drop-in route in ComfyUI's process. entry.py and switch.py are the two ways in."""

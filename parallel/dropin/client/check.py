@@ -32,9 +32,9 @@ from ...pool.client.devices import left_out, resolve_devices, why_one_card
 from ...pool.client.engine import ENGINE
 from ...pool.client.startup import describe_pool
 from ..patcher import Patcher
-from .sampler.steps import as_stock
+from .entry import parallel_model
+from .sampler.around_run import as_stock
 from .sizing import kernel_merges
-from .spread import spread
 
 _MODEL = {"dim": 512, "num_heads": 4, "ffn_dim": 1024, "num_layers": 2}
 _LATENT = (1, 16, 3, 26, 34)  # enough tokens for the kernels that real sizes get, and an odd number of them
@@ -88,7 +88,7 @@ def _check(parallel: Parallel, watcher: Watcher, lines: list[str]) -> None:
             expected = _sample(as_stock(model))
         for doing, config in _ways(parallel, ranks, kernel_merges(model, parallel)).items():
             with _step(doing):
-                lines.append(_compare(spread(model, config), expected, tolerance))
+                lines.append(_compare(parallel_model(model, config), expected, tolerance))
     finally:
         management.unload_model_and_clones(model)
 

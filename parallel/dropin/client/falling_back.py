@@ -3,7 +3,10 @@
 import logging
 
 from ...common.errors import Cancelled, InputError, Trouble, WorkerError
+from ...pool.client.comfyui import features
 from ...pool.client.engine import ENGINE
+from ...pool.seams import Feature
+from .advice import advice_on
 
 log = logging.getLogger(__name__)
 
@@ -24,4 +27,7 @@ def as_trouble(error: Exception) -> Trouble:
 
 
 def left_to_comfyui(name: str, trouble: Trouble) -> str:
-    return f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+    text = f"Lockstep leaves {name} to ComfyUI, on one GPU, because {str(trouble).rstrip('.')}."
+    with features.guarded(Feature.SAMPLER):
+        text = f"{text} {advice_on(trouble)}".strip()
+    return text

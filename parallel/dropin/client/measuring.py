@@ -18,8 +18,8 @@ from ...pool.client.engine import ENGINE
 from ...pool.client.measure import STEPS, Progress, TimedRun, compare, fullest, open_to_all_layouts
 from ...pool.client.verdict import Comparison, JobTimes
 from ..patcher import Patcher
-from .sampler.steps import as_stock
-from .spread import spread, spread_vae
+from .entry import parallel_model, parallel_vae
+from .sampler.around_run import as_stock
 
 _VAE_ROUNDS = 2
 
@@ -60,7 +60,7 @@ def measure_sampler(
         return TimedRun(step, JobTimes(loading, step * (len(sigmas) - 1)), weights(), streams, _size(model, streams[0]))
 
     stock = as_stock(model)
-    shared = spread(model, open_to_all_layouts(parallel))
+    shared = parallel_model(model, open_to_all_layouts(parallel))
     comparison = compare(
         ENGINE, lambda: run(shared, lambda: fullest(ENGINE)), lambda: run(stock, stock.loaded_size), progress, most
     )
@@ -88,7 +88,7 @@ async def measure_vae(
     """
     contenders = [[_stock_vae(vae) for vae in vaes]]
     if parallel:
-        contenders.append([spread_vae(vae, parallel) for vae in vaes])
+        contenders.append([parallel_vae(vae, parallel) for vae in vaes])
     seconds: list[list[float]] = [[] for _ in contenders]
     for _ in range(_VAE_ROUNDS if parallel else 1):
         for contender, times in zip(contenders, seconds, strict=True):

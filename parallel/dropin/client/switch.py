@@ -16,8 +16,8 @@ from ...pool.client.comfyui import features, host, prompts
 from ...pool.client.devices import is_one_card, resolve_devices, why_one_card
 from ...pool.seams import VAE_METHODS, Feature, Seam
 from ..patcher import Patcher
+from .entry import load_feature
 from .reading_ahead import FileReader
-from .spread import load_feature
 
 
 def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
@@ -26,7 +26,7 @@ def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
     async def execute(stock: Function, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
             with features.sparing_the_queue("use all GPUs for this job"):
-                stack.enter_context(spreading(parallel))
+                stack.enter_context(for_one_prompt(parallel))
             with features.sparing_the_queue("read this job's models ahead"):
                 job = prompts.running()
                 if job and not why_one_card(parallel, host.own_device()):
@@ -40,7 +40,7 @@ def switched_on(parallel: Parallel) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def spreading(parallel: Parallel) -> Iterator[None]:
+def for_one_prompt(parallel: Parallel) -> Iterator[None]:
     """Sends samplers and VAEs to the workers, for the length of one prompt."""
     with ExitStack() as stack:
         if load_feature(Feature.SWITCH):
@@ -62,11 +62,11 @@ def _prepare(
     **kwargs: Any,
 ) -> Any:
     """`model_options` are a copy for one run of a sampler."""
-    from .sampler.spreading import Spread, add_to_options
+    from .sampler.around_run import AroundRun, add_to_options
 
     prepared = stock(model, conds, model_options, *args, **kwargs)
     with features.guarded(Feature.SAMPLER):
-        add_to_options(Spread(parallel, waits=False), model_options)
+        add_to_options(AroundRun(parallel, waits=False), model_options)
     return prepared
 
 

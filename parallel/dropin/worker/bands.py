@@ -31,12 +31,12 @@ from ...context.split.tensor import Scope, Split, WouldGather, from_band, gather
 from ...pool.seams import VAE_ATTENTION, Seam
 from ...pool.worker.rank import Rank
 from ..backend_flags import with_flags
-from ..messages import BandDone, RunBands
-from ..writes import Description
+from ..changes.writes import Description
+from ..messages import BandDone, Failure, RunBands
 from . import free_memory, kernels
 from .meeting import END, ForwardStopped, Meeting
-from .model_store import ModelStore, trouble_from
-from .reflection import Visit
+from .model_store import ModelStore, failure_from
+from .received import ReceivedObjects, UnpackedCall
 from .tiles import place_vae
 
 _LAYERS_A_MEETING = 32
@@ -55,10 +55,11 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
         proved = store.opened[0].proved_bands
         size = store.opened[0].digest, call.method, call.source.shape, call.layout
         samples = scope.sample_proof = SampleProof(scope, 0) if team.agree([size not in proved])[0] else None
-        with store.reflection.visiting(call.parcel) as visit, with_flags(call.flags):
-            with store.guarding_weights(visit) as guard, _meeting_now_and_then(meeting, rank):
-                result = _run(call, store.opened[0].patcher.model, visit.rest, scope, rank.device)
-            draws = _draws(visit, store, guard.changed)
+        with store.unpacked(call.pickled) as unpacked, with_flags(call.flags), _meeting_now_and_then(meeting, rank):
+            result = _run(call, store.opened[0].patcher.model, unpacked.rest, scope, rank.device)
+            draws, has_other_writes = _draws(unpacked, store.received)
+        if not store.opened[0].key or (has_other_writes and unpacked.has_foreign_code):
+            raise Trouble("one of its patches keeps something from one call to the next", packs=())
         band, axis = _own_band(result, rank)
         meeting.before(END)
         if samples and samples.checked:
@@ -66,11 +67,11 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
     except (Cancelled, LinkError):
         raise
     except ForwardStopped as stop:
-        return BandDone(rank.counts(0, 0), str(stop))
+        return BandDone(rank.counts(0, 0), Failure(str(stop)))
     except Exception as error:
         if not meeting.after_error():
             raise
-        return BandDone(rank.counts(0, 0), _trouble_from(error))
+        return BandDone(rank.counts(0, 0), _failure_from(error))
     counts = replace(rank.counts(1, call.lengths[rank.number]), proved=BY_SAMPLES if size in proved else "")
     return BandDone(counts, band=band, axis=axis, draws=draws)
 
@@ -151,15 +152,12 @@ def _meeting_now_and_then(meeting: Meeting, rank: Rank) -> Iterator[None]:
         yield
 
 
-def _draws(visit: Visit, store: ModelStore, weights_changed: bool) -> list[Description]:
-    """The new states of the random generators. All else that ComfyUI's own VAEs write lasts for one call only."""
-    reflection = store.reflection
-    writes = reflection.writes(visit)
-    known = reflection.around.known
+def _draws(unpacked: UnpackedCall, received: ReceivedObjects) -> tuple[list[Description], bool]:
+    """The generators' new states, and whether there are other writes. In ComfyUI's VAEs those last for one call."""
+    writes = received.writes(unpacked)
+    known = received.around.known
     draws = {key: change for key, change in writes.items() if key >= 0 and isinstance(known[key], torch.Generator)}
-    if weights_changed or (len(writes) > len(draws) and visit.has_foreign_code):
-        raise Trouble("one of its patches keeps something from one call to the next")
-    return reflection.describe(visit, draws)
+    return received.describe(unpacked, draws), len(writes) > len(draws)
 
 
 def _own_band(result: Tensor, rank: Rank) -> tuple[Tensor | None, int]:
@@ -171,7 +169,7 @@ def _own_band(result: Tensor, rank: Rank) -> tuple[Tensor | None, int]:
     return whole.cpu() if rank.number == 0 else None, 0
 
 
-def _trouble_from(error: Exception) -> str:
+def _failure_from(error: Exception) -> Failure:
     if isinstance(error, WouldGather):
-        return f"it has an operation that Lockstep cannot share among GPUs ({error})"
-    return trouble_from(error)
+        return Failure(f"it has an operation that Lockstep cannot share among GPUs ({error})")
+    return failure_from(error)

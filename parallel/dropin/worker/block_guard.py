@@ -15,8 +15,8 @@ import torch
 from torch import nn
 
 from ...common.aliases import Positionals
-from ..code import names_in
-from ..contents import is_sent, same_objects
+from ..changes.code import names_in
+from ..changes.contents import is_sent, same_objects
 
 OVERRIDE = "optimized_attention_override"
 _PATCHES = ("patches", "patches_replace")  # in ComfyUI's options

@@ -7,7 +7,7 @@ import torch
 from ...pool.messages import Handler
 from ...pool.worker.rank import Rank
 from .. import messages
-from ..code import describe_at
+from ..changes.code import describe_at
 from .start import import_comfyui
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class DropinCalls:
 
     @property
     def nbytes(self) -> int:
-        return sum(held.nbytes for held in self._store.held) if self._started else 0
+        return sum(model.nbytes for model in self._store.models) if self._started else 0
 
     @property
     def pinned(self) -> int:
@@ -32,7 +32,7 @@ class DropinCalls:
 
     @property
     def models(self) -> list[str]:
-        return [held.name for held in self._store.held if held.role != "helper"] if self._started else []
+        return [model.name for model in self._store.models if model.role != "helper"] if self._started else []
 
     @property
     def _store(self) -> "ModelStore":
@@ -56,7 +56,7 @@ class DropinCalls:
             messages.PlaceModel.answered_by(lambda call: self._sampler_run.place(call)),
             messages.TimeBlock.answered_by(lambda call: self._sampler_run.time_block(call)),
             messages.Forward.answered_by(lambda call: self._sampler_run.forward(call)),
-            messages.FetchStored.answered_by(lambda call: self._sampler_run.fetch(call)),
+            messages.FetchPatchTensor.answered_by(lambda call: self._sampler_run.fetch(call)),
             messages.RunTiles.answered_by(self.tiles),
             messages.RunBands.answered_by(self.bands),
         ]

@@ -1,4 +1,4 @@
-"""Runs one forward of a held model on this rank's tokens, with all that surrounds each of its blocks."""
+"""Runs one forward of a model on this rank's tokens, with all that surrounds each of its blocks."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -22,16 +22,16 @@ from ...context.split.shortcut import tensors_in
 from ...context.split.tensor import Scope, Split, gathered
 from ...context.step_cache import BlockPlace
 from ...pool.worker.rank import Rank
-from ..code import Edit, describe
-from ..contents import SEAM, is_sent
-from ..writes import Description
+from ..changes.code import Edit, describe
+from ..changes.contents import CALL_OVERRIDE, is_sent
+from ..changes.writes import Description
 from . import free_memory, kernels, streaming
 from .block_cache import BlockCache, cached_places
 from .block_guard import OVERRIDE, BlockCode, BlockGuard, without_patches
-from .held_model import HeldModel
 from .meeting import Meeting
 from .overrides import Override, OverrideKind
-from .reflection import Reflection, Visit
+from .received import ReceivedObjects, UnpackedCall
+from .worker_model import WorkerModel
 
 
 @dataclass(frozen=True)
@@ -89,12 +89,12 @@ class _ForwardState:
 
 
 class ForwardRunner:
-    def __init__(self, held: HeldModel, rank: Rank) -> None:
-        self.held = held
+    def __init__(self, model: WorkerModel, rank: Rank) -> None:
+        self.model = model
         self._device = rank.device
         self._tick = rank.connection.tick
         self._unused: set[str] = set()  # the names of numbers on a block that its code never reads, such as its place
-        self.splitter = Splitter(held.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
+        self.splitter = Splitter(model.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
         self.compiler = Compiler(rank.device)
         self._blocks: dict[nn.Module, tuple[list[nn.Module], BlockCode]] = {}
         self._digest = ""
@@ -105,20 +105,20 @@ class ForwardRunner:
 
     def survey(self) -> None:
         """Call it once the layers have their attributes, which may have changed their classes."""
-        held = self.held
-        if held.digest == self._digest:
+        model = self.model
+        if model.digest == self._digest:
             return
-        self._digest = held.digest
-        self._places = cached_places(held.blocks)
+        self._digest = model.digest
+        self._places = cached_places(model.blocks)
         self._survey_blocks()
         self.splitter.survey()
-        for layer in held.layers:
-            vars(layer).pop(SEAM, None)
-        for number, (name, block) in enumerate(held.blocks):
-            vars(block)[SEAM] = partial(self._block, number, name, block)
+        for layer in model.layers:
+            vars(layer).pop(CALL_OVERRIDE, None)
+        for number, (name, block) in enumerate(model.blocks):
+            vars(block)[CALL_OVERRIDE] = partial(self._block, number, name, block)
 
     def _survey_blocks(self) -> None:
-        layers = {block: list(block.modules()) for _, block in self.held.blocks}
+        layers = {block: list(block.modules()) for _, block in self.model.blocks}
         kinds = {block: frozenset(map(type, members)) for block, members in layers.items()}
         code = {classes: BlockCode(classes) for classes in set(kinds.values())}
         self._blocks = {block: (layers[block], code[kinds[block]]) for block in layers}
@@ -130,31 +130,36 @@ class ForwardRunner:
         return is_sent(name) and name not in self._unused
 
     def run(
-        self, visit: Visit, reflection: Reflection, others: OtherRanks, cache: BlockCache | None, abridged: bool
+        self,
+        unpacked: UnpackedCall,
+        received: ReceivedObjects,
+        others: OtherRanks,
+        cache: BlockCache | None,
+        abridged: bool,
     ) -> Outcome:
-        call = Invocation(options=visit.options, **visit.rest)
+        call = Invocation(options=unpacked.options, **unpacked.rest)
         scope = others.scope
         scope.gathers = 0
         splitting = others.team.context.size > 1
-        self.splitter.layers_edited = any(map(_edits_layer_code, visit.edits))
+        self.splitter.layers_edited = any(map(_edits_layer_code, unpacked.edits))
         override = None
         if splitting and OVERRIDE in call.options:
             override = Override(call.options[OVERRIDE], scope, OverrideKind(kernels.CHOICES.override))
             call.options[OVERRIDE] = override
-        kind = self._kind_of_forward(call, visit, reflection, others.team) if splitting and not abridged else None
-        is_patched = visit.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
+        kind = self._kind_of_forward(call, unpacked, received, others.team) if splitting and not abridged else None
+        has_any_patch = unpacked.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
         if call.compile_options is not None:
-            self.compiler.begin_forward(None if is_patched or cache else self.held.fixed_weights)
+            self.compiler.begin_forward(None if has_any_patch or cache else self.model.fixed_weights)
         with ExitStack() as stack:
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind))
             stack.enter_context(free_memory.agreeing(self.splitter))
-            guard = BlockGuard(self._blocks) if is_patched and kind and kind.setting is not None else None
+            guard = BlockGuard(self._blocks) if has_any_patch and kind and kind.setting is not None else None
             now = _ForwardState(others, cache, _Abridging() if abridged else None, guard)
             stack.enter_context(self._running(now, call.compile_options))
-            call.options["prefetch_dynamic_vbars"] = self.held.patcher.is_dynamic() and not self.held.shards
+            call.options["prefetch_dynamic_vbars"] = self.model.patcher.is_dynamic() and not self.model.shards
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
-            function = call.function or self.held.patcher.model.diffusion_model
+            function = call.function or self.model.patcher.model.diffusion_model
             output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
         kernels.CHOICES.override = override.kind if override else kernels.CHOICES.override
         if not isinstance(output, Tensor):
@@ -163,36 +168,38 @@ class ForwardRunner:
                 raise TypeError("the model's result is not made of tensors")
         return Outcome(output, tally, scope.gathers)
 
-    def _kind_of_forward(self, call: Invocation, visit: Visit, reflection: Reflection, team: Team) -> ForwardKind:
+    def _kind_of_forward(
+        self, call: Invocation, unpacked: UnpackedCall, received: ReceivedObjects, team: Team
+    ) -> ForwardKind:
         """Describes the forward for the splitter. All ranks must come to the same description."""
         options = call.options
         layout = team.layout
         picture = _shapes(call.args[:1])  # a prompt of another length needs new trials, but no new proof
-        edits = tuple(f"{name} {describe(value)}" for _, name, value in visit.edits)
+        edits = tuple(f"{name} {describe(value)}" for _, name, value in unpacked.edits)
         kernel = getattr(kernels.CHOICES.kernel, "__name__", ""), OVERRIDE in options
-        may_differ = visit.is_patched or not self._in_blocks.isdisjoint(map(id, visit.changed))
+        may_differ = unpacked.blocks_run_node_code or not self._in_blocks.isdisjoint(map(id, unpacked.changed))
         may_differ = may_differ or OVERRIDE in options
-        products_differ = bool(team.agree([self.held.lacks_products])[0])
+        products_differ = bool(team.agree([self.model.lacks_products])[0])
         rough = products_differ or layout.narrow or (layout.ring > 1 and (kernels.is_rough() or OVERRIDE in options))
-        rounding = rounding_of(call.autocast or self.held.patcher.model.get_dtype_inference())
+        rounding = rounding_of(call.autocast or self.model.patcher.model.get_dtype_inference())
         return ForwardKind(
             key=(self._digest, picture, call.autocast, edits, kernel),
             setting=None if may_differ else (_shapes([call.args, call.kwargs]), outline(options)),
             tolerance=ROUGH if rough else rounding,
-            room=self.held.room,
-            checking=partial(self._checking, visit, reflection),
+            room=self.model.room,
+            checking=partial(self._checking, unpacked, received),
             products_differ=products_differ,
         )
 
     @contextmanager
     def _checking(
-        self, visit: Visit, reflection: Reflection, block: nn.Module, arguments: Positionals
+        self, unpacked: UnpackedCall, received: ReceivedObjects, block: nn.Module, arguments: Positionals
     ) -> Iterator[None]:
         """Around a run of a block that is thrown away. It is not compiled, for a graph has its place in a forward."""
         streaming.drop_prefetched(block)
         first_calls = streaming.FirstCalls(block.modules())
         try:
-            with reflection.undoing(visit, [block, arguments]), swapped(self, "_compile_options", None):
+            with received.undoing(unpacked, [block, arguments]), swapped(self, "_compile_options", None):
                 yield
         finally:
             first_calls.undo()
@@ -221,7 +228,7 @@ class ForwardRunner:
     def _run_block(
         self, now: _ForwardState, number: int, name: str, block: nn.Module, args: Positionals, kwargs: Keywords
     ) -> Outputs:
-        shards = self.held.shards
+        shards = self.model.shards
         self._tick()
         is_touched = bool(now.guard and not now.guard.is_untouched(block, (*args, *kwargs.values())))
         is_touched = now.others.meeting.before(number, is_touched)

@@ -25,7 +25,7 @@ from ...context.split.rowwise import by_rows
 from ...context.split.shortcut import DETOUR
 from ...context.split.tensor import Split, gathered
 from ...pool.seams import PER_TOKEN, PRODUCTS
-from ..code import STANDS_FOR
+from ..changes.code import STANDS_FOR
 
 Attention = Callable[..., Tensor]  # with the arguments of ComfyUI's `optimized_attention`
 _EXACT = ("attention_basic", "attention_pytorch", "attention_split", "attention_sub_quad", "attention_xformers")
@@ -61,7 +61,7 @@ def install() -> None:
             if hasattr(function, "container_function") and hasattr(function, "__wrapped__"):
                 if function not in replaced:
                     _STOCK[function.__name__] = function.__wrapped__
-                    replaced[function] = comfy_attention.wrap_attn(spread(function.__wrapped__))
+                    replaced[function] = comfy_attention.wrap_attn(split_attention(function.__wrapped__))
                     setattr(replaced[function], STANDS_FOR, function)
                 table[name] = replaced[function]
     for module_name, module in list(sys.modules.items()):
@@ -77,7 +77,7 @@ def is_rough() -> bool:
     return CHOICES.kernel is KERNELS["sage"] or "sage" in comfy_attention.optimized_attention.__name__
 
 
-def spread(function: Attention, is_override: bool = False, is_dense: bool = False) -> Attention:
+def split_attention(function: Attention, is_override: bool = False, is_dense: bool = False) -> Attention:
     @functools.wraps(function)
     def attention(
         q: Tensor,

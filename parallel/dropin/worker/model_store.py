@@ -1,4 +1,4 @@
-"""What one rank holds for the drop-in route: models, parcels, and the objects of the present run.
+"""What one rank holds for the drop-in route: models, pickles, and the objects of the present run.
 
 Trouble with a model or a patch is a reply and no error: the client then runs the model as stock ComfyUI does.
 """
@@ -8,22 +8,22 @@ import logging
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import comfy.model_management as management
+import torch
 from torch import Tensor, nn
 
 from ...common.errors import Trouble
 from ...common.heap import paused_collector, trim_heap
 from ...pool.worker.rank import Rank
-from ..messages import BeginRun, Deliver, OpenModel, SetAttributes, Upload
-from ..parcels import UnsentError
+from ..messages import BeginRun, Deliver, Failure, OpenModel, Pickled, SetAttributes, Upload
+from ..pickles import PACK_MODULES, UnsentError, pack_at_fault
 from . import free_memory, streaming
 from .forward import ForwardRunner
-from .held_model import HeldModel
-from .reflection import PatcherView, Reflection, Visit
+from .received import PatcherView, ReceivedObjects, UnpackedCall
 from .unpacking import Surroundings, Unpacker, map_storages
+from .worker_model import WorkerModel
 
 log = logging.getLogger(__name__)
 _MOST = {"model": 2, "vae": 1}  # Wan 2.2 has a pair of models. A helper stays until a sampler's run does not use it
@@ -34,34 +34,32 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
 
 
-def trouble_from(error: Exception) -> str:
+def failure_from(error: Exception) -> Failure:
     if isinstance(error, Trouble):
-        return str(error)
+        return Failure(str(error), None if error.packs is None else list(error.packs))
     if isinstance(error, UnsentError):
-        return f"one of its patches uses something that cannot be sent to another process ({error})"
-    return f"it does not run on the workers ({describe(error)})"
-
-
-@dataclass
-class WeightGuard:
-    changed: bool = False
+        reason = f"one of its patches uses something that cannot be sent to another process ({error})"
+        return Failure(reason, [error.pack] if error.pack else [])
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    pack = None if isinstance(error, torch.OutOfMemoryError) else pack_at_fault(reversed(frames))
+    return Failure(f"it does not run on the workers ({describe(error)})", [pack] if pack else None)
 
 
 class ModelStore:
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._held: dict[str, HeldModel] = {}  # by identity, with the most recently used last
-        self.runners: dict[HeldModel, ForwardRunner] = {}  # of the diffusion models
+        self._models: dict[str, WorkerModel] = {}  # by identity, with the most recently used last
+        self.runners: dict[WorkerModel, ForwardRunner] = {}  # of the diffusion models
         self._delivered: dict[str, Any] = {}
         self._uploaded: dict[int, Tensor] = {}
-        self._used: set[str] = set()  # keys of delivered parcels, in this run
-        self.opened: list[HeldModel] = []  # in this run: the model or the VAE, and then its helpers
-        self.reflection = Reflection(rank.device)
-        self.placed: list[HeldModel] = []  # those of `opened` that are on the device
+        self._used: set[str] = set()  # keys of delivered pickles, in this run
+        self.opened: list[WorkerModel] = []  # in this run: the model or the VAE, and then its helpers
+        self.received = ReceivedObjects(rank.device)
+        self.placed: list[WorkerModel] = []  # those of `opened` that are on the device
 
     @property
-    def held(self) -> list[HeldModel]:
-        return list(self._held.values())
+    def models(self) -> list[WorkerModel]:
+        return list(self._models.values())
 
     @property
     def pinned(self) -> int:
@@ -70,8 +68,8 @@ class ModelStore:
     def begin(self, call: BeginRun) -> list[str]:
         self.opened = []
         self.placed = []
-        self.reflection = Reflection(self._rank.device, self.reflection)
-        return [*self._delivered, *(held.key for held in self.held)]
+        self.received = ReceivedObjects(self._rank.device, self.received)
+        return [*self._delivered, *(model.key for model in self.models)]
 
     def upload(self, call: Upload) -> None:
         self._uploaded |= call.storages
@@ -81,11 +79,11 @@ class ModelStore:
         self._uploaded = {}
         try:
             around = Surroundings(self._rank.device, map_storages(call.storages, uploaded))
-            self._delivered[call.key] = Unpacker(call.parcel, around).load()
+            self._delivered[call.key] = Unpacker(call.pickled, around).load()
         except Exception as error:
             return f"the workers cannot read its weights or its patches ({describe(error)})"
         finally:
-            self.reflection.restore()
+            self.received.restore()
         return ""
 
     def use(self, key: str) -> Any:
@@ -94,100 +92,102 @@ class ModelStore:
 
     def open(self, call: OpenModel) -> str:
         skeleton = self._delivered.pop(call.skeleton, None)
-        if call.identity not in self._held or self._held[call.identity].key != call.skeleton:
-            alike = [identity for identity, held in self._held.items() if held.role == call.role]
+        if call.identity not in self._models or self._models[call.identity].key != call.skeleton:
+            alike = [identity for identity, model in self._models.items() if model.role == call.role]
             oldest = alike[: max(0, len(alike) + 1 - _MOST.get(call.role, len(alike) + 1))]
-            self._evict([call.identity] if call.identity in self._held else oldest)
+            self._evict([call.identity] if call.identity in self._models else oldest)
             try:
-                self._held[call.identity] = HeldModel(call, skeleton, self._rank.device)
+                self._models[call.identity] = WorkerModel(call, skeleton, self._rank.device)
             except Exception as error:
                 return f"the workers cannot build it ({describe(error)})"
-        held = self._held[call.identity] = self._held.pop(call.identity)
-        self.opened.append(held)
-        patcher = held.patcher
+        model = self._models[call.identity] = self._models.pop(call.identity)
+        self.opened.append(model)
+        patcher = model.patcher
         if call.role == "model":
-            if held not in self.runners:
-                self.runners[held] = ForwardRunner(held, self._rank)
-            splitter = self.runners[held].splitter
-            self.reflection.around.forward_of = splitter.forward_of
+            if model not in self.runners:
+                self.runners[model] = ForwardRunner(model, self._rank)
+            splitter = self.runners[model].splitter
+            self.received.around.forward_of = splitter.forward_of
             patcher = PatcherView(patcher, lambda own: free_memory.least(splitter.scope, own))
-            vars(held.patcher.model)["current_patcher"] = patcher
-        self.reflection.add_layers(held.layers, patcher)
+            vars(model.patcher.model)["current_patcher"] = patcher
+        self.received.add_layers(model.layers, patcher)
         return ""
 
     def set_attributes(self, call: SetAttributes) -> str:
         def finish_setup(layers: list[nn.Module]) -> None:
-            held = next(held for held in self.opened if held.layers[0] is layers[0])
-            held.finish_setup(call.digest)
-            if held in self.runners:
-                self.runners[held].survey()
+            model = next(model for model in self.opened if model.layers[0] is layers[0])
+            model.finish_setup(call.digest)
+            if model in self.runners:
+                self.runners[model].survey()
 
         try:
             with paused_collector():
-                self.reflection.set_attributes(call.attributes, finish_setup)
+                self.received.set_attributes(call.attributes, finish_setup)
         except Exception as error:
             self.forget_opened()
             return f"the workers cannot read what nodes have put on it ({describe(error)})"
         return ""
 
     @contextmanager
-    def guarding_weights(self, visit: Visit) -> Iterator[WeightGuard]:
-        """A patch may write to a weight as it runs. ComfyUI's own would lack that, so this copy is then given up."""
-        guard = WeightGuard()
-        held = self.opened[0]
-        watch = held.watch if visit.has_foreign_code else None
-        try:
-            yield guard
-        finally:
-            if watch and watch.changed():
-                guard.changed = True
-                held.key = ""
+    def unpacked(self, pickled: Pickled) -> Iterator[UnpackedCall]:
+        """A patch may write to a weight as it runs. ComfyUI's own would lack that, so this copy then loses its key."""
+        model = self.opened[0]
+        with self.received.unpacked(pickled) as call:
+            watch = model.watch if call.has_foreign_code else None
+            try:
+                yield call
+            finally:
+                if watch and watch.changed():
+                    model.key = ""
 
     def forget_opened(self) -> None:
         """For models that are no longer what their keys say."""
         opened = self.opened
         self.opened = []
         self.placed = []
-        self._evict([identity for identity, held in self._held.items() if held in opened])
+        self._evict([identity for identity, model in self._models.items() if model in opened])
 
     def end(self) -> None:
-        for held in self.opened:
-            held.end_run()
+        for model in self.opened:
+            model.end_run()
         if self.opened:
-            wanted = self._used | {held.patches_key for held in self.held}
+            wanted = self._used | {model.patches_key for model in self.models}
             self._delivered = {key: content for key, content in self._delivered.items() if key in wanted}
         if self.opened and self.opened[0].role == "model":
-            self._evict([key for key, held in self._held.items() if held.role == "helper" and held not in self.opened])
+            self._evict(
+                [key for key, model in self._models.items() if model.role == "helper" and model not in self.opened]
+            )
         self.opened = []
         self.placed = []
         self._used = set()
         self._uploaded = {}
-        self.reflection = Reflection(self._rank.device)
+        self.received = ReceivedObjects(self._rank.device)
         streaming.clean_up()
         management.soft_empty_cache()
 
-    def free(self, size: float, spare: HeldModel | None = None) -> None:
+    def free(self, size: float, spare: WorkerModel | None = None) -> None:
         """A VAE goes first, and then the least recently used model."""
-        for held in sorted(self.held, key=lambda held: held.role != "vae"):
-            if size > 0 and held is not spare:
-                before = held.nbytes
-                if held in self.runners:
-                    self.runners[held].compiler.drop_graphs()
-                held.free(size)
-                size -= before - held.nbytes
-                self.placed = [other for other in self.placed if other is not held]
+        for model in sorted(self.models, key=lambda model: model.role != "vae"):
+            if size > 0 and model is not spare:
+                before = model.nbytes
+                if model in self.runners:
+                    self.runners[model].compiler.drop_graphs()
+                model.free(size)
+                size -= before - model.nbytes
+                self.placed = [other for other in self.placed if other is not model]
         management.soft_empty_cache()
 
     def unload(self) -> None:
         management.free_memory(1e30, self._rank.device)  # unload_all_models would open every card
         self._delivered.clear()
-        self._evict(list(self._held))
+        PACK_MODULES.clear()
+        self._evict(list(self._models))
 
     def _evict(self, identities: list[str]) -> None:
         for identity in identities:
-            if runner := self.runners.pop(self._held[identity], None):
-                runner.compiler.drop_graphs()
-            self._held.pop(identity).unload()
+            if self._models[identity] in self.runners:  # no name here may keep either past the collection
+                self.runners.pop(self._models[identity]).compiler.drop_graphs()
+            self._models.pop(identity).unload()
         if identities:
             gc.collect()  # hooks make cycles
             management.soft_empty_cache()

@@ -15,9 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from ...common.errors import LockstepError
 from ...context.split.tensor import Scope, Split, gathered
-from ..code import describe
-from ..snapshots import Snapshot, reachable
-from .kernels import Attention, spread
+from ..changes.code import describe
+from ..changes.snapshots import Snapshot, reachable
+from .kernels import Attention, split_attention
 
 
 class OverrideKind(IntEnum):
@@ -39,7 +39,9 @@ class Override:
         self._is_dense = any(word in describe(override).lower() for word in ("sage", "flash"))
 
     def __call__(self, function: Attention, *args: Any, **kwargs: Any) -> Tensor:
-        as_kernel = partial(spread(partial(self._override, function), is_override=True, is_dense=self._is_dense), *args)
+        as_kernel = partial(
+            split_attention(partial(self._override, function), is_override=True, is_dense=self._is_dense), *args
+        )
         if self.kind is OverrideKind.KERNEL and self._has_been_watched:
             return as_kernel(**kwargs)
         if self.kind is OverrideKind.KERNEL_WITH_STATE or not any(type(value) is Split for value in args):

@@ -17,17 +17,17 @@ from ...context.split.tensor import Scope, gathered
 from ...pool.worker.rank import Rank
 from ...pool.worker.route import Route
 from ..backend_flags import with_flags
-from ..code import edited
-from ..messages import Branch, FetchStored, Forward, Forwarded, PlaceModel, TimeBlock
-from ..writes import UnsendableChange
+from ..changes.code import edited
+from ..changes.writes import UnsendableChange
+from ..messages import Branch, Failure, FetchPatchTensor, Forward, Forwarded, PlaceModel, TimeBlock
 from . import kernels, streaming
 from .block_cache import BlockCache
 from .forward import OtherRanks, Outcome
-from .held_model import HeldModel
 from .meeting import END, ForwardStopped, Meeting
-from .model_store import ModelStore, describe, trouble_from
+from .model_store import ModelStore, describe, failure_from
 from .timing import seconds_for_a_token
 from .unpacking import Unpacker
+from .worker_model import WorkerModel
 
 _MAX_CACHES = 16
 
@@ -37,9 +37,9 @@ class _RunState:
     """What lasts for one run of a sampler."""
 
     placing: PlaceModel | None = None
-    scopes: dict[Layout, Scope] = field(default_factory=dict)  # a stored tensor keeps its own
+    scopes: dict[Layout, Scope] = field(default_factory=dict)  # a patch tensor keeps its own
     caches: dict[Layout, dict[str, BlockCache]] = field(default_factory=dict)  # by the branch's name
-    kept: int = 0  # forwards, when `first_calls` was made
+    commits: int = 0  # the client's, when `first_calls` was made
     first_calls: streaming.FirstCalls | None = None
 
 
@@ -51,7 +51,7 @@ class SamplerRun:
         self._run = _RunState()
 
     @property
-    def _held(self) -> HeldModel:
+    def _model(self) -> WorkerModel:
         return self._store.opened[0]
 
     @property
@@ -63,9 +63,9 @@ class SamplerRun:
         self._run = _RunState()
 
     def place(self, call: PlaceModel) -> str:
-        held = self._held
+        model = self._model
         choice = call.parallel.attention
-        dtype = held.patcher.model.get_dtype_inference()
+        dtype = model.patcher.model.get_dtype_inference()
         kernels.CHOICES.kernel = None if choice == "auto" else find_kernel(choice, self.rank.device, dtype)
         kernels.CHOICES.override = 0
         self._run.placing = call
@@ -85,25 +85,25 @@ class SamplerRun:
     def _place(self) -> None:
         store = self._store
         number = self.rank.number
-        held = self._held
+        model = self._model
         call = self.placing
         # ComfyUI's manager makes room among the models that it has loaded. It knows nothing of shards or pipelines.
         weights = {"replicate": 1, "shard": 1 / len(call.budgets), "offload": 1}[call.placement]
-        wanted = weights * held.patcher.model_size() + call.working[number] - held.nbytes
+        wanted = weights * model.patcher.model_size() + call.working[number] - model.nbytes
         self.rank.free(self.rank.nbytes + wanted - call.budgets[number], spare=self._route)
-        store.free(self.rank.nbytes + wanted - call.budgets[number], spare=held)
+        store.free(self.rank.nbytes + wanted - call.budgets[number], spare=model)
         patchers = [each.patcher for each in store.opened]
         load = partial(management.load_models_gpu, patchers, memory_required=call.working[number])
-        with edited(Unpacker(call.edits, store.reflection.around).load()):
-            held.place(call, store.use(call.patches), self.rank, load)
-        store.reflection.restore()
+        with edited(Unpacker(call.edits, store.received.around).load()):
+            model.place(call, store.use(call.patches), self.rank, load)
+        store.received.restore()
         store.placed = list(store.opened)
 
     def time_block(self, call: TimeBlock) -> float:
         """0 if the block's layers do not run alone."""
-        first_calls = streaming.FirstCalls(self._held.layers)
+        first_calls = streaming.FirstCalls(self._model.layers)
         try:
-            return seconds_for_a_token(call, self._held, self.rank.device)
+            return seconds_for_a_token(call, self._model, self.rank.device)
         except LinkError:
             raise
         except Exception as error:
@@ -111,17 +111,17 @@ class SamplerRun:
             return 0.0
         finally:
             first_calls.undo()
-            self._store.reflection.restore()
+            self._store.received.restore()
 
     def forward(self, call: Forward) -> Forwarded:
         rank = self.rank
-        around = self._store.reflection.around
-        around.kept |= rank.here(call.keep)
-        for key in call.drop:
-            around.kept.pop(key, None)
-        for key in around.stored.keys() - set(call.stored):
-            del around.stored[key]
-        self._undo_unkept_forwards(call.kept)
+        around = self._store.received.around
+        around.conditioning |= rank.here(call.new_conditioning)
+        for key in call.old_conditioning:
+            around.conditioning.pop(key, None)
+        for key in around.patch_tensors.keys() - set(call.patch_tensors):
+            del around.patch_tensors[key]
+        self._undo_aborted_forwards(call.commits)
         others = self._other_ranks(call)
         if others is None:
             return Forwarded(rank.counts(0, 0))
@@ -138,25 +138,25 @@ class SamplerRun:
         except (Cancelled, LinkError):
             raise
         except ForwardStopped as stop:
-            return Forwarded(rank.counts(0, 0), trouble=str(stop))
+            return Forwarded(rank.counts(0, 0), failure=Failure(str(stop)))
         except Exception as error:
             if not others.meeting.after_error():
                 raise
-            return Forwarded(rank.counts(0, 0), trouble=trouble_from(error))
+            return Forwarded(rank.counts(0, 0), failure=failure_from(error))
         return self._reply(outcomes, others, skipped)
 
-    def _undo_unkept_forwards(self, kept: int) -> None:
+    def _undo_aborted_forwards(self, commits: int) -> None:
         """A forward that the client has thrown away must not have been any layer's first call."""
         run = self._run
-        if run.first_calls and kept == run.kept:
+        if run.first_calls and commits == run.commits:
             run.first_calls.undo()
         else:
-            run.first_calls = streaming.FirstCalls(self._held.layers if self._held.patcher.patches else ())
-        run.kept = kept
+            run.first_calls = streaming.FirstCalls(self._model.layers if self._model.patcher.patches else ())
+        run.commits = commits
 
-    def fetch(self, call: FetchStored) -> Tensor | None:
+    def fetch(self, call: FetchPatchTensor) -> Tensor | None:
         """Each rank has the tensor, or its tokens of it, unless the layout has left that rank out."""
-        tensor = self._store.reflection.around.stored.get(call.key)
+        tensor = self._store.received.around.patch_tensors.get(call.key)
         whole = None if tensor is None else gathered(tensor)
         return whole if self.rank.number == call.speaker else None
 
@@ -191,20 +191,19 @@ class SamplerRun:
 
     def _branch(self, branch: Branch, others: OtherRanks, cache: BlockCache | None, abridged: bool) -> Outcome:
         store = self._store
-        held = self._held
+        model = self._model
         if store.placed != store.opened:
             self._place()
-        held.use_hooks(branch.hooks, store.use)
-        runner = store.runners[held]
-        reflection = store.reflection
-        with reflection.visiting(branch.parcel) as visit, held.shards.settling() if held.shards else nullcontext():
-            with store.guarding_weights(visit) as guard:
-                outcome = runner.run(visit, reflection, others, cache, abridged)
+        model.use_hooks(branch.hooks, store.use)
+        runner = store.runners[model]
+        received = store.received
+        with store.unpacked(branch.pickled) as unpacked, model.shards.settling() if model.shards else nullcontext():
+            outcome = runner.run(unpacked, received, others, cache, abridged)
             try:
-                writes = reflection.describe(visit, reflection.writes(visit))
+                outcome = replace(outcome, writes=received.describe(unpacked, received.writes(unpacked)))
             except UnsendableChange as change:
-                return replace(outcome, unsendable=str(change))
-        return replace(outcome, writes=writes, unsendable="the model's weights" if guard.changed else "")
+                outcome = replace(outcome, unsendable=str(change))
+        return outcome if model.key else replace(outcome, unsendable="the model's weights")
 
     def _reply(self, outcomes: dict[int, Outcome], others: OtherRanks, skipped: int) -> Forwarded:
         done = outcomes.values()

@@ -12,18 +12,18 @@ from torch import Tensor
 from ...common.survey import is_linear, is_on_the_stream
 from ...pool.worker.link import best_seconds
 from ..messages import TimeBlock
-from .held_model import HeldModel
+from .worker_model import WorkerModel
 
 _MOST_ROWS = 2048  # which keep a card busy, and need little memory
 _REPEATS = 3  # the first also brings the weights and picks the kernels
 
 
-def seconds_for_a_token(call: TimeBlock, held: HeldModel, device: torch.device) -> float:
-    kinds = [type(block) for _, block in held.blocks]
+def seconds_for_a_token(call: TimeBlock, model: WorkerModel, device: torch.device) -> float:
+    kinds = [type(block) for _, block in model.blocks]
     number = len(kinds) - 1 - kinds[::-1].index(Counter(kinds).most_common(1)[0][0])
-    members = held.blocks[number][1].named_modules()
+    members = model.blocks[number][1].named_modules()
     layers = [layer for name, layer in members if is_linear(layer) and is_on_the_stream(name)]
-    dtype = held.patcher.model.get_dtype_inference()
+    dtype = model.patcher.model.get_dtype_inference()
     rows = min(call.tokens, _MOST_ROWS)
     generator = torch.Generator(device)  # of its own, for patches may draw from the usual one
 
@@ -39,7 +39,7 @@ def seconds_for_a_token(call: TimeBlock, held: HeldModel, device: torch.device) 
             layer(inputs[vars(layer)["in_features"]])
         return comfy_attention.optimized_attention(queries, keys, keys, call.heads, skip_reshape=True)
 
-    if held.shards is None:
+    if model.shards is None:
         return best_seconds(run, device, _REPEATS) / rows
-    with held.shards.settling(), held.shards.present(number):
+    with model.shards.settling(), model.shards.present(number):
         return best_seconds(run, device, _REPEATS) / rows

@@ -1,12 +1,12 @@
-"""Opens the parcels that ComfyUI's process sends. ../parcels.py lists the references that they may hold."""
+"""Opens the pickles that ComfyUI's process sends. ../pickles.py lists the references that they may hold."""
 
 import importlib
 import io
-import mmap
 import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from operator import attrgetter
 from typing import Any
 
@@ -16,31 +16,34 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from ...common.aliases import Positionals
-from .. import pages
-from ..messages import MemorySource, Parcel, StoragePlace
-from ..parcels import PACKAGE, Unsent
+from ..changes import pages
+from ..messages import MemorySource, Pickled, StoragePlace
+from ..pickles import PACKAGE, Unsent, rebuilt
 
 
 @dataclass
 class Surroundings:
-    """What a parcel's references stand for on this rank."""
+    """What a pickle's references stand for on this rank."""
 
     device: torch.device
     storages: Sequence[UntypedStorage] = ()
     known: list[Any] = field(default_factory=list)
-    kept: dict[str, Tensor] = field(default_factory=dict)
-    stored: dict[str, Tensor] = field(default_factory=dict)
+    conditioning: dict[str, Tensor] = field(default_factory=dict)
+    patch_tensors: dict[str, Tensor] = field(default_factory=dict)
     patchers: dict[int, Any] = field(default_factory=dict)  # by the number of the model
     forward_of: Callable[[Any], Any] = lambda layer: type(layer).forward.__get__(layer)
 
 
 class Unpacker(pickle.Unpickler):
-    """Each call of `load` gives the parcel's next part."""
+    """Each call of `load` gives the pickle's next part."""
 
-    def __init__(self, parcel: Parcel, surroundings: Surroundings) -> None:
-        super().__init__(io.BytesIO(parcel.pickle))
-        self._tensors = parcel.tensors
+    def __init__(self, pickled: Pickled, surroundings: Surroundings) -> None:
+        super().__init__(io.BytesIO(pickled.pickle))
+        self._tensors = pickled.tensors
         self._around = surroundings
+
+    def find_class(self, module: str, name: str) -> Any:
+        return rebuilt(name, super().find_class, module, name)
 
     def persistent_load(self, reference: Positionals) -> Any:
         around = self._around
@@ -48,12 +51,14 @@ class Unpacker(pickle.Unpickler):
             case "known", number:
                 return around.known[number]
             case "tensor", key, on_device:
-                source = around.kept[key] if key in around.kept else self._tensors[key]
+                source = around.conditioning[key] if key in around.conditioning else self._tensors[key]
                 return source.to(around.device if on_device else "cpu", copy=True)
             case "storage", number:
                 return around.storages[number]
-            case "stored", key:
-                return around.stored[key] if key in around.stored else Unsent("a tensor of an earlier step")
+            case "patch tensor", key:
+                return (
+                    around.patch_tensors[key] if key in around.patch_tensors else Unsent("a tensor of an earlier step")
+                )
             case "part", number, name:
                 return getattr(around.known[number], name)
             case "forward", number:
@@ -70,7 +75,7 @@ class Unpacker(pickle.Unpickler):
 def map_storages(stretches: Sequence[StoragePlace], uploaded: Mapping[int, Tensor]) -> list[UntypedStorage]:
     sources = {stretch.source for number, stretch in enumerate(stretches) if number not in uploaded}
     streamed = {source: _as_comfyui_maps(source) for source in sources}
-    mapped: dict[MemorySource, mmap.mmap] = {}
+    mapped = cache(pages.map_source)
 
     def storage(number: int, stretch: StoragePlace) -> UntypedStorage:
         source = stretch.source
@@ -78,16 +83,9 @@ def map_storages(stretches: Sequence[StoragePlace], uploaded: Mapping[int, Tenso
             return uploaded[number].untyped_storage()
         if (stretch.offset, stretch.size) in streamed[source]:
             return streamed[source][stretch.offset, stretch.size]
-        if source not in mapped:
-            if source.is_file:
-                mapped[source] = pages.map_file(source.name, source.is_writable)
-            else:
-                mapped[source] = pages.map_shared(source.name, source.size)
-            if len(mapped[source]) != source.size:
-                raise OSError(f"{source.name} has been replaced")
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "The given buffer is not writable")
-            flat = torch.frombuffer(mapped[source], dtype=torch.uint8, offset=stretch.offset, count=stretch.size)
+            flat = torch.frombuffer(mapped(source), dtype=torch.uint8, offset=stretch.offset, count=stretch.size)
         return flat.untyped_storage()
 
     return [storage(number, stretch) for number, stretch in enumerate(stretches)]

@@ -46,12 +46,17 @@ def encode(vae, size):
 
 
 def by_node(vae, parallel, stack):
-    return pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(vae, parallel)[0]
+    return pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().apply(vae, parallel)[0]
 
 
 def by_switch(vae, parallel, stack):
-    stack.enter_context(importlib.import_module("a pack.parallel.dropin.client.switch").spreading(parallel))
+    stack.enter_context(importlib.import_module("a pack.parallel.dropin.client.switch").for_one_prompt(parallel))
     return vae
+
+
+def as_if_bands_paid():
+    choosing = importlib.import_module("a pack.parallel.dropin.client.vae.bands")
+    return mock.patch.multiple(choosing, is_faster=lambda *_: True, repays_a_start=lambda *_: True)
 
 
 def compare(load, run, size, ranks=2, road=by_node, forced=True, **settings):
@@ -61,10 +66,7 @@ def compare(load, run, size, ranks=2, road=by_node, forced=True, **settings):
     torch.manual_seed(0)
     with ExitStack() as stack:
         if forced:
-            choosing = importlib.import_module("a pack.parallel.dropin.client.vae.bands")
-            stack.enter_context(
-                mock.patch.multiple(choosing, is_faster=lambda *_: True, repays_a_start=lambda *_: True)
-            )
+            stack.enter_context(as_if_bands_paid())
         loading = stack.enter_context(
             mock.patch.object(management, "load_models_gpu", wraps=management.load_models_gpu)
         )

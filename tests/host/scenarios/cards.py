@@ -138,18 +138,18 @@ def room_beside_shards():
 def weights_stay_shared(form):
     """The part of a worker's weights that is in the shared pages, after each thing that can happen to its model."""
     patcher = load_file(files.quantized(form) if form else path("wan").name)
-    replica = ours("parallel.dropin.client.transfer.replica").Replica(
+    parts = ours("parallel.dropin.client.transfer.model_parts").ModelParts(
         patcher.model, patcher, "model", torch.device("cpu")
     )
     call = SimpleNamespace(role="model", name="", skeleton="", dynamic=False)
-    held = ours("parallel.dropin.worker.held_model").HeldModel(call, replica._skeleton, torch.device("cpu"))
-    for own, layer in zip(held.layers, replica.layers, strict=True):
+    held = ours("parallel.dropin.worker.worker_model").WorkerModel(call, parts._skeleton, torch.device("cpu"))
+    for own, layer in zip(held.layers, parts.layers, strict=True):
         own.__class__ = type(layer)
         vars(own).update(
             {name: x for name, x in vars(layer).items() if not name.startswith("_") or name not in vars(own)}
         )
     held.finish_setup("")
-    plain_parts, addresses = ours("parallel.dropin.weights").plain_parts, replica.storages.addresses
+    plain_parts, addresses = ours("parallel.dropin.changes.weights").plain_parts, parts.storages.addresses
 
     def is_shared(weight):
         return next(plain_parts(weight)).untyped_storage().data_ptr() in addresses

@@ -34,7 +34,7 @@ def decode(vae, shape=(1, 16, 1, 2, 70)):
 
 def compare(load, run, stock_run=None, ranks=2, **settings):
     ENGINE.report = None
-    (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().spread(load(), config(ranks, **settings))
+    (vae,) = pack.NODE_CLASS_MAPPINGS["LockstepParallelVAE"]().apply(load(), config(ranks, **settings))
     found, expected, report = run(vae), (stock_run or run)(load()), ENGINE.report
     return {
         "difference": (found - expected).abs().max().item(),

@@ -46,8 +46,8 @@ def changes():
     found = {}
     for name, job in jobs(split_on(fresh("wan"), 2)).items():
         with ExitStack() as stack:
-            deliver = spy(stack, ours("parallel.dropin.client.remote").Workers, "deliver")
-            copy = spy(stack, ours("parallel.dropin.pages").SharedMemory, "write")
+            deliver = spy(stack, ours("parallel.dropin.client.transfer.workers").Workers, "deliver")
+            copy = spy(stack, ours("parallel.dropin.changes.pages").SharedMemory, "write")
             merge = spy(stack, ModelPatcher, "patch_weight_to_device")
             result = job()
             delivered = [call.args[1].split()[0] for call in deliver.call_args_list]
@@ -88,7 +88,7 @@ def starting():
     ENGINE.stop()
     with ExitStack() as stack:
         starts = spy(stack, ours("parallel.pool.client.engine"), "start_pool")
-        stack.enter_context(ours("parallel.dropin.client.switch").spreading(config(2)))
+        stack.enter_context(ours("parallel.dropin.client.switch").for_one_prompt(config(2)))
         run(core("wan"))
         report = ENGINE.report
         CALLS["decode tiled"](tiles.wan())
@@ -103,10 +103,10 @@ def starting_in_vain():
     ENGINE.stop()
     parallel = config(2)
     with mock.patch.object(ENGINE, "command", (sys.executable, "-c", "")):
-        ours("parallel.dropin.client.spread").start_workers(parallel)
+        ours("parallel.dropin.client.entry").start_workers(parallel)
         ENGINE._early_start.wait(ours("parallel.common.watcher").Watcher())
     error = ENGINE.error
-    with ours("parallel.dropin.client.switch").spreading(parallel):
+    with ours("parallel.dropin.client.switch").for_one_prompt(parallel):
         found = run(core("wan"))
     ENGINE._failed_start = None
     return {"error": error, "notes": ENGINE.report.notes, "difference": difference(found, run(core("wan")))}

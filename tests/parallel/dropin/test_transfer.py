@@ -8,12 +8,13 @@ from types import ModuleType, SimpleNamespace
 import pytest
 import torch
 from comfyui_lockstep import WorkerError
-from comfyui_lockstep.parallel.dropin.client.transfer.kept import KeptTensors, StoredTensors, TensorsLost
-from comfyui_lockstep.parallel.dropin.code import describe_at, edited
-from comfyui_lockstep.parallel.dropin.contents import holder_of
-from comfyui_lockstep.parallel.dropin.parcels import UnsentError
-from comfyui_lockstep.parallel.dropin.snapshots import Snapshot, reachable
-from comfyui_lockstep.parallel.dropin.writes import ChangeDescriber, ChangeReader
+from comfyui_lockstep.parallel.dropin.changes.code import describe_at, edited
+from comfyui_lockstep.parallel.dropin.changes.contents import holder_of
+from comfyui_lockstep.parallel.dropin.changes.snapshots import Snapshot, reachable
+from comfyui_lockstep.parallel.dropin.changes.writes import ChangeDescriber, ChangeReader
+from comfyui_lockstep.parallel.dropin.client.transfer.conditioning import ConditioningCache
+from comfyui_lockstep.parallel.dropin.client.transfer.patch_tensors import PatchTensors
+from comfyui_lockstep.parallel.dropin.pickles import UnsentError
 from torch import nn
 
 CPU = torch.device("cpu")
@@ -75,7 +76,7 @@ def sent(ours, value):
     packer.dump(value)
     storages.settle()
     around = ours.Surroundings(CPU, ours.map_storages(storages.stretches(), {}))
-    return ours.Unpacker(packer.parcel(), around).load()
+    return ours.Unpacker(packer.pickled(), around).load()
 
 
 def test_a_packs_classes_hooks_and_edits_arrive_without_the_pack(ours, pack):
@@ -94,8 +95,8 @@ def test_weights_go_by_reference_and_a_workers_write_stays_its_own(ours):
     before = layer.weight.detach().clone()
     packer = ours.Packer(CPU, storages=ours.Storages())
     packer.dump(layer)
-    assert packer.parcel().tensors == {}
-    assert len(packer.parcel().pickle) < layer.weight.nbytes / 100
+    assert packer.pickled().tensors == {}
+    assert len(packer.pickled().pickle) < layer.weight.nbytes / 100
     copy = sent(ours, layer)
     assert torch.equal(copy.weight, before)
     copy.weight.data.zero_()
@@ -148,7 +149,7 @@ def test_a_forwards_changes_come_back_as_plain_data_and_are_undone_on_the_worker
 
 
 def test_a_prompt_travels_once_and_old_ones_are_dropped():
-    kept = KeptTensors()
+    kept = ConditioningCache()
     first = kept.key_of(torch.zeros(300))
     assert list(kept.changes()[0]) == [first]
     assert kept.key_of(torch.zeros(300)) == first
@@ -160,9 +161,9 @@ def test_a_prompt_travels_once_and_old_ones_are_dropped():
     assert dropped[0] == first
 
 
-def test_a_stored_tensor_is_fetched_only_when_its_values_are_read():
+def test_a_patch_tensor_is_fetched_only_when_its_values_are_read():
     fetched = []
-    stored = StoredTensors(lambda key: fetched.append(key) or torch.arange(6.0).view(2, 3))
+    stored = PatchTensors(lambda key: fetched.append(key) or torch.arange(6.0).view(2, 3))
     stand_in = stored.stand_in("a", (2, 3), torch.float32, CPU)
     stored.stand_in("dropped", (2, 3), torch.float32, CPU)
     assert (stand_in.shape, fetched, stored.keys) == ((2, 3), [], ["a"])
@@ -170,10 +171,10 @@ def test_a_stored_tensor_is_fetched_only_when_its_values_are_read():
     assert (fetched, stored.keys) == (["a"], [])
 
 
-def test_a_stored_tensor_whose_workers_have_ended_is_never_read_as_numbers():
+def test_a_patch_tensor_whose_workers_have_ended_is_never_read_as_numbers():
     def fetch(key):
         raise WorkerError("They have ended.")
 
-    stored = StoredTensors(fetch)
-    with pytest.raises(TensorsLost):
+    stored = PatchTensors(fetch)
+    with pytest.raises(WorkerError):
         stored.stand_in("a", (2,), torch.float32, CPU).sum()

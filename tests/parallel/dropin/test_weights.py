@@ -4,8 +4,8 @@ import os
 
 import pytest
 import torch
-from comfyui_lockstep.parallel.dropin import pages
-from comfyui_lockstep.parallel.dropin.weights import WeightWatch
+from comfyui_lockstep.parallel.dropin.changes import pages
+from comfyui_lockstep.parallel.dropin.changes.weights import WeightWatch
 from torch import nn
 
 SIZE = 64 * 1024  # values in each of two weights

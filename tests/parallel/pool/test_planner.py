@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 from comfyui_lockstep import Parallel
 from comfyui_lockstep.parallel.common.cards import GB
+from comfyui_lockstep.parallel.common.layout import deal
 from comfyui_lockstep.parallel.common.work import PLACEMENTS, LinkSpeed, Shape, Sizes, Work
-from comfyui_lockstep.parallel.dropin.client.vae.tile_sharing import deal
 from comfyui_lockstep.parallel.pool.client.planner.cost import Hardware
 from comfyui_lockstep.parallel.pool.client.planner.plans import Job, Machine, make_plan
 from comfyui_lockstep.parallel.pool.client.planner.timings import Timings

@@ -1,1 +1,1 @@
-"""One run of a sampler. It goes down from spreading.py through sampling.py and steps.py to sending.py."""
+"""One run of a sampler. around_run.py surrounds it, takeover.py prepares it, and steps.py shows each step."""

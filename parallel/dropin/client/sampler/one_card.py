@@ -18,7 +18,7 @@ from ....pool.client.planner.cost import Costs, Hardware
 from ....pool.client.planner.layouts import is_automatic
 from ....pool.client.planner.plans import Job
 from ....pool.client.run import PlannedRun
-from ..spread import start_workers
+from ..entry import start_workers
 
 _NO_GAIN = "more cards would be no faster for this job"
 _STARTING = "the workers were still starting, and waiting for them would have taken longer"

@@ -9,8 +9,9 @@ In some models an item's result depends on the others in its batch. So the first
 whole and in pieces, and the two must agree.
 """
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Any, TypeVar
 
 import torch
@@ -23,19 +24,21 @@ from ....common.aliases import Options
 from ....common.closeness import error_of, rounding_of
 from ....common.errors import LockstepError, Trouble
 from ....common.layout import Layout
-from .sending import ForwardSender, ModelCall, Output, PackedCall
+from .sending import ForwardSender, ModelCall, Output, PackedCall, Result, WeightsChanged
 
 Conditions = list[Options]  # those of one prompt
 Step = Callable[[Sequence[Conditions | None]], list[Tensor]]
 Tree = TypeVar("Tree")
+_ALIKE = 0.8  # of the largest call's tokens
 
 
-class CannotSeparate(Exception):
-    """The step must be run as ComfyUI would batch it."""
+class Obstacle(Enum):
+    """Why a step must be run as ComfyUI would batch it."""
 
-
-class ItemsMix(CannotSeparate):
-    """The model gives a batch another result than it gives the pieces."""
+    INSEPARABLE = auto()
+    PARTS_MIX = auto()  # the model gives a batch another result than it gives its parts
+    STATE = auto()  # the calls have changed something, so they must run one after another
+    WEIGHTS = auto()  # a node had changed them
 
 
 class _Rehearsed(Exception):
@@ -81,28 +84,68 @@ class ParallelCalls:
     """For one step. `layout` is given if the batch is to go in parts."""
 
     def __init__(
-        self, sender: ForwardSender, conditions: Conditions, layout: Layout | None, kinds: dict[Hashable, Hashable]
+        self,
+        sender: ForwardSender,
+        conds: Sequence[Conditions | None],
+        layout: Layout | None,
+        kinds: dict[Hashable, Hashable],
     ) -> None:
         """`kinds` lasts for the run, and holds the kind of each size of batch."""
         self._sender = sender
         self._layout = layout
-        self._constants = _constants(conditions)
+        self._constants = _constants([condition for conditions in conds for condition in conditions or ()])
         self._kinds = kinds
+        self._known_to_mix = sender.transaction.parts.history.mixes
+        self._mixing = Obstacle.PARTS_MIX if layout else Obstacle.INSEPARABLE
         self._packed: dict[Hashable, PackedCall] = {}
         self._outputs: dict[Hashable, Output] | None = None  # None during the rehearsal
         self._key: Hashable = None  # of the call that is being made
         self._mixing_tests: dict[Hashable, _MixingTest] = {}
+        self._obstacle: Obstacle | None = None
 
-    def run(self, step: Step, conds: Sequence[Conditions | None]) -> list[Tensor]:
+    def run(self, step: Step, conds: Sequence[Conditions | None]) -> list[Tensor] | Obstacle | Trouble:
         """`step` must call the model through `apply_model`."""
         step(conds)
+        if self._obstacle:
+            return self._obstacle
         for kind, test in self._mixing_tests.items():
-            mixes = self._sender.mirror.main.history.mixes[kind] = self._mixes(test)
-            if mixes:
-                raise ItemsMix
-        outputs = self._sender.send_together(list(self._packed.values()), self._layout)
-        self._outputs = dict(zip(self._packed, outputs, strict=True))
-        return step([conditions and list(map(_without_control, conditions)) for conditions in conds])
+            whole = self._send([test.whole], None, abridged=True)
+            if not isinstance(whole, dict):
+                return whole
+            pieces = self._send(test.pieces, self._layout, abridged=True)
+            if isinstance(pieces, Obstacle):
+                return pieces
+            self._known_to_mix[kind] = isinstance(pieces, Trouble) or _differ(
+                whole[test.whole], map(pieces.get, test.pieces)
+            )
+            if self._known_to_mix[kind]:
+                return self._mixing
+        outputs = self._send(list(self._packed.values()), self._layout)
+        if not isinstance(outputs, dict):
+            return outputs
+        self._outputs = {key: outputs[call] for key, call in self._packed.items()}
+        result = step([conditions and list(map(_without_control, conditions)) for conditions in conds])
+        return self._obstacle or result
+
+    def _send(
+        self, calls: Sequence[PackedCall], in_parts: Layout | None, abridged: bool = False
+    ) -> dict[PackedCall, Output] | Obstacle | Trouble:
+        """With `in_parts`, the calls hold the parts of each batch one after another, for that layout."""
+        outputs = dict[PackedCall, Output]()
+        results = []
+        for group in [calls] if in_parts else _rounds(calls, len(self._sender.remote.run.budgets)):
+            outcome = self._sender.send(group, in_parts, abridged)
+            if isinstance(outcome, WeightsChanged):
+                return Obstacle.WEIGHTS
+            if not isinstance(outcome, Result):
+                return outcome
+            if outcome.writes:
+                return Obstacle.STATE
+            outputs |= zip(group, outcome.outputs, strict=True)
+            results.append(outcome)
+        for result in () if abridged else results:
+            self._sender.commit(result)
+        return outputs
 
     def apply_model(self, executor: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         """ComfyUI's wrapper around the denoising of one batch."""
@@ -117,26 +160,26 @@ class ParallelCalls:
             own = {name: _items_of(kwargs[name], items, len(x)) for name in kwargs.keys() - self._constants}
             keys.append(key)
             results.append(self._denoise(key, executor, own_x, *own_inputs, own_options, *more, **kwargs | own))
-        if self._outputs is None and len(keys) > 1:
+        if self._outputs is None and len(keys) > 1 and not self._obstacle:
             kind = self._kind([x, inputs, kwargs], len(keys))
-            mixes = self._sender.mirror.main.history.mixes
-            if mixes.get(kind):
-                raise ItemsMix
-            if kind not in mixes and kind not in self._mixing_tests:
+            if self._known_to_mix.get(kind):
+                self._obstacle = self._mixing
+            elif kind not in self._known_to_mix and kind not in self._mixing_tests:
                 self._denoise(kind, executor, x, *args, **kwargs)
-                self._mixing_tests[kind] = _MixingTest(self._packed.pop(kind), [self._packed[key] for key in keys])
+                if not self._obstacle:
+                    self._mixing_tests[kind] = _MixingTest(self._packed.pop(kind), [self._packed[key] for key in keys])
         return torch.cat(results)
 
-    def call(self, call: ModelCall) -> Output:
-        """Stands for the diffusion model. A condition that calls it twice cannot be rehearsed."""
-        if self._outputs is None and self._key not in self._packed:
+    def call(self, call: ModelCall, is_watched: bool) -> Output:
+        """Stands for the diffusion model. A call is watched if a hook on its condition has brought a patch."""
+        if self._outputs and self._key in self._outputs:
+            return self._outputs.pop(self._key)
+        is_repeated = self._key in self._packed
+        if not (is_watched or is_repeated):
             self._packed[self._key] = self._sender.pack(call)
-            if self._sender.is_patched:
-                raise CannotSeparate
-            raise _Rehearsed
-        if self._outputs is None or self._key not in self._outputs:
-            raise CannotSeparate
-        return self._outputs.pop(self._key)
+        if is_watched or is_repeated or self._outputs is not None or self._sender.layers_run_node_code:
+            self._obstacle = Obstacle.INSEPARABLE
+        raise _Rehearsed
 
     def _pieces(self, count: int, options: Options) -> Iterator[tuple[Hashable, slice, Options]]:
         """Each part of each condition in a batch of `count`: its key, its items and its options."""
@@ -152,32 +195,39 @@ class ParallelCalls:
     def _denoise(self, key: Hashable, executor: WrapperExecutor, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self._key = key
         try:
-            return executor(x, *args, **kwargs)
+            return x if self._obstacle else executor(x, *args, **kwargs)
         except _Rehearsed:
             return x
         except LockstepError:
             raise
-        except (RuntimeError, ValueError, IndexError) as error:  # an argument is made for the whole batch
-            raise ItemsMix from error
+        except (RuntimeError, ValueError, IndexError):  # an argument is made for the whole batch
+            self._obstacle = self._mixing
+            return x
 
     def _kind(self, arguments: list[Any], pieces: int) -> Hashable:
         tensors = [leaf for leaf in tree_leaves(arguments) if isinstance(leaf, Tensor)]
-        size = self._sender.mirror.digest, pieces, *(x.shape for x in tensors)
+        size = self._sender.sent.digest, pieces, *(x.shape for x in tensors)
         if size not in self._kinds:
             self._kinds[size] = size, *(_likeness(x) for x in tensors if x.shape[:1] == tensors[0].shape[:1])
         return self._kinds[size]
 
-    def _mixes(self, test: _MixingTest) -> bool:
-        (whole,) = self._sender.send_together([test.whole], abridged=True)
-        try:
-            pieces = self._sender.send_together(test.pieces, self._layout, abridged=True)
-        except Trouble:
+
+def _differ(whole: Output, pieces: Iterable[Output | None]) -> bool:
+    for expected, *found in zip(*map(tree_leaves, [whole, *pieces]), strict=True):
+        joined = torch.cat(found)
+        if joined.shape != expected.shape or error_of(joined, expected) > 2 * rounding_of(expected.dtype):
             return True
-        for expected, *found in zip(*map(tree_leaves, [whole, *pieces]), strict=True):
-            joined = torch.cat(found)
-            if joined.shape != expected.shape or error_of(joined, expected) > 2 * rounding_of(expected.dtype):
-                return True
-        return False
+    return False
+
+
+def _rounds(calls: Sequence[PackedCall], ranks: int) -> Iterator[Sequence[PackedCall]]:
+    """Calls of about one size go together, in numbers that leave no rank idle. Those left over then share the ranks."""
+    waiting = sorted(calls, key=lambda call: -call.tokens)
+    while waiting:
+        alike = sum(call.tokens >= _ALIKE * waiting[0].tokens for call in waiting)
+        count = alike - alike % ranks or alike
+        yield waiting[:count]
+        waiting = waiting[count:]
 
 
 def _items_of(value: Tree, items: slice, count: int) -> Tree:

@@ -1,7 +1,7 @@
 """Turns ComfyUI's calls of its diffusion model into calls to the workers, and their replies into its results."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Collection, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 import torch
@@ -14,28 +14,18 @@ from ....common.errors import Trouble
 from ....common.layout import Layout
 from ....pool.client.comfyui import host
 from ...backend_flags import read_flags
+from ...changes.writes import Description
 from ...messages import Branch, Forward, Forwarded
 from ...patcher import Patcher
-from ...snapshots import Undo
-from ...writes import UnsendableChange
-from ..remote import RemoteModel
-from ..sizing import name_of
-from ..transfer.kept import KeptTensors, StoredTensors
-from ..transfer.mirror import Mirror, PackedState
+from ..transaction import Transaction
+from ..transfer.conditioning import ConditioningCache
+from ..transfer.sent_model import PackedState, SentModel
+from .remote_model import RemoteModel
 
 _SAMPLERS_WRAPPERS = frozenset(value for name, value in vars(WrappersMP).items() if name.isupper())
-_ALIKE = 0.8  # of the largest call's tokens
 _WATCHING = ThreadPoolExecutor(1, "Lockstep's watch on the weights")
 
 Output = Tensor | list[Tensor]
-
-
-class WeightsChanged(Exception):
-    """The model's weights had changed, so the forward has been thrown away. Pack the call again."""
-
-
-class CallsChangedState(Exception):
-    """Calls that were sent together have changed something, so they must run one after another."""
 
 
 @dataclass(frozen=True)
@@ -61,62 +51,65 @@ class PackedCall:
     batch: int
 
 
+@dataclass(frozen=True)
+class Result:
+    outputs: list[Output]  # of the calls, in their order
+    layout: Layout
+    replies: list[Forwarded]
+    state: PackedState  # of the first call
+    writes: list[Description]  # empty if no code could read them
+
+
+class Unsendable(Trouble):
+    """A forward has made a change that cannot be made in ComfyUI's process."""
+
+    def __init__(self, change: str, packs: Collection[str]) -> None:
+        reason = "one of its patches changes something that ComfyUI must see, and that cannot be sent back"
+        super().__init__(f"{reason} ({change})", packs)
+
+
+class WeightsChanged:
+    """The workers had weights that a node has changed since. Pack the calls again."""
+
+
+Outcome = Result | Unsendable | WeightsChanged | Trouble
+
+
 class ForwardSender:
     """For one run of a sampler. The model goes to the workers with its first call, when nodes have prepared it."""
 
-    def __init__(self, remote: RemoteModel, patcher: Patcher, values: int, undo: Undo) -> None:
-        """An item of the planned latent has `values`. `undo` hears of all that the forwards change."""
+    def __init__(self, remote: RemoteModel, patcher: Patcher, transaction: Transaction) -> None:
         self.remote = remote
+        self.transaction = transaction
         self._patcher = patcher
-        self._undo = undo
         self.compile_options = patcher.model_options.get("torch_compile_kwargs")
         if self.compile_options is None and remote.run.parallel.compile:
             self.compile_options = {}
-        self.stored = StoredTensors(remote.fetch)
-        self._kept = KeptTensors()
-        self._values = values
-        self._mirror: Mirror | None = None
+        self._conditioning = ConditioningCache()
         self._weights_change = False  # whether they have changed in this run
 
     @property
-    def mirror(self) -> Mirror:
-        if self._mirror is None:
-            run = self.remote.run
-            patcher = self._patcher
-            captured = run.parallel.compile and run.plan.placement == "replicate"  # weights must then stay in place
-            dynamic = patcher.is_dynamic() and not captured
-            with run.timed("load"):
-                mirror = Mirror(self.remote.workers, patcher, "model", name_of(patcher), dynamic)
-                try:
-                    memory = host.memory_module() if dynamic else None
-                    pinnable = memory.lend_pinning(patcher.model_size()) if memory else 0
-                    self.remote.place(mirror.deliver_patches(), mirror.edits_alone(), pinnable)
-                except BaseException:
-                    mirror.close()
-                    raise
-            self._mirror = mirror
-        return self._mirror
+    def sent(self) -> SentModel:
+        if self.transaction.sent:
+            return self.transaction.sent
+        with self.remote.run.timed("load"):
+            sent = self.transaction.open()
+            memory = host.memory_module() if self.transaction.is_dynamic else None
+            pinnable = memory.lend_pinning(self._patcher.model_size()) if memory else 0
+            self.remote.place(sent.deliver_patches(), sent.edits_alone(), pinnable)
+        return sent
 
     @property
-    def is_patched(self) -> bool:
-        """Whether a node's code may run inside the model's layers, as far as the calls so far have shown."""
-        return bool(self._mirror and self._mirror.is_patched)
-
-    def forget_model(self) -> None:
-        """The next call opens it again."""
-        if self._mirror:
-            self._mirror.close()
-            self._mirror = None
-
-    def close(self) -> None:
-        """Closes the model and fetches the tensors that the workers have stored. Raises TensorsLost."""
-        self.forget_model()
-        self.stored.fetch_all()
+    def layers_run_node_code(self) -> bool:
+        """Whether they may, as far as the calls so far have shown."""
+        return bool(self.transaction.sent and self.transaction.sent.layers_run_node_code)
 
     def pack(self, call: ModelCall) -> PackedCall:
         """Packs the call now, because the hooks and edits that apply to it may be gone by the time it is sent."""
-        if self._mirror and self._watches_first and self._mirror.weights_changed():
-            self.forget_model()
+        if "ar_state" in call.options:  # they lie in ComfyUI's process, and would go out and back in every step
+            raise Trouble("its sampler keeps the keys of earlier frames, as Causal Forcing's does")
+        if self._watches_first:
+            self.transaction.follow_weights()
         device = self._patcher.load_device
         original = call.options
         options = _for_the_workers(original, wrappers_have_run=call.function is not None)
@@ -129,89 +122,65 @@ class ForwardSender:
         }
         latents = tree_leaves(call.args[0])
         changing = set(map(id, tree_leaves([latents, call.kwargs.get("control")])))
-        state = self.mirror.pack_state(options, latents, invocation, self._kept, changing)
+        state = self.sent.pack_state(options, latents, invocation, self._conditioning, changing)
         window = getattr(options.get("context_window"), "index_list", None)
         name = repr([options.get("uuids"), [x.shape for x in latents], window, _skipped_blocks(options)])
-        tokens = self.remote.job.works[0].tokens * latents[0][0].numel() // self._values
-        return PackedCall(Branch(state.parcel, name, self._hooks()), state, max(1, tokens), len(latents[0]))
+        tokens = self.remote.job.works[0].tokens * latents[0][0].numel() // self.remote.values
+        return PackedCall(Branch(state.pickled, name, self._hooks()), state, max(1, tokens), len(latents[0]))
 
     @property
     def _watches_first(self) -> bool:
-        """Whether to check the weights before a forward, not during it: a discarded one may spoil stored tensors."""
-        return self._weights_change or bool(self.stored.keys)
+        """Whether to check the weights before a forward, not during it: a discarded one may spoil patch tensors."""
+        return self._weights_change or bool(self.transaction.patch_tensors.keys)
 
     def _hooks(self) -> tuple[tuple[str, float], ...]:
         patcher = self._patcher
         found = []
         for hook in patcher.current_hooks.hooks if patcher.current_hooks else ():
             if patches := patcher.hook_patches.get(hook.hook_ref):
-                key = self.mirror.deliver(f"hook {patcher.patches_uuid} {id(hook.hook_ref)}", "a hook LoRA", patches)
+                key = self.sent.deliver(f"hook {patcher.patches_uuid} {id(hook.hook_ref)}", "a hook LoRA", patches)
                 found.append((key, float(hook.strength)))
         if found and self.remote.run.plan.placement == "shard":
             raise Trouble("hook LoRAs cannot change sharded weights. Set weights to replicate or offload")
         return tuple(found)
 
-    def send_one(self, call: PackedCall, wanted: Layout | None) -> Output:
-        """What the forward changes is then changed in ComfyUI's own objects, or UnsendableChange is raised."""
-        layout = self.remote.last_layout if self.stored.keys else wanted
-        layout = layout or self._layout_for([call])
-        replies = self._forward([call], layout)
-        for unsendable in filter(None, (reply.unsendable for reply in replies)):
-            raise UnsendableChange(unsendable)
-        writes = replies[layout.ranks[0]].writes
-        if self.mirror.writes_matter(writes, call.state):
-            self.mirror.apply(writes, call.state, self.stored.stand_in, self._undo)
-        self.remote.count(layout, replies)
-        return self._outputs(replies)[0]
-
-    def send_together(
-        self, calls: Sequence[PackedCall], in_parts: Layout | None = None, abridged: bool = False
-    ) -> list[Output]:
-        """With `in_parts`, the calls hold the parts of each batch one after another, for that layout.
-
-        An abridged forward runs only the first block of each kind, and is not counted.
-        """
-        outputs = dict[PackedCall, Output]()
-        done = []
-        for group in [calls] if in_parts else _rounds(calls, len(self.remote.run.budgets)):
-            layout = in_parts or self._layout_for(group)
-            replies = self._forward(group, layout, abridged)
-            if any(reply.unsendable or self.mirror.writes_matter(reply.writes, group[0].state) for reply in replies):
-                raise CallsChangedState
-            outputs |= zip(group, self._outputs(replies), strict=True)
-            done.append((layout, replies))
-        for layout, replies in () if abridged else done:
-            self.remote.count(layout, replies)
-        return [outputs[call] for call in calls]
-
-    def _layout_for(self, calls: Sequence[PackedCall]) -> Layout:
-        planned = self.remote.job.works[0]
-        return self.remote.layout(replace(planned, tokens=calls[0].tokens, branches=len(calls), batch=calls[0].batch))
-
-    def _forward(self, calls: Sequence[PackedCall], layout: Layout, abridged: bool = False) -> list[Forwarded]:
-        keep, drop = self._kept.changes()
+    def send(self, calls: Sequence[PackedCall], layout: Layout | None = None, abridged: bool = False) -> Outcome:
+        """The calls run at the same time. An abridged forward runs only the first block of each kind."""
+        remote = self.remote
+        sent = self.sent
+        patch_tensors = self.transaction.patch_tensors.keys
+        work = replace(remote.job.works[0], tokens=calls[0].tokens, branches=len(calls), batch=calls[0].batch)
+        layout = (remote.last_layout if patch_tensors else layout) or remote.layout(work)
         branches = [call.branch for call in calls]
+        new, old = self._conditioning.changes()
         compiling = self.compile_options is not None
-        kept = self.remote.kept
-        forward = Forward(layout, branches, keep, drop, self.stored.keys, read_flags(), compiling, kept, abridged)
-        changed = None if self._watches_first else _WATCHING.submit(self.mirror.weights_changed)
+        commits = self.transaction.commits
+        forward = Forward(layout, branches, new, old, patch_tensors, read_flags(), compiling, commits, abridged)
+        changed = None if self._watches_first else _WATCHING.submit(sent.weights_changed)
+        trouble = None
         try:
-            replies = self.remote.forward(forward)
-        except Trouble:
-            self._check(changed)  # the forward may have failed for that
-            raise
-        self._check(changed)
-        return replies
-
-    def _check(self, weights_changed: Future[bool] | None) -> None:
-        if weights_changed and weights_changed.result():
+            replies = remote.workers.run_model(forward, "sample")
+        except Trouble as failure:
+            trouble = failure
+        if changed and changed.result():  # the forward may also have failed for that
             self._weights_change = True
-            raise WeightsChanged
-
-    def _outputs(self, replies: Sequence[Forwarded]) -> list[Output]:
+            return WeightsChanged()
+        if trouble:
+            return trouble if trouble.packs != [] else Trouble(str(trouble), sent.packs)
+        for unsendable in filter(None, (reply.unsendable for reply in replies)):
+            return Unsendable(unsendable, sent.packs)
+        writes = [write for reply in replies for write in reply.writes]
         outputs = {number: output for reply in replies for number, output in reply.outputs.items()}
-        ordered = [outputs[number] for number in range(len(outputs))]
-        return tree_map_only(Tensor, lambda output: output.to(self._patcher.load_device), ordered)
+        here = tree_map_only(Tensor, lambda x: x.to(self._patcher.load_device), [outputs[x] for x in sorted(outputs)])
+        return Result(
+            here, layout, replies, calls[0].state, writes if sent.writes_matter(writes, calls[0].state) else []
+        )
+
+    def commit(self, result: Result) -> Unsendable | None:
+        if change := self.transaction.commit(result.writes, result.state):
+            return Unsendable(change, self.sent.packs)
+        self.remote.count(result.layout, result.replies)
+        return None
 
 
 def _for_the_workers(options: Options, wrappers_have_run: bool) -> Options:
@@ -223,16 +192,6 @@ def _for_the_workers(options: Options, wrappers_have_run: bool) -> Options:
     sent = {name: value for name, value in options.items() if name not in unread}
     sent["wrappers"] = {kind: found for kind, found in options.get("wrappers", {}).items() if kind not in unsent}
     return sent
-
-
-def _rounds(calls: Sequence[PackedCall], ranks: int) -> Iterator[Sequence[PackedCall]]:
-    """Calls of about one size go together, in numbers that leave no rank idle. Those left over then share the ranks."""
-    waiting = sorted(calls, key=lambda call: -call.tokens)
-    while waiting:
-        alike = sum(call.tokens >= _ALIKE * waiting[0].tokens for call in waiting)
-        count = alike - alike % ranks or alike
-        yield waiting[:count]
-        waiting = waiting[count:]
 
 
 def _skipped_blocks(options: Options) -> list[list[tuple[str, int]]]:

@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 import types
+from collections.abc import Iterable
 from functools import cache, partial
 from importlib.metadata import packages_distributions
 from pathlib import Path
@@ -12,7 +13,7 @@ import folder_paths
 from cloudpickle import cloudpickle as internals
 
 from ....common.survey import SCALARS
-from ...contents import CLASS, Contents, Items
+from ...changes.contents import CLASS, Contents, Items
 
 
 @cache
@@ -58,13 +59,18 @@ def is_foreign(value: Any) -> bool:
     return is_foreign_module(str(home_of(value) or kind.__module__))
 
 
+def packs_of(code: Iterable[Any]) -> set[str]:
+    """The top modules of those functions and classes that are node packs'."""
+    return {home.partition(".")[0] for home in map(home_of, code) if home and is_foreign_module(home)}
+
+
 def goes_by_name(value: type | types.FunctionType) -> bool:
     """Whether a worker can import it. Otherwise it travels whole."""
     foreign = is_foreign(value) or is_foreign_module(str(value.__module__))
     return not foreign and internals._lookup_module_and_qualname(value) is not None
 
 
-def is_patched(contents: Contents, is_leaf: bool) -> bool:
+def runs_node_code(contents: Contents, is_leaf: bool) -> bool:
     """Whether a node's code may run in a layer. A loader's own way to store and multiply a weight does not count."""
     kind = contents[CLASS]
     if is_foreign_module(str(home_of(kind.forward if is_leaf else kind))):

@@ -15,8 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from ....common.swapping import is_our_wrapper
-from ...code import Address, Edit, Owner, describe, names_in
-from ...parcels import is_ours
+from ...changes.code import Address, Edit, Owner, describe, names_in
+from ...changes.contents import Holder
+from ...pickles import Global, is_ours
 from .foreign import goes_by_name, home_of, is_foreign, is_foreign_module
 
 _FOLLOWED = ("comfy.", "torch.nn.", "comfy_kitchen.tensor")
@@ -96,6 +97,11 @@ class Reach:
                 if slot in self._edits:
                     waiting.append(value)
         return [(owner, name, value) for (owner, name), value in self._edits.items()]
+
+    def holders(self) -> list[Holder]:
+        """Of all that an edit could replace, as far as it has been followed."""
+        variables = [Global(vars(owner), name) for owner, name in self._values if not isinstance(owner, type)]
+        return list(map(Holder, [*self._sizes, *variables]))
 
     def is_read(self, name: str) -> bool:
         """Whether any of ComfyUI's or torch's code that has been reached reads an attribute of that name."""

@@ -1,4 +1,4 @@
-"""Says where the workers can find the memory of a parcel's tensors, so that all processes of a machine share one copy.
+"""Says where the workers can find the memory of a pickle's tensors, so that all processes of a machine share one copy.
 
 A tensor in a mapped file is found there. One in RAM is moved into shared memory once, and uses that from then on. One
 on a card is copied whenever the workers need it.
@@ -13,9 +13,9 @@ import comfy.model_management as management
 import torch
 from torch import Tensor, UntypedStorage
 
-from ... import pages
+from ...changes import pages
+from ...changes.weights import as_bytes, plain_parts, span_of
 from ...messages import MemorySource, StoragePlace
-from ...weights import as_bytes, plain_parts, span_of
 
 _ALIGNMENT = 64
 _PLACE = "lockstep_place"  # on a storage in shared memory: its `StoragePlace`
@@ -40,7 +40,7 @@ def _part(memory: mmap.mmap, offset: int, size: int) -> Tensor:
 
 
 class Storages:
-    """Of one parcel, by their numbers."""
+    """Of one pickle, by their numbers."""
 
     def __init__(self, passing: Iterable[Tensor] = ()) -> None:
         """`passing` tensors are made anew for each run. They count as on a card, wherever they are."""
@@ -67,6 +67,10 @@ class Storages:
 
     def _is_on_a_card(self, storage: UntypedStorage) -> bool:
         return storage.device.type != "cpu" or storage._cdata in self._passing
+
+    def tensors(self) -> list[tuple[Tensor, StoragePlace | None]]:
+        """Each with the place of its storage, unless that is on a card."""
+        return [(tensor, place) for users, place in zip(self._users, self._stretches, strict=True) for tensor in users]
 
     @property
     def addresses(self) -> set[int]:

@@ -6,7 +6,7 @@ ComfyUI's own method runs here, with its cropping, batches and scaling. Only its
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from comfy.sd import VAE
@@ -22,8 +22,6 @@ from ....pool.client.engine import ENGINE
 from ....pool.seams import Seam
 from ...backend_flags import read_flags
 from ...messages import BandDone, RunBands
-from ...writes import UnsendableChange
-from ..transfer.mirror import PackedState
 from .band_costs import VaeCall, cut_of, is_faster, repays_a_start
 from .job import NothingToShare, VaeJob
 
@@ -126,18 +124,17 @@ class _Network:
     def _run(self, method: str, source: Tensor, step: int, keywords: dict[str, Any]) -> list[BandDone]:
         """The bands are cut at multiples of `step`, so that they suit every stride."""
         job = self._job
-        run = job.run
         speeds = job.speeds
         axis, steps = cut_of(source.shape[-2] // step, source.shape[-1] // step, speeds)
         lengths = [count * step for count in steps]
         lengths[max(rank for rank, speed in enumerate(speeds) if speed)] += source.shape[axis] % step
         layout = Layout(tuple(range(len(speeds))), ring=len(speeds), shares=speeds, gather=True)
-        state = job.mirror.pack_state({}, [], keywords)
+        state = job.sent.pack_state({}, [], keywords)
         working = len(source) * job.estimate * job.share
         order = list(source.dim_order())
         call = RunBands(
-            patches=job.mirror.deliver_patches(),
-            parcel=state.parcel,
+            patches=job.sent.deliver_patches(),
+            pickled=state.pickled,
             working=working,
             flags=read_flags(),
             method=method,
@@ -147,24 +144,10 @@ class _Network:
             axis=axis % source.ndim,
             lengths=lengths,
         )
-        with run.timed(method):
-            replies = job.workers.call(call)
-        for reply in replies:
-            if reply.trouble:
-                raise Trouble(reply.trouble)
-        self._take_draws(replies[0], state)
+        replies = job.workers.run_model(call, method)
+        if change := job.transaction.commit(replies[0].draws, state):  # ComfyUI's generators go on from the ranks'
+            raise Trouble(f"it draws {change}")
         if not job.report.stages:
             job.report.stages.append(StageReport(method, layout))
         job.report.stages[0].count([reply.counts for reply in replies])
         return replies
-
-    def _take_draws(self, reply: BandDone, state: PackedState) -> None:
-        """ComfyUI's generators go on from where the VAE has left the ranks'."""
-        try:
-            self._job.mirror.apply(reply.draws, state, _no_stored_tensor, self._job.undo)
-        except UnsendableChange as change:
-            raise Trouble(f"it draws {change}") from None
-
-
-def _no_stored_tensor(*_: Any) -> NoReturn:
-    raise AssertionError("a generator's state is sent as it is")

@@ -74,13 +74,12 @@ def _call(vae: VAE, parallel: Parallel, waits: bool, call: partial[Tensor], name
         return call()
     with job:
         try:
-            with job.unloaded(), sharing(job):
+            with job.on_workers, job.unloaded(), sharing(job):
                 return call()
         except NothingToShare:
             pass
         except Exception as error:
             job.warn(as_trouble(error))
-        job.undo.run()
         return call()
 
 

@@ -19,11 +19,11 @@ from ....pool.client.engine import ENGINE
 from ....pool.client.run import Run
 from ....pool.seams import Seam
 from ...patcher import Patcher
-from ...snapshots import Undo
 from ..falling_back import left_to_comfyui
-from ..remote import Workers
 from ..sizing import name_of
-from ..transfer.mirror import Mirror
+from ..transaction import Transaction
+from ..transfer.sent_model import SentModel
+from ..transfer.workers import Workers
 
 
 class NothingToShare(Exception):
@@ -40,7 +40,7 @@ class VaeJob(ExitStack):
         self.report = Report(f"VAE ({name_of(vae.patcher)})", parallel, kind="vae")
         self.estimate = 0.0  # ComfyUI's, of the bytes that it would need beside the weights
         self.share = 1.0  # of those, which a rank needs
-        self.undo = Undo()  # of what the workers' results have changed here
+        self.on_workers = ExitStack()  # leaving it with an error rewinds what their results have changed here
 
     @contextmanager
     def unloaded(self) -> Iterator[None]:
@@ -68,7 +68,7 @@ class VaeJob(ExitStack):
         watcher = self.enter_context(host.job(DROP_IN))
         self.enter_context(ENGINE.job(self.report))
         if any(patcher.callbacks.values()):
-            raise Trouble("a node changes it as ComfyUI loads it")
+            raise Trouble("a node changes it as ComfyUI loads it", packs=())
         pool = ENGINE.pool_unless_failing(self.parallel, watcher, self.report)
         self.callback(ENGINE.tidy)
         need = self.estimate * self.share + patcher.model_size()
@@ -90,14 +90,16 @@ class VaeJob(ExitStack):
         return hardware.only(able).flops
 
     @cached_property
-    def mirror(self) -> Mirror:
-        run = self.run
+    def transaction(self) -> Transaction:
         patcher = self.vae.patcher
-        self.enter_context(_with_its_object_patches(patcher))
-        with run.timed("load"):
-            mirror = Mirror(self.workers, patcher, "vae", name_of(patcher), patcher.is_dynamic())
-        self.callback(mirror.close)
-        return mirror
+        workers = self.workers
+        self.on_workers.enter_context(_with_its_object_patches(patcher))
+        return self.on_workers.enter_context(Transaction(workers, patcher, "vae", patcher.is_dynamic()))
+
+    @cached_property
+    def sent(self) -> SentModel:
+        with self.run.timed("load"):
+            return self.transaction.open()
 
 
 @contextmanager

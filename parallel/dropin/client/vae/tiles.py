@@ -15,14 +15,16 @@ from torch import Tensor
 
 from ....common.aliases import Function
 from ....common.errors import Trouble
+from ....common.layout import deal
 from ....common.swapping import swapped, wrapped
+from ....pool.client.engine import ENGINE
 from ....pool.seams import OWN_TILING, Seam
 from ...backend_flags import read_flags
 from ...messages import RunTiles
 from .job import NothingToShare, VaeJob
-from .tile_sharing import run_tiles
 
 _MANY_FRAMES = 1024  # for a tile in the rehearsal, of which the VAE may pick any
+_TILES_A_RANK = 12  # in one call. More would even out better, but all their results are in RAM at once
 
 
 def tiles_itself(vae: VAE) -> bool:
@@ -59,7 +61,7 @@ def _tiled_scale(
     except (AttributeError, TypeError):
         methods.clear()
     if len(methods) != 1:
-        raise Trouble("a node has changed how it works on a tile")
+        raise Trouble("a node has changed how it works on a tile", packs=())
     results = _results(job, methods.pop(), tiles)
     return run(lambda method, tile: next(results))
 
@@ -88,7 +90,18 @@ def _results(job: VaeJob, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
     if len(tiles) == 1 and not job.report.tiles:
         raise NothingToShare
     speeds = job.speeds
-    mirror = job.mirror
-    parcel = mirror.pack_state({}, [], None).parcel
-    call = RunTiles(mirror.deliver_patches(), parcel, job.estimate, read_flags(), method, tiles, [])
-    return run_tiles(job.run, call, speeds)
+    phase = "decode" if "decode" in method else "encode"
+    pickled = job.sent.pack_state({}, [], None).pickled
+    patches = job.sent.deliver_patches()
+
+    def in_order() -> Iterator[Tensor]:
+        for first in range(0, len(tiles), _TILES_A_RANK * len(speeds)):
+            some = tiles[first : first + _TILES_A_RANK * len(speeds)]
+            ENGINE.advance(phase, first, len(tiles))
+            owners = deal([tile.numel() for tile in some], speeds)
+            call = RunTiles(patches, pickled, job.estimate, read_flags(), method, some, owners)
+            replies = job.workers.run_model(call, phase)
+            job.report.count_tiles([len(reply.outputs) for reply in replies])
+            yield from (replies[owner].outputs.pop(place) for place, owner in enumerate(owners))
+
+    return in_order()

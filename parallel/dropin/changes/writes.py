@@ -16,11 +16,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..common.aliases import Positionals
-from ..common.survey import SCALARS
-from ..context.split.tensor import Split, settled
+from ...common.aliases import Positionals
+from ...common.survey import SCALARS
+from ...context.split.tensor import Split, settled
+from ..pickles import weak
 from .contents import CLASS, STATE, Change, Holder, Items, holder_of
-from .parcels import weak
 
 _SMALL = 2**12  # values. A larger tensor stays on the workers
 _LARGE = 2**24  # values. To send a larger one back after every forward would take longer than one GPU does
@@ -108,7 +108,7 @@ class ChangeDescriber:
         if kind in (Tensor, nn.Parameter, Split):
             on_device = value.device == self._device
             if type(settled(value)) is Split or value.numel() > _SMALL:
-                return "stored", self._store(value), list(value.shape), self._value(value.dtype), on_device
+                return "patch tensor", self._store(value), list(value.shape), self._value(value.dtype), on_device
             return "tensor", settled(value).clone(), on_device
         if issubclass(kind, np.ndarray | np.generic):
             return self._array(value)
@@ -137,7 +137,7 @@ class ChangeReader:
     """For one reply, in ComfyUI's process."""
 
     def __init__(self, known: Callable[[int], Any], stand_in: Callable[..., Tensor], device: torch.device) -> None:
-        """`stand_in` takes the key, the shape, the dtype and the device of a stored tensor."""
+        """`stand_in` takes the key, the shape, the dtype and the device of a patch tensor."""
         self._known = known
         self._stand_in = stand_in
         self._device = device
@@ -190,7 +190,7 @@ class ChangeReader:
 
     def _new(self, number: int, described: Description) -> Any:
         match described:
-            case ["stored", key, shape, dtype, on_device]:
+            case ["patch tensor", key, shape, dtype, on_device]:
                 return self._stand_in(key, shape, self._value(dtype), self._on(on_device))
             case ["tensor", values, on_device]:
                 return values.to(self._on(on_device), copy=True)

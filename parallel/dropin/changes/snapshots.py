@@ -1,7 +1,7 @@
 """Notices what has changed in a number of objects, and puts them back as they were."""
 
 import random
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from types import FunctionType, MethodType
@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..common.survey import SCALARS
-from ..context.split.tensor import Split
+from ...common.survey import SCALARS
+from ...context.split.tensor import Split
+from ..pickles import Global, belongs_to_a_process, is_ours
+from .code import names_in
 from .contents import ITEMS, STATE, Change, Contents, Holder, LayerHolder, holder_of, same_objects, tables_of
-from .parcels import belongs_to_a_process, is_ours
 
 _GROUP = 64  # layers
 
@@ -99,33 +100,20 @@ class Snapshot:
                 self._marks[number] = marks
 
 
-class Undo:
-    """Remembers what each attribute was before its first change."""
-
-    def __init__(self) -> None:
-        self._changes: dict[int, tuple[Holder, Change]] = {}
-
-    def note(self, holder: Holder, change: Change) -> None:
-        """Call it before making the change."""
-        _, back = self._changes.setdefault(id(holder.value), (holder, Change({}, [])))
-        if names := [name for name in (*change.new, *change.gone) if name not in back.new and name not in back.gone]:
-            before = holder.read()
-            back.new.update({name: before[name] for name in names if name in before})
-            back.gone.extend(name for name in names if name not in before)
-
-    def run(self) -> None:
-        for holder, back in self._changes.values():
-            now = holder.read()
-            holder.write(Change(back.new, [name for name in back.gone if name in now]))
-        self._changes.clear()
-
-
 def reachable(
-    roots: Iterable[Any], known: Collection[int], skipping: tuple[type, ...] = (), with_tensors: bool = False
+    roots: Iterable[Any],
+    known: Collection[int],
+    skipping: tuple[type, ...] = (),
+    with_tensors: bool = False,
+    is_packs: Callable[[Any], bool] = lambda _: False,
 ) -> Iterator[Holder]:
-    """What code that is given the roots could change, but for weights and for objects of those ids or classes."""
+    """What code that is given the roots could change, but for weights and for objects of those ids or classes.
+
+    Where `is_packs` says so, that includes the attributes of a class, and the globals that a function names.
+    """
     waiting = list(roots)
     seen = {}
+    variables: dict[tuple[int, str], Global] = {}
     while waiting:
         value = waiting.pop()
         kind = type(value)
@@ -134,13 +122,17 @@ def reachable(
         if kind is Split and with_tensors:
             waiting.append(value.local if value.origin.whole is None else value.origin.whole)
         is_left_out = issubclass(kind, Tensor) and not (kind is Tensor and with_tensors)
-        if is_left_out or issubclass(kind, (type, *skipping)) or is_ours(kind) or belongs_to_a_process(kind):
+        is_left_out = is_left_out or (issubclass(kind, type) and not is_packs(value)) or issubclass(kind, skipping)
+        if is_left_out or (is_ours(kind) and kind is not Global) or belongs_to_a_process(kind):
             continue
         seen[id(value)] = value
         if issubclass(kind, tuple):
             waiting += value
         elif kind is FunctionType:
             waiting += value.__closure__ or ()
+            own = value.__globals__
+            for name in own.keys() & names_in(value.__code__) if is_packs(value) else ():
+                waiting.append(variables.setdefault((id(own), name), Global(own, name)))
         elif kind is MethodType:
             waiting += value.__self__, value.__func__
         elif kind is partial:

@@ -1,11 +1,9 @@
 """The wrapper around one run of a sampler. Whatever goes wrong in Lockstep, the run ends with stock ComfyUI's result.
 
-Most faults give the model back to ComfyUI from that forward on, which sampling.py sees to. For the rest, such as the
-loss of the tensors that a cache kept on the workers, the run starts again in ComfyUI.
+After most faults ComfyUI goes on from that forward (steps.py). Any other ends up here, with the run's transaction
+rewound, and the run starts again in ComfyUI.
 """
 
-import logging
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +11,7 @@ from typing import Any
 from comfy.model_patcher import ModelPatcher
 from comfy.patcher_extension import WrapperExecutor, WrappersMP, add_wrapper_with_key, get_wrappers_with_key
 from comfy.samplers import CFGGuider, Sampler
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....common.aliases import Function, Options
 from ....common.dependencies import DROP_IN
@@ -23,18 +21,22 @@ from ....common.work import Work
 from ....pool.client.comfyui import features, host
 from ....pool.client.engine import ENGINE
 from ....pool.seams import Feature
-from ...snapshots import Snapshot, generators, reachable
 from ..falling_back import as_trouble
-from .sampling import Sampling
-from .steps import KEY, with_wrapper
+from .steps import KEY
+from .takeover import Takeover
 
 
 @dataclass(frozen=True)
-class Spread:
+class AroundRun:
     parallel: Parallel
     waits: bool = True  # for the workers to start, even if ComfyUI would have finished by then
 
-    def __call__(
+    def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> Tensor:
+        """Goes inside all other wrappers, so that none of those runs twice if the run starts again."""
+        executor.wrappers.append(self._run)
+        return executor(*args, **kwargs)
+
+    def _run(
         self,
         executor: WrapperExecutor,
         noise: Tensor,
@@ -47,19 +49,20 @@ class Spread:
         **kwargs: Any,
     ) -> Tensor:
         """Takes the arguments of ComfyUI's `outer_sample`."""
+        guider = executor.class_obj
 
         def sample(callback: Function | None) -> Tensor:
             return executor(noise, latent_image, sampler, sigmas, denoise_mask, callback, *args, **kwargs)
 
         with ExitStack() as job:
-            sampling = None
+            takeover = None
             with features.guarded(Feature.SAMPLER):
                 if not ENGINE.busy_here:  # else one sampler runs another, and has the pool
                     report = Report("a model", self.parallel)
                     watcher = job.enter_context(host.job(DROP_IN))
                     job.enter_context(ENGINE.job(report))
-                    sampling = Sampling(self.parallel, self.waits, executor.class_obj, watcher, report)
-            if sampling is None:
+                    takeover = Takeover(self.parallel, self.waits, guider, watcher, report)
+            if takeover is None:
                 return sample(callback)
 
             def after_step(step: int, *args: Any, **kwargs: Any) -> None:
@@ -67,46 +70,35 @@ class Spread:
                 if callback:
                     callback(step, *args, **kwargs)
 
-            guider = executor.class_obj
-            rewinding = ExitStack()
             try:
-                with ExitStack() as ending:
-                    rewinding.callback(_rewinder(guider))
-                    ending.callback(sampling.tidy)
-                    ending.callback(sampling.end)
+                with takeover:
                     work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
-                    sampling.begin(work, kwargs.get("latent_shapes") or [noise.shape])
+                    takeover.begin(work, kwargs.get("latent_shapes") or [noise.shape], sampler)
                     return sample(after_step)
             except Exception as error:
-                if sampling.is_comfyuis:
+                if takeover.is_comfyuis:
                     raise
-                sampling.warn(as_trouble(error))
-            sampling.undo_forwards()
-            rewinding.close()
+                takeover.warn(as_trouble(error))
             return sample(after_step)
 
 
-def add_to_model(spread: Spread, model: ModelPatcher) -> ModelPatcher:
-    return with_wrapper(model, spread)
+def with_wrapper(model: ModelPatcher, wrapper: Function) -> ModelPatcher:
+    """A clone of the MODEL, with that as our wrapper around a sampler's run."""
+    model = model.clone()
+    model.remove_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY)
+    model.add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper)
+    return model
 
 
-def add_to_options(spread: Spread, model_options: Options) -> None:
+def as_stock(model: ModelPatcher) -> ModelPatcher:
+    """A clone that ComfyUI runs itself. An idle wrapper under our key keeps the switch from adding its own."""
+    return with_wrapper(model, lambda executor, *args, **kwargs: executor(*args, **kwargs))
+
+
+def add_to_options(wrapper: AroundRun, model_options: Options) -> None:
     """Adds the wrapper, unless a Lockstep node has put its own there."""
     if not get_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY, model_options, True):
-        add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, spread, model_options, True)
-
-
-def _rewinder(guider: CFGGuider) -> Callable[[], None]:
-    """What puts the patches, the conditioning and the generators of random numbers back as they are now."""
-    conds = {name: [dict(condition) for condition in conditions] for name, conditions in guider.conds.items()}
-    roots = [guider.model_options, *generators(guider.model_patcher.load_device)]
-    snapshot = Snapshot(enumerate(reachable(roots, (), skipping=(nn.Module, ModelPatcher, CFGGuider, logging.Logger))))
-
-    def rewind() -> None:
-        snapshot.restore()
-        guider.conds = conds
-
-    return rewind
+        add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper, model_options, True)
 
 
 def _branches(guider: CFGGuider, parallel: Parallel) -> int:

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 _MODULES = {
     Feature.SWITCH: "switch",
-    Feature.SAMPLER: "sampler.spreading",
+    Feature.SAMPLER: "sampler.around_run",
     Feature.WINDOWS: "sampler.steps",
     Feature.VAE: "vae.calls",
 }
@@ -35,18 +35,18 @@ def start_workers(parallel: Parallel) -> None:
     ENGINE.start_ahead(parallel, ImportComfyUI())
 
 
-def spread(model: Patcher, parallel: Parallel | None) -> Patcher:
+def parallel_model(model: Patcher, parallel: Parallel | None) -> Patcher:
     """A clone of the MODEL that samplers run on the pool. On a ComfyUI that has changed too much, the MODEL itself."""
     check_dependencies(DROP_IN)
     parallel = checked(parallel)
-    spreading = load_feature(Feature.SAMPLER)
+    around_run = load_feature(Feature.SAMPLER)
     with features.guarded(Feature.SAMPLER):
-        if spreading:
-            return spreading.add_to_model(spreading.Spread(parallel), model)
+        if around_run:
+            return around_run.with_wrapper(model, around_run.AroundRun(parallel))
     return model
 
 
-def spread_vae(vae: "VAE", parallel: Parallel | None) -> "VAE":
+def parallel_vae(vae: "VAE", parallel: Parallel | None) -> "VAE":
     """The same for a VAE."""
     check_dependencies(DROP_IN)
     parallel = checked(parallel)

@@ -19,16 +19,18 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from ..common.survey import SCALARS
-from ..common.swapping import is_our_wrapper
-from .parcels import Global, Unsent
+from ...common.survey import SCALARS
+from ...common.swapping import is_our_wrapper
+from ..pickles import Global, Unsent
 
 Contents = dict[str, Any]  # the attributes by their names, and the entries below
 ITEMS = "[]"  # those of a container or a variable. A dict's keys come first, and then its values
 STATE = "="  # of a generator of random numbers, or the values of an array or a tensor
 CLASS = "__class__"
 
-SEAM = "_compiled_call_impl"  # torch calls this attribute, if a module has it, in place of its hooks and forward
+CALL_OVERRIDE = (
+    "_compiled_call_impl"  # torch calls this attribute, if a module has it, in place of its hooks and forward
+)
 _HOOKS = (
     "_forward_hooks",
     "_forward_hooks_with_kwargs",
@@ -42,7 +44,7 @@ _TORCH_OWN = frozenset(vars(nn.Module())) - {"training"}
 _MANAGED = re.compile(
     r"_v|_v_(signature|weight|bias|block.*)|_pins?|_pin_state|_prefetch|seed_key|_comfy_graph|dynamic_(vbars|pins|patchers)"
     r"|(prev_)?comfy_(force_)?(cast|patched)_weights|.*_lowvram_function|model_(loaded_weight|offload_buffer)_memory"
-    rf"|model_lowvram|lowvram_patch_counter|current_weight_patches_uuid|_is_torch_compile|lockstep_lora|{SEAM}"
+    rf"|model_lowvram|lowvram_patch_counter|current_weight_patches_uuid|_is_torch_compile|lockstep_lora|{CALL_OVERRIDE}"
 )
 _MANAGED_ON_ROOT = ("device", "current_patcher")
 _CONTAINERS = (dict, list, set, deque, CellType, Global)
@@ -82,7 +84,7 @@ def _same(name: str, one: Any, other: Any) -> bool:
         return type(one) in SCALARS and one == other
     if isinstance(one, Tensor):
         alike = one.shape == other.shape and one.dtype == other.dtype
-        return alike and torch.equal(_bytes(one), _bytes(other).to(one.device))
+        return alike and torch.equal(bytes_in(one), bytes_in(other).to(one.device))
     if isinstance(one, np.ndarray):
         return one.shape == other.shape and one.tobytes() == other.tobytes()
     return one == other
@@ -92,7 +94,7 @@ def same_objects(ones: Collection[Any], others: Collection[Any]) -> bool:
     return len(ones) == len(others) and all(map(is_, ones, others))
 
 
-def _bytes(x: Tensor) -> Tensor:
+def bytes_in(x: Tensor) -> Tensor:
     """Tensors are compared as bytes, so that NaN equals itself."""
     return x.contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
 

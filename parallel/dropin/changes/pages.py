@@ -16,6 +16,8 @@ from functools import cache
 
 import numpy as np
 
+from ..messages import MemorySource
+
 Span = tuple[int, int]  # of addresses, from the first up to the one after the last
 _GAP = 2**20  # spans that are nearer than this are looked at together
 
@@ -173,6 +175,14 @@ def map_file(path: str, is_writable: bool = True) -> mmap.mmap:
     access = mmap.ACCESS_COPY if is_writable or sys.platform != "win32" else mmap.ACCESS_READ
     with open(path, "rb") as file:
         return mmap.mmap(file.fileno(), 0, access=access)
+
+
+def map_source(source: MemorySource) -> mmap.mmap:
+    """A new view, which has none of the writes to any other."""
+    view = map_file(source.name, source.is_writable) if source.is_file else map_shared(source.name, source.size)
+    if len(view) != source.size:
+        raise OSError(f"{source.name} has been replaced")
+    return view
 
 
 @cache

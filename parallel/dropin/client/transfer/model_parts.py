@@ -16,14 +16,15 @@ from comfy.model_patcher import ModelPatcher
 from comfy.utils import get_attr
 from torch import nn
 
+from ....common.heap import paused_collector
 from ....common.survey import SCALARS
-from ...contents import LayerHolder
-from ...messages import Parcel
-from ...parcels import LayerWeights, Reference, Skeleton
+from ...changes.contents import LayerHolder
+from ...changes.weights import WeightWatch
+from ...messages import Pickled
 from ...patcher import Patcher
-from ...weights import WeightWatch
+from ...pickles import LayerWeights, Reference, Skeleton
 from .foreign import is_foreign
-from .packing import Packer, is_ordinary
+from .packing import Packer, is_ordinary, packing
 from .reach import Reach
 from .storages import Storages
 
@@ -42,29 +43,33 @@ class History:
 _HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDictionary()
 
 
-class Replica:
+class ModelParts:
     def __init__(self, model: nn.Module, patcher: Patcher | None, role: str, device: torch.device) -> None:
         """Without a patcher, the workers get the weights as they are now."""
+        if patcher and not patcher.is_dynamic():
+            patcher.unpin_all_weights()  # they are about to move, and ComfyUI's own card does not need them
         self.history = _HISTORIES.setdefault(model, History())
         children = [_NETWORK] if role == "model" else None
         self.layers = [model, *model.get_submodule(_NETWORK).modules()] if children else list(model.modules())
         self.holders = [LayerHolder(model, True, children), *map(LayerHolder, self.layers[1:])]
+        self.classes = {type(layer) for layer in self.layers[role == "model" :]}  # of those that the workers run
         loaded_anew = patcher.backup if patcher and patcher.is_dynamic() else ()  # the smallest weights
         self.storages = Storages(get_attr(model, key) for key in loaded_anew)
         self._device = device
         self._skeleton = self._skeleton_of(patcher, children)
-        outline = self._outline()
-        places = self.storages.settle()
+        with packing("the model"), paused_collector():
+            outline = self._outline()
+            places = self.storages.settle()
         self.weights = WeightWatch(self.layers, self.storages.writable, self.storages.on_cards)
         self.key = hashlib.sha256(outline + os.fsencode(places) + self.weights.checksum).hexdigest()
 
-    def skeleton(self) -> Parcel:
+    def skeleton(self) -> Pickled:
         packer = Packer(self._device, storages=self.storages)
         packer.dump(self._skeleton)
-        return packer.parcel()
+        return packer.pickled()
 
     def _outline(self) -> bytes:
-        """Differs whenever the skeleton's parcel would, and takes a fraction of the time. It notes every storage."""
+        """Differs whenever the skeleton's pickle would, and takes a fraction of the time. It notes every storage."""
         facts: list[Any] = []
         unusual: list[Any] = [replace(self._skeleton, layers=[])]
         for children, parameters, buffers, casts in self._skeleton.layers:
@@ -78,7 +83,7 @@ class Replica:
                     facts.append((*place, *weight.shape, weight.stride(), str(weight.dtype)))
         packer = Packer(self._device, storages=self.storages)
         packer.dump(unusual)
-        return repr(facts).encode() + packer.parcel().pickle
+        return repr(facts).encode() + packer.pickled().pickle
 
     def references(self, first: int) -> dict[int, Reference]:
         """For the layers' weights and hooks, which patches may hold. `first` is the number of the root."""

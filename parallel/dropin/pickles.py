@@ -1,11 +1,11 @@
-"""What parcels are made of. ComfyUI's process names these in its pickles, and a worker runs them to open one.
+"""What our pickles are made of. ComfyUI's process names these in them, and a worker runs them to open one.
 
 Beside them, a pickle may hold these references:
 
-    ("known", number)          an object that the worker has from an earlier parcel of this run
+    ("known", number)          an object that the worker has from an earlier pickle of this run
     ("tensor", key, on_device) values that travel beside the pickle, or conditioning that the worker keeps
     ("storage", number)        memory that the worker maps
-    ("stored", key)            a tensor that an earlier forward has left on the worker
+    ("patch tensor", key)      a tensor that an earlier forward has left on the worker
     ("part", number, name)     a weight or a table of hooks, of a known layer
     ("forward", number)        of a known layer, as the splitter runs it
     ("patcher", number)        of a known model
@@ -14,12 +14,13 @@ Beside them, a pickle may hold these references:
 """
 
 import builtins
+import traceback
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from functools import cache, lru_cache
-from types import CellType, CodeType, FunctionType, ModuleType
+from functools import lru_cache
+from types import CellType, CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import torch
@@ -49,11 +50,13 @@ def belongs_to_a_process(value: type | FunctionType | ModuleType) -> bool:
 class UnsentError(RuntimeError):
     """Code on a worker has used something that it was not sent."""
 
+    pack: str | None = None  # whose code that was
+
 
 class Unsent:
     """Stands for what cannot be sent, such as a lock. Patches hold many such things that their forwards never use."""
 
-    used: ClassVar[list[str]] = []  # a patch may catch the error, and go on in another way than it would at home
+    used: ClassVar[list[UnsentError]] = []  # a patch may catch one, and go on in another way than it would at home
 
     def __init__(self, what: str) -> None:
         object.__setattr__(self, "what", what)
@@ -66,8 +69,19 @@ class Unsent:
 
 
 def refuse(what: str) -> NoReturn:
-    Unsent.used.append(what)
-    raise UnsentError(what)
+    error = UnsentError(what)
+    error.pack = pack_at_fault(frame for frame, _ in traceback.walk_stack(None))
+    Unsent.used.append(error)
+    raise error
+
+
+def pack_at_fault(frames: Iterable[FrameType]) -> str | None:
+    """The node pack that the innermost of them belong to, unless ComfyUI's own code comes first."""
+    for frame in frames:
+        top = frame.f_globals.get("__name__", "").partition(".")[0]
+        if "__names__" in frame.f_globals or top == "comfy":
+            return None if top == "comfy" else top
+    return None
 
 
 class Global:
@@ -103,14 +117,12 @@ class _PackModule(ModuleType):
         refuse(f"{self.__name__}.{name}")
 
 
-@cache
-def _pack_module(key: int, name: str) -> ModuleType:
-    return _PackModule(name)
+PACK_MODULES: dict[tuple[int, str], ModuleType] = {}  # their variables may hold a model, so an unload empties this
 
 
 def pack_module(key: int, name: str, names: Sequence[str], about: Keywords) -> ModuleType:
     """There is one for each of ComfyUI's, so that all functions of a module share its variables."""
-    module = _pack_module(key, name)
+    module = PACK_MODULES.setdefault((key, name), _PackModule(name))
     vars(module).update(about, __names__=names, __builtins__=builtins)
     return module
 
@@ -153,7 +165,7 @@ def fill_cell(cell: CellType, items: Sequence[Any]) -> None:
 
 
 def fill_class(kind: type, state: tuple[Keywords, Keywords]) -> None:
-    """A class is made once, and may have attributes from an earlier parcel."""
+    """A class is made once, and may have attributes from an earlier pickle."""
     if not issubclass(kind, Enum):
         for name in vars(kind).keys() - state[0].keys():
             if not name.startswith(("__", "_abc_")) and name not in vars(kind).get("__slots__", ()):
@@ -161,8 +173,34 @@ def fill_class(kind: type, state: tuple[Keywords, Keywords]) -> None:
     internals._class_setstate(kind, state)
 
 
-def fill_attributes(value: Any, attributes: Keywords) -> None:
-    vars(value).update(attributes)
+def rebuilt(what: str, make: Callable, *arguments: Any) -> Any:
+    """What cannot be made in this process becomes a placeholder."""
+    try:
+        return make(*arguments)
+    except Exception:
+        return Unsent(what)
+
+
+def with_state(make: Callable, arguments: Sequence[Any], state: Any) -> Any:
+    """For an object that could not turn into a placeholder afterwards."""
+    value = make(*arguments)
+    value.__setstate__(state)
+    return value
+
+
+def fill_object(value: Any, state: Any) -> None:
+    """As pickle would, but one that refuses its state becomes a placeholder."""
+    kind = type(value)
+    if kind is Unsent:
+        return
+    if issubclass(kind, Tensor) or not hasattr(kind, "__setstate__"):
+        attributes, slots = state if type(state) is tuple else (state, {})
+        getattr(value, "__dict__", {}).update(attributes or {})
+        for name, item in slots.items():
+            object.__setattr__(value, name, item)
+    elif type(rebuilt("", value.__setstate__, state)) is Unsent:
+        vars(value)["what"] = kind.__name__
+        object.__setattr__(value, "__class__", Unsent)
 
 
 def weak(value: Any) -> weakref.ref:

@@ -7,7 +7,7 @@ from functools import cache, partial, reduce
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from ..common.survey import SCALARS
+from ...common.survey import SCALARS
 
 Owner = type | ModuleType
 Edit = tuple[Owner, str, Any]  # the name and the value of an attribute that a node has set

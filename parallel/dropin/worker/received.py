@@ -1,4 +1,4 @@
-"""A worker's copies of ComfyUI's objects, for one run. ../client/transfer/mirror.py is the other end."""
+"""A worker's copies of ComfyUI's objects, for one run. ../client/transfer/sent_model.py is the other end."""
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,13 +13,13 @@ from torch.utils.hooks import RemovableHandle
 
 from ...common.aliases import Options
 from ...context.split.shortcut import tensors_in
-from ..code import Edit, edited
-from ..contents import ITEMS, Change, Holder, LayerHolder, holder_of
-from ..messages import Parcel
-from ..parcels import Unsent, UnsentError, refuse
+from ..changes.code import Edit, edited
+from ..changes.contents import ITEMS, Change, Holder, LayerHolder, holder_of
+from ..changes.snapshots import Snapshot, generators, reachable
+from ..changes.writes import ChangeDescriber, Description
+from ..messages import Pickled
 from ..patcher import Patcher
-from ..snapshots import Snapshot, generators, reachable
-from ..writes import ChangeDescriber, Description
+from ..pickles import Unsent, refuse
 from .unpacking import Surroundings, Unpacker
 
 RemovableHandle.next_id += 2**32  # so that a hook which is added here takes the place of none that was sent
@@ -43,13 +43,13 @@ class PatcherView:
 
 
 @dataclass
-class Visit:
+class UnpackedCall:
     """One call of a model, while the objects are as ComfyUI's process has them."""
 
     options: Options
     rest: Any
     edits: list[Edit]
-    is_patched: bool  # whether a node's code may run inside the model's blocks
+    blocks_run_node_code: bool  # whether they may
     has_foreign_code: bool  # there, or in any patch
     changed: list[Any]  # the known objects that are not as they were when the run began
     objects: list[Any]  # that only this call has
@@ -57,14 +57,14 @@ class Visit:
     touched: list[int] | None = None  # the known objects that must be restored, if that has been worked out
 
 
-class Reflection:
-    def __init__(self, device: torch.device, earlier: "Reflection | None" = None) -> None:
-        """What an earlier one of the same run has kept stays."""
+class ReceivedObjects:
+    def __init__(self, device: torch.device, earlier: "ReceivedObjects | None" = None) -> None:
+        """An earlier one of the same run passes its conditioning and patch tensors on."""
         self.around = Surroundings(device, known=generators(device))
         self._keys = itertools.count()
         if earlier:
-            self.around.kept = earlier.around.kept
-            self.around.stored = earlier.around.stored
+            self.around.conditioning = earlier.around.conditioning
+            self.around.patch_tensors = earlier.around.patch_tensors
             self._keys = earlier._keys
         self._generators = _holders(self.around.known, range(len(self.around.known)))
         self._baseline = Snapshot()
@@ -78,7 +78,7 @@ class Reflection:
         self.around.patchers[first] = patcher
         self._bare |= {number: LayerHolder(layer, number == first) for number, layer in enumerate(layers, first)}
 
-    def set_attributes(self, attributes: Parcel, adapt: Callable[[list[nn.Module]], None]) -> None:
+    def set_attributes(self, attributes: Pickled, adapt: Callable[[list[nn.Module]], None]) -> None:
         """Gives some of the layers their classes and attributes. What `adapt` then changes in them is this rank's."""
         unpacker = Unpacker(attributes, self.around)
         inner = unpacker.load()
@@ -97,50 +97,50 @@ class Reflection:
         self._baseline.restore()
 
     @contextmanager
-    def visiting(self, parcel: Parcel) -> Iterator[Visit]:
+    def unpacked(self, pickled: Pickled) -> Iterator[UnpackedCall]:
         """Afterwards, all is as it was when the run began."""
-        visit = None
+        unpacked = None
         try:
-            visit = self._unpack(parcel)
-            with edited(visit.edits):
-                yield visit
+            unpacked = self._unpack(pickled)
+            with edited(unpacked.edits):
+                yield unpacked
         finally:
-            self._baseline.restore(visit.touched if visit else None)
+            self._baseline.restore(unpacked.touched if unpacked else None)
 
-    def writes(self, visit: Visit) -> dict[int, Change]:
-        """What the call has changed. Call it last in a visit."""
+    def writes(self, unpacked: UnpackedCall) -> dict[int, Change]:
+        """What the call has changed. Call it last within `unpacked`."""
         if Unsent.used:
-            raise UnsentError(Unsent.used[0])
+            raise Unsent.used[0]
         since_start = self._baseline.changes()
-        visit.touched = list(since_start)
-        others = {number: change for number, change in since_start.items() if number not in visit.before.holders}
-        return others | visit.before.changes()
+        unpacked.touched = list(since_start)
+        others = {number: change for number, change in since_start.items() if number not in unpacked.before.holders}
+        return others | unpacked.before.changes()
 
-    def describe(self, visit: Visit, writes: dict[int, Change]) -> list[Description]:
+    def describe(self, unpacked: UnpackedCall, writes: dict[int, Change]) -> list[Description]:
         """The writes as plain data for the reply. Raises UnsendableChange."""
         if not writes:
             return []
-        own = _numbers((~place, value) for place, value in enumerate(visit.objects))
+        own = _numbers((~place, value) for place, value in enumerate(unpacked.objects))
         known = self._known_numbers()
-        stored = self.around.stored
-        keys = {id(tensor): key for key, tensor in stored.items()}
+        patch_tensors = self.around.patch_tensors
+        keys = {id(tensor): key for key, tensor in patch_tensors.items()}
 
         def store(tensor: Tensor) -> str:
-            key = keys.get(id(tensor)) or f"stored {next(self._keys)}"
-            stored[key] = tensor
+            key = keys.get(id(tensor)) or f"patch tensor {next(self._keys)}"
+            patch_tensors[key] = tensor
             return key
 
         return ChangeDescriber(lambda x: known.get(id(x), own.get(id(x))), store, self.around.device).changes(writes)
 
     @contextmanager
-    def undoing(self, visit: Visit, roots: Sequence[Any]) -> Iterator[None]:
+    def undoing(self, unpacked: UnpackedCall, roots: Sequence[Any]) -> Iterator[None]:
         """Whatever code that is given the roots changes within this, other than tensors among them, is put back."""
         given = set(map(id, tensors_in(roots)))
-        holders = self._baseline.holders | visit.before.holders
-        changes = [*self._baseline.changes().values(), *visit.before.changes().values()]
+        holders = self._baseline.holders | unpacked.before.holders
+        changes = [*self._baseline.changes().values(), *unpacked.before.changes().values()]
         attached = [item for change in changes for item in (*change.new.values(), *change.new.get(ITEMS, ()))]
         watched = {id(holder.value) for holder in holders.values()}
-        found = reachable([*roots, *attached, *self.around.stored.values()], watched | given, with_tensors=True)
+        found = reachable([*roots, *attached, *self.around.patch_tensors.values()], watched | given, with_tensors=True)
         snapshot = Snapshot(enumerate([*holders.values(), *found]))
         try:
             yield
@@ -153,12 +153,12 @@ class Reflection:
         self._numbered = len(known)
         return self._numbers
 
-    def _unpack(self, parcel: Parcel) -> Visit:
-        Unsent.used.clear()
-        unpacker = Unpacker(parcel, self.around)
+    def _unpack(self, pickled: Pickled) -> UnpackedCall:
+        unpacker = Unpacker(pickled, self.around)
         changes, edits, options, _ = unpacker.load()
         objects, places = unpacker.load()
-        rest, drawing, is_patched, has_foreign_code = unpacker.load()
+        rest, drawing, blocks_run_node_code, has_foreign_code = unpacker.load()
+        Unsent.used.clear()  # of those that only unpacking has touched
         holders = {number: self._baseline.holders[number] for number in changes if number in self._baseline.holders}
         holders |= dict(self._generators)
         for number, holder in holders.items():
@@ -166,7 +166,7 @@ class Reflection:
         own = [(~place, holder) for place, holder in _holders(objects, places)]
         changed = [self.around.known[number] for number in changes]
         before = Snapshot([*holders.items(), *own])
-        return Visit(options, rest, edits, is_patched, has_foreign_code, changed, objects, before)
+        return UnpackedCall(options, rest, edits, blocks_run_node_code, has_foreign_code, changed, objects, before)
 
 
 def _holders(objects: Sequence[Any], places: Iterable[int]) -> list[tuple[int, Holder]]:

@@ -16,18 +16,18 @@ from ...common.survey import find_blocks
 from ...context.shards import Shards
 from ...pool.worker.rank import Rank
 from ..abilities import keep_to_own_products
+from ..changes.weights import WeightWatch
 from ..limits import limited, streaming_beyond
 from ..messages import OpenModel, PlaceModel
-from ..parcels import Skeleton
 from ..patcher import Patcher, WeightPatches
-from ..weights import WeightWatch
+from ..pickles import Skeleton
 from . import streaming
 from .shared_weights import SharedWeights
 
 _MAX_HOOK_GROUPS = 4  # each may have a patched copy of the weights
 
 
-class HeldModel:
+class WorkerModel:
     def __init__(self, call: OpenModel, skeleton: Skeleton, device: torch.device) -> None:
         """Its layers are bare modules until they get their attributes."""
         self.role = call.role
