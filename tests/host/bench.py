@@ -13,6 +13,7 @@ from pathlib import Path
 from comfyui import ENGINE, ROOT, difference, load_pack, spread
 
 # isort: split
+import comfy.memory_management
 import comfy.model_management
 import comfy.nested_tensor
 import core_files
@@ -173,6 +174,7 @@ def edited(name, edit, ranks=2, prepare=lambda model: model, **job):
     expected, _, expected_after = three_runs(lambda model: model)
     return facts | {
         "difference": difference(found, expected),
+        "is dynamic": comfy.memory_management.aimdo_enabled,
         "afterwards": difference(found_after, expected_after),
         "effect": difference(expected, sample(prepare(JOBS[name].load()), name, **job)),
     }

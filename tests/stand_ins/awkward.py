@@ -135,8 +135,8 @@ def failing_on_the_workers(model, undo):
     return _around_a_block(model, lambda run: _mixed(run(), {home: 0.5}[os.getpid()]))
 
 
-def wrapping_the_forward(model, undo):
+def wrapping_the_forward(model):
     stock = model.model.diffusion_model.forward
     model = model.clone()
-    model.add_object_patch("diffusion_model.forward", lambda *args, **kwargs: 0.7 * stock(*args, **kwargs))
+    model.add_object_patch("diffusion_model.forward", lambda *args, **kwargs: stock(*args, **kwargs))
     return model

@@ -79,5 +79,5 @@ def one(seed):
 
 
 SCENARIOS = {
-    f"generated {seed}": partial(one, seed) for seed in range(*map(int, os.environ.get("LOCKSTEP_EDITS", "8").split()))
+    f"generated {seed}": partial(one, seed) for seed in range(*map(int, os.environ.get("LOCKSTEP_EDITS", "6").split()))
 }

@@ -6,6 +6,7 @@ from functools import cache, partial
 import comfy.utils
 from bench import FOLDER, JOBS, compare, edited, fresh, path, sample, split_on, with_lora
 from comfy_extras import nodes_flux, nodes_hypertile, nodes_tomesd
+from comfyui import difference
 from gguf_file import write_gguf
 from zoo.case import random
 
@@ -21,9 +22,10 @@ def _gguf_file():
 
 
 def loaded(name, load, ranks, cfg, **settings):
-    model = with_lora(load(), like=JOBS[name].load())
+    """`effect` is the LoRA's."""
+    model, run = with_lora(load(), like=JOBS[name].load()), partial(sample, name=name, cfg=cfg)
     sample(split_on(model, ranks, **AUTO | settings), name, cfg, 1)
-    return compare(model, partial(sample, name=name, cfg=cfg), ranks, **AUTO | settings)
+    return compare(model, run, ranks, **AUTO | settings) | {"effect": difference(run(model), run(load()))}
 
 
 def _node(node, *arguments):

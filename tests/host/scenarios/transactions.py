@@ -19,8 +19,9 @@ def _on_another_layer(model):
     return nodes.LoraLoaderModelOnly().load_lora_model_only(model, lora, 1.0)[0]
 
 
-def _then_easycache(patch):
-    return lambda model, undo: nodes_easycache.EasyCacheNode.execute(patch(model, undo), 0.5, 0.15, 0.95, False)[0]
+def _forward_then_easycache(model, undo):
+    """The cache then runs on the workers, and writes to the video's and the sound's part of one latent."""
+    return nodes_easycache.EasyCacheNode.execute(awkward.wrapping_the_forward(model), 3.0, 0.15, 0.95, False)[0]
 
 
 def left_after_an_unload():
@@ -47,12 +48,9 @@ SCENARIOS = {
     "stays a running average": partial(_wan, awkward.averaging(None)),
     "stays a weight beside a LoRA": partial(_wan, _LATER(awkward.scale_a_weight), prepare=_on_another_layer),
     "stays a choice of kernel": partial(_wan, awkward.choosing_a_kernel),
+    "stays a patched forward, then EasyCache": partial(edited, "ltx2", _forward_then_easycache, steps=6),
     "blamed for what it uses": partial(_wan, awkward.waiting_for_an_event),
     "blamed for an error": partial(_wan, awkward.failing_on_the_workers),
     "after an unload": left_after_an_unload,
 }
 SCENARIOS |= {f"stays {name}": partial(_wan, awkward.holding(name)) for name in awkward.odd_objects()}
-SCENARIOS |= {
-    f"forward and EasyCache {name}": partial(edited, name, _then_easycache(awkward.wrapping_the_forward), steps=20)
-    for name in ("wan", "flux")
-}

@@ -7,11 +7,11 @@ from host_results import on_workers
 pytestmark = [pytest.mark.host, needs_comfy]
 QUICK = {
     "death": "it was killed",
+    "death with a cache": "it was killed",
     "deadlock": "waiting for each other",
     "our own error": "Lockstep met an error",
 }
 LONG = {
-    "death with a cache": "it was killed",
     "in a VAE": "it was killed",
     "death of a branch": "it was killed",
     "no start": "did not start",

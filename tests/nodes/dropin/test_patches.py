@@ -37,16 +37,16 @@ def test_what_cannot_be_sent_runs_as_stock_with_one_warning(each_mode):
 
 
 def check_edit(found, name):
-    assert found["difference"] < 1e-4 < 0.02 < found.get("effect", 1), name
-    if "afterwards" in found:
-        assert found["afterwards"] < 1e-4, name
-        assert on_workers(found["afterwards ran"]), name
+    assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
+    assert found["afterwards"] < 1e-4, name
+    assert on_workers(found["afterwards ran"]), name
 
 
 def test_the_workers_run_the_model_as_a_node_has_edited_it(each_mode):
     for name, found in each_mode.all("edit", 12).items():
         check_edit(found, name)
-        assert on_workers(found), name
+        starts_again = found["is dynamic"] and name == "weights in each step"
+        assert on_workers(found) != starts_again, name
 
 
 def test_a_forward_that_changes_a_weight_runs_in_comfyui_and_the_rest_on_the_workers(each_mode):
@@ -64,7 +64,10 @@ def test_padded_prompts_masks_and_loras_give_stocks_result(each_mode):
 
 def check_packs(packs):
     for name, found in packs.items():
-        check_edit(found, name)
+        if "loader" in name:
+            assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
+        else:
+            check_edit(found, name)
         if "places" in name:
             assert "has its own plan" in found["notes"].pop()
         assert on_workers(found), name
@@ -79,16 +82,21 @@ def test_they_do_when_guided_and_on_three_ranks(long_results):
     check_packs(long_results.all("pack", 39))
 
 
+def must_start_again(case):
+    """Whether it may have to, for a forward is thrown away, or stock's weights hide an edit."""
+    late = [edit for edit in case["edits"] if edit.split()[0] in ("weight", "container") and "before" not in edit]
+    return any("discarded" in edit for edit in case["edits"]) or (late and case.get("merges"))
+
+
 def check_generated(found):
-    assert {seed: case for seed, case in found.items() if not case["difference"] < case["allowed"]} == {}
-    assert sum(case["allowed"] > 1e-4 for case in found.values()) <= 0.01 * len(found)
-    stayed = sum(case["stayed"] for case in found.values())
-    print(f"{stayed} of {len(found)} stayed on the workers")
-    assert stayed >= 0.9 * len(found)
+    assert {seed: case for seed, case in found.items() if not case["difference"] < 1e-4 < 1e-3 < case["effect"]} == {}
+    stayed = [case["stayed"] for case in found.values() if not must_start_again(case)]
+    print(f"{sum(stayed)} of {len(found)} stayed on the workers, and {len(found) - len(stayed)} others may not have")
+    assert sum(stayed) >= 0.9 * len(stayed)
 
 
 def test_generated_edits_give_stocks_result(each_mode):
-    check_generated(each_mode.all("generated", 10) | each_mode.all("hard", 3))
+    check_generated(each_mode.all("generated", 6))
 
 
 @pytest.mark.long

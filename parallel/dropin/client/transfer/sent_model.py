@@ -12,6 +12,7 @@ from typing import Any
 import comfy.float
 import comfy.lora
 import comfy.model_management as management
+import torch
 from torch import Tensor, nn
 
 from ....common.aliases import Options
@@ -205,4 +206,13 @@ class SentModel:
         address = tensor.untyped_storage().data_ptr()
         others = [x for x in (*self._table.objects, *state.objects) if type(x) is Tensor and x is not tensor]
         in_weights = any(address in parts.storages.addresses for parts in self._all_parts)
-        return in_weights or any(other.untyped_storage().data_ptr() == address for other in others)
+        return in_weights or any(x.untyped_storage().data_ptr() == address and _overlap(tensor, x) for x in others)
+
+
+def _overlap(one: Tensor, other: Tensor) -> bool:
+    """Of two views of a storage. A video and its sound lie side by side in one."""
+    if one.dtype != other.dtype:
+        return True
+    marks = torch.zeros(one.untyped_storage().nbytes() // one.itemsize, dtype=torch.bool)
+    marks.as_strided(one.shape, one.stride(), one.storage_offset()).fill_(True)
+    return bool(marks.as_strided(other.shape, other.stride(), other.storage_offset()).any())
