@@ -19,18 +19,17 @@ from comfy.model_management import cast_to
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
-from ..common.aliases import Options
+from ..common.aliases import Options, Positionals, WeightPatches
 from ..common.checkpoint import Checkpoint
 from ..common.errors import InputError
 from ..common.gguf import check_kind, dequantize
 from ..common.survey import find_blocks
-from .patcher import WeightPatch, WeightPatches
 
 
 class Operations(comfy.ops.manual_cast):
     class Linear(comfy.ops.manual_cast.Linear):
         ggml = ""  # GGUF's type, if the weight is packed
-        lockstep_lora: tuple[str, Sequence[WeightPatch]] = "", ()  # the weight's key and its patches
+        lockstep_lora: tuple[str, Sequence[Positionals]] = "", ()  # the weight's key and its patches
 
         def __init__(
             self,

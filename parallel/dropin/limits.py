@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 
-from ..common.aliases import Function
+from ..common.aliases import Function, Patcher
 from ..common.swapping import swapped
 from ..pool.seams import Seam
-from .patcher import Patcher
 
 NOTHING = 0.1  # bytes. To ComfyUI, 0 means no limit
 

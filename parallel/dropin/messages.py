@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..common.layout import Layout
 from ..common.report import Counts
 from ..common.specs import Parallel
-from ..pool.messages import Call, Phase, Record
+from ..pool.messages import Call, Phase, Record, Reply
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -187,15 +187,18 @@ class TilesDone(Record):
     outputs: dict[int, "Tensor"] = field(default_factory=dict)  # by the tile's place in the call
 
 
-class RunTiles(Call[TilesDone]):
-    """To every rank: run one of the VAE's methods on this rank's tiles."""
-
+class _RunVae(Call[Reply]):
     phase = Phase.DECODE
     patches: str  # the key of a delivered pickle
-    pickled: Pickled  # what has changed in the VAE and its code
-    working: float  # bytes that a tile needs beside the weights
+    pickled: Pickled  # what has changed in the VAE and its code, and the method's keywords
+    working: float  # bytes that a rank needs beside the weights
     flags: dict[str, bool]
     method: str
+
+
+class RunTiles(_RunVae[TilesDone]):
+    """To every rank: run one of the VAE's methods on this rank's tiles."""
+
     tiles: list["Tensor"]
     owners: list[int]  # the rank for each tile
 
@@ -210,18 +213,9 @@ class BandDone(Record):
     draws: list[Any] = field(default_factory=list)  # the generators' new states, as changes/writes.py describes them
 
 
-class RunBands(Call[BandDone]):
-    """To every rank: run one of the VAE's methods on one picture or video, of which each rank takes a band.
+class RunBands(_RunVae[BandDone]):
+    """To every rank: run one of the VAE's methods on its band of one picture or video. Uses collectives."""
 
-    Uses collectives.
-    """
-
-    phase = Phase.DECODE
-    patches: str  # the key of a delivered pickle
-    pickled: Pickled  # what has changed in the VAE and its code, and the method's keywords
-    working: float  # bytes that a rank needs beside the weights
-    flags: dict[str, bool]
-    method: str
     layout: Layout
     source: "Tensor"  # the method's first argument, with its dimensions as they lie in memory
     order: list[int]  # which dimension each of those is

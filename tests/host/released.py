@@ -147,19 +147,22 @@ def first_rank(patcher, layout, room):
     blocks = list(ours("parallel.common.survey").find_blocks(model))
     held = SimpleNamespace(patcher=patcher, digest="1", blocks=blocks, layers=list(model.modules()), shards=None)
     held.room, held.lacks_products = lambda: room, False
-    runner = forward.ForwardRunner(held, SimpleNamespace(device=CUDA, connection=SimpleNamespace(tick=lambda: None)))
+    runner = forward.ForwardRunner(held, SimpleNamespace(device=CUDA))
     runner.survey()
     received = ours("parallel.dropin.worker.received")
     link = fake_link(len(layout.ranks))
     team = _Groups(0, len(layout.ranks), link).team(layout)
-    scope = forward.Scope(team, ours("parallel.context.split.attention").scaled_dot_product_attention)
-    others = forward.OtherRanks(team, scope, forward.Meeting(team.host, host, lambda: False, True))
+    scope = ours("parallel.context.split.tensor").Scope(
+        team, ours("parallel.context.split.attention").scaled_dot_product_attention
+    )
+    connection = SimpleNamespace(tick=lambda: None, cancelled=lambda: False)
+    meeting = forward.Meeting(scope, team.host, SimpleNamespace(device=host, connection=connection), True)
 
     def run(args, kwargs):
         rest = {"function": None, "args": args, "kwargs": kwargs, "compile_options": None, "autocast": None}
         before = received.Snapshot()
         call = received.UnpackedCall(kwargs["transformer_options"], rest, [], False, False, [], [], before)
-        return runner.run(call, received.ReceivedObjects(host), others, None, False)
+        return runner.run(call, received.ReceivedObjects(host), meeting, None, False)
 
     try:
         yield run

@@ -108,7 +108,7 @@ class Holder:
     def marks(self) -> list[Any] | None:
         """Quicker than `read`. While it gives the same objects, nothing has changed. None if it cannot tell."""
         own = getattr(self.value, "__dict__", {})
-        return [type(self.value), *own, *own.values(), *self._items()]
+        return None if _slots(type(self.value)) else [type(self.value), *own, *own.values(), *self._items()]
 
     def read(self) -> Contents:
         contents = {CLASS: type(self.value), **getattr(self.value, "__dict__", {})}
@@ -167,13 +167,11 @@ def _slots(kind: type) -> list[str]:
     return [name for name in names if not name.startswith("__")]
 
 
-class _SlotHolder(Holder):
+class _StateHolder(Holder):
+    """A generator of random numbers, an array or a tensor."""
+
     def marks(self) -> None:
         return None
-
-
-class _StateHolder(_SlotHolder):
-    """A generator of random numbers, an array or a tensor."""
 
     def read(self) -> Contents:
         match value := self.value:
@@ -312,6 +310,4 @@ def holder_of(value: Any) -> Holder | None:
         return _StateHolder(value) if kind in (Tensor, nn.Parameter) and not value.is_meta else None
     if issubclass(kind, (np.ndarray, *_GENERATORS)):
         return None if kind is random.SystemRandom else _StateHolder(value)
-    if _slots(kind):
-        return _SlotHolder(value)
-    return Holder(value) if issubclass(kind, _CONTAINERS) or kind.__dictoffset__ else None
+    return Holder(value) if issubclass(kind, _CONTAINERS) or kind.__dictoffset__ or _slots(kind) else None

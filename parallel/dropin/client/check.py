@@ -22,6 +22,7 @@ from comfy.ldm.wan.model import WanModel
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ...common.aliases import Patcher
 from ...common.closeness import ROUGH, error_of, rounding_of
 from ...common.errors import Cancelled, LockstepError
 from ...common.report import Report
@@ -31,7 +32,6 @@ from ...pool.client.comfyui import host
 from ...pool.client.devices import left_out, resolve_devices, why_one_card
 from ...pool.client.engine import ENGINE
 from ...pool.client.startup import describe_pool
-from ..patcher import Patcher
 from .entry import parallel_model
 from .sampler.around_run import as_stock
 from .sizing import kernel_merges

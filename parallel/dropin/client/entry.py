@@ -6,6 +6,7 @@ The rest of it leans on ComfyUI's internals and is imported only when needed, so
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ...common.aliases import Patcher
 from ...common.dependencies import DROP_IN, check_dependencies
 from ...common.specs import Parallel
 from ...pool.client.comfyui import features
@@ -13,7 +14,6 @@ from ...pool.client.config_check import checked
 from ...pool.client.engine import ENGINE
 from ...pool.seams import Feature
 from ..messages import ImportComfyUI
-from ..patcher import Patcher
 
 if TYPE_CHECKING:
     from comfy.sd import VAE

@@ -11,13 +11,12 @@ from comfy.samplers import CFGGuider
 from comfy.sd import VAE
 from torch import Tensor
 
-from ...common.aliases import Function, Keywords
+from ...common.aliases import Function, Keywords, Patcher
 from ...common.specs import Parallel
 from ...common.swapping import is_our_wrapper, swapped
 from ...pool.client.engine import ENGINE
 from ...pool.client.measure import STEPS, Progress, TimedRun, compare, fullest, open_to_all_layouts
 from ...pool.client.verdict import Comparison, JobTimes
-from ..patcher import Patcher
 from .entry import parallel_model, parallel_vae
 from .sampler.around_run import as_stock
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from ...common.aliases import Patcher
 from ...common.dependencies import GGUF, check_dependencies
 from ...common.errors import InputError
 from ...pool.seams import Feature, leaning_on
-from ..patcher import Patcher
 
 
 @contextmanager

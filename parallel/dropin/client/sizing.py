@@ -14,13 +14,12 @@ import torch
 from torch import nn
 
 from ...common import survey
-from ...common.aliases import Options
+from ...common.aliases import Options, Patcher
 from ...common.specs import Parallel
 from ...common.work import Work
 from ...context.kernels import merges
 from ...pool.client.planner.any_model import Weight, job_for
 from ...pool.client.planner.plans import Job
-from ..patcher import Patcher
 
 _HEAD_COUNTS = ("num_heads", "heads", "n_heads", "n_local_heads", "num_attention_heads")
 # Walking through a model takes 20 ms, which a job that ComfyUI then runs by itself should not pay.

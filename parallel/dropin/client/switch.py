@@ -10,12 +10,11 @@ from typing import Any
 
 import nodes
 
-from ...common.aliases import Config, Function, Options
+from ...common.aliases import Config, Function, Options, Patcher
 from ...common.specs import Parallel
 from ...pool.client.comfyui import features, host, prompts
 from ...pool.client.devices import is_one_card, resolve_devices, why_one_card
 from ...pool.seams import VAE_METHODS, Feature, Seam
-from ..patcher import Patcher
 from .entry import load_feature
 from .reading_ahead import FileReader
 

@@ -10,17 +10,18 @@ The workers undo each forward themselves, but for its writes to the patch tensor
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from itertools import accumulate
 from typing import Any
 
 import torch
 from comfy.model_patcher import ModelPatcher
 from torch import Tensor, nn
 
+from ...common.aliases import Patcher
 from ...common.errors import Trouble
 from ..changes.contents import Holder, holder_of
 from ..changes.snapshots import Snapshot, generators, reachable
 from ..changes.writes import ChangeReader, Description, UnsendableChange
-from ..patcher import Patcher
 from .transfer.foreign import is_foreign
 from .transfer.model_parts import ModelParts
 from .transfer.patch_tensors import PatchTensors
@@ -54,7 +55,7 @@ class Transaction:
         reach.edits(self.parts.classes, self._workers.describe)
         roots = [*roots, *generators(self._patcher.load_device)]
         found = reachable(roots, (), (nn.Module, ModelPatcher, logging.Logger), with_tensors=True, is_packs=is_foreign)
-        self._remember([*self.parts.holders, *reach.holders(), *_within_the_budget(list(found))])
+        self._remember([*self.parts.holders, *reach.holders(), *_within_the_budget(found)])
 
     def _remember(self, holders: Iterable[Holder]) -> None:
         new = {id(holder.value): holder for holder in holders if id(holder.value) not in self._remembered}
@@ -131,12 +132,7 @@ class Transaction:
                 self._rewinding.pop_all()
 
 
-def _within_the_budget(holders: list[Holder]) -> Iterable[Holder]:
-    def size(holder: Holder) -> int:
-        return holder.value.nbytes if isinstance(holder.value, Tensor) else 0
-
-    total = 0
-    for holder in sorted(holders, key=size):
-        total += size(holder)
-        if total <= _TENSOR_BYTES:
-            yield holder
+def _within_the_budget(holders: Iterable[Holder]) -> list[Holder]:
+    sizes = {holder: holder.value.nbytes if isinstance(holder.value, Tensor) else 0 for holder in holders}
+    totals = zip(sorted(sizes, key=sizes.__getitem__), accumulate(sorted(sizes.values())), strict=True)
+    return [holder for holder, total in totals if total <= _TENSOR_BYTES]

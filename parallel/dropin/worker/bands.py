@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
 from ...common.aliases import Function
-from ...common.errors import Cancelled, LinkError, Trouble
+from ...common.errors import Trouble
 from ...common.heap import paused_collector
 from ...common.report import BY_SAMPLES
 from ...common.swapping import swapped, wrapped
@@ -27,15 +27,15 @@ from ...context.split.halo import bands_of
 from ...context.split.picture_attention import within_a_picture
 from ...context.split.proof import SampleProof
 from ...context.split.rows import Rows, joined
-from ...context.split.tensor import Scope, Split, WouldGather, from_band, gathered, settled
+from ...context.split.tensor import Scope, Split, from_band, gathered, settled
 from ...pool.seams import VAE_ATTENTION, Seam
 from ...pool.worker.rank import Rank
 from ..backend_flags import with_flags
 from ..changes.writes import Description
-from ..messages import BandDone, Failure, RunBands
+from ..messages import BandDone, RunBands
 from . import free_memory, kernels
-from .meeting import END, ForwardStopped, Meeting
-from .model_store import ModelStore, failure_from
+from .meeting import END, Meeting
+from .model_store import ModelStore
 from .received import ReceivedObjects, UnpackedCall
 from .tiles import place_vae
 
@@ -47,7 +47,7 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
     team = rank.groups.team(call.layout)
     assert team, "the layout has all ranks"
     scope = Scope(team, scaled_dot_product_attention, refuses_gathers=True)
-    meeting = Meeting(team.host, rank.device, rank.connection.cancelled, in_step=True)
+    meeting = Meeting(scope, team.host, rank, in_step=True)
     kernels.CHOICES.kernel = None  # the config's is for the diffusion model
     try:
         place_vae(call, rank, store)
@@ -55,7 +55,7 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
         proved = store.opened[0].proved_bands
         size = store.opened[0].digest, call.method, call.source.shape, call.layout
         samples = scope.sample_proof = SampleProof(scope, 0) if team.agree([size not in proved])[0] else None
-        with store.unpacked(call.pickled) as unpacked, with_flags(call.flags), _meeting_now_and_then(meeting, rank):
+        with store.unpacked(call.pickled) as unpacked, with_flags(call.flags), _meeting_now_and_then(meeting):
             result = _run(call, store.opened[0].patcher.model, unpacked.rest, scope, rank.device)
             draws, has_other_writes = _draws(unpacked, store.received)
         if not store.opened[0].key or (has_other_writes and unpacked.has_foreign_code):
@@ -64,14 +64,8 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
         meeting.before(END)
         if samples and samples.checked:
             proved.add(size)
-    except (Cancelled, LinkError):
-        raise
-    except ForwardStopped as stop:
-        return BandDone(rank.counts(0, 0), Failure(str(stop)))
     except Exception as error:
-        if not meeting.after_error():
-            raise
-        return BandDone(rank.counts(0, 0), _failure_from(error))
+        return BandDone(rank.counts(0, 0), meeting.after(error))
     counts = replace(rank.counts(1, call.lengths[rank.number]), proved=BY_SAMPLES if size in proved else "")
     return BandDone(counts, band=band, axis=axis, draws=draws)
 
@@ -139,13 +133,12 @@ def _total_memory(least: int, stock: Function, *args: Any, **kwargs: Any) -> Any
 
 
 @contextmanager
-def _meeting_now_and_then(meeting: Meeting, rank: Rank) -> Iterator[None]:
+def _meeting_now_and_then(meeting: Meeting) -> Iterator[None]:
     layers = count(1)
 
     def before(layer: nn.Module, inputs: Any) -> None:
         number = next(layers)
         if number % _LAYERS_A_MEETING == 0:
-            rank.connection.tick()
             meeting.before(number)
 
     with register_module_forward_pre_hook(before):
@@ -167,9 +160,3 @@ def _own_band(result: Tensor, rank: Rank) -> tuple[Tensor | None, int]:
         return result.local.cpu(), result.form.rows.start
     whole = gathered(result)
     return whole.cpu() if rank.number == 0 else None, 0
-
-
-def _failure_from(error: Exception) -> Failure:
-    if isinstance(error, WouldGather):
-        return Failure(f"it has an operation that Lockstep cannot share among GPUs ({error})")
-    return failure_from(error)

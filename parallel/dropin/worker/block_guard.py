@@ -16,7 +16,8 @@ from torch import nn
 
 from ...common.aliases import Positionals
 from ..changes.code import names_in
-from ..changes.contents import is_sent, same_objects
+from ..changes.contents import LayerHolder, same_objects
+from ..changes.snapshots import Snapshot
 
 OVERRIDE = "optimized_attention_override"
 _PATCHES = ("patches", "patches_replace")  # in ComfyUI's options
@@ -66,29 +67,19 @@ class BlockCode:
 
 
 class BlockGuard:
-    """For one forward. It remembers the blocks and their code as they are before any patch has run."""
+    """For one run. Make it as a forward begins whose blocks are as they were sent."""
 
-    def __init__(self, blocks: Mapping[nn.Module, tuple[list[nn.Module], BlockCode]]) -> None:
-        """Each block comes with its layers and its code."""
-        self._blocks = blocks
-        self._code = {code: code.marks() for _, code in blocks.values()}
-        self._layers = {layer: (type(layer), vars(layer).copy()) for layers, _ in blocks.values() for layer in layers}
+    def __init__(self, code: Mapping[nn.Module, BlockCode]) -> None:
+        self._code = code
+        self._marks = {own: own.marks() for own in set(code.values())}
+        self._layers = {block: Snapshot(enumerate(map(LayerHolder, block.modules()))) for block in code}
         self._modes = _modes()
 
     def is_untouched(self, block: nn.Module, arguments: Positionals) -> bool:
-        layers, code = self._blocks[block]
         if any(callable(x) or (type(x) is dict and OVERRIDE in x) for x in arguments) or _modes() != self._modes:
             return False
-        return same_objects(code.marks(), self._code[code]) and all(map(self._is_as_it_was, layers))
-
-    def _is_as_it_was(self, layer: nn.Module) -> bool:
-        kind, before = self._layers[layer]
-        now = vars(layer)
-        if type(layer) is not kind or now["_forward_hooks"] or now["_forward_pre_hooks"]:
-            return False
-        if same_objects(now.values(), before.values()):
-            return True
-        return all(now.get(name) is before.get(name) for name in now.keys() | before.keys() if is_sent(name))
+        code = self._code[block]
+        return same_objects(code.marks(), self._marks[code]) and not self._layers[block].changes()
 
 
 def _modes() -> tuple[int, ...]:

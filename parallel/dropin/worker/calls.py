@@ -18,9 +18,12 @@ if TYPE_CHECKING:
 class DropinCalls:
     """All runs under inference mode, as in ComfyUI's own process."""
 
+    _store: "ModelStore"  # these two come with ComfyUI
+    _sampler_run: "SamplerRun"
+
     def __init__(self, rank: Rank) -> None:
         self._rank = rank
-        self._started: tuple[ModelStore, SamplerRun] | None = None
+        self._started = False
 
     @property
     def nbytes(self) -> int:
@@ -33,16 +36,6 @@ class DropinCalls:
     @property
     def models(self) -> list[str]:
         return [model.name for model in self._store.models if model.role != "helper"] if self._started else []
-
-    @property
-    def _store(self) -> "ModelStore":
-        assert self._started, "ImportComfyUI comes first"
-        return self._started[0]
-
-    @property
-    def _sampler_run(self) -> "SamplerRun":
-        assert self._started, "ImportComfyUI comes first"
-        return self._started[1]
 
     def handlers(self) -> list[Handler]:
         handlers = [
@@ -64,7 +57,7 @@ class DropinCalls:
         return [messages.ImportComfyUI.answered_by(self.import_comfyui), *inferring]
 
     def import_comfyui(self, call: messages.ImportComfyUI) -> str:
-        if self._started is None:
+        if not self._started:
             try:
                 with self._rank.importing():
                     import_comfyui(self._rank.device)
@@ -72,8 +65,9 @@ class DropinCalls:
                     from .sampler_run import SamplerRun
             except Exception as error:
                 return f"a worker cannot start ComfyUI ({error}). On another machine, set COMFYUI_DIR"
-            store = ModelStore(self._rank)
-            self._started = store, SamplerRun(self._rank, self, store)
+            self._store = ModelStore(self._rank)
+            self._sampler_run = SamplerRun(self._rank, self, self._store)
+            self._started = True
         return ""
 
     def unfit_dtypes(self, call: messages.UnfitDtypes) -> list[str]:

@@ -19,7 +19,7 @@ from ...context.compiling import Compiler
 from ...context.exchange import Team
 from ...context.split.model import ForwardKind, Layer, Outputs, Splitter, Tally
 from ...context.split.shortcut import tensors_in
-from ...context.split.tensor import Scope, Split, gathered
+from ...context.split.tensor import Split, gathered
 from ...context.step_cache import BlockPlace
 from ...pool.worker.rank import Rank
 from ..changes.code import Edit, describe
@@ -44,15 +44,6 @@ class Invocation:
     options: Options  # the transformer_options among those
     compile_options: Keywords | None
     autocast: torch.dtype | None
-
-
-@dataclass(frozen=True)
-class OtherRanks:
-    """The other ranks, as one forward needs them."""
-
-    team: Team
-    scope: Scope
-    meeting: Meeting
 
 
 @dataclass(frozen=True)
@@ -82,7 +73,7 @@ class _Abridging:
 class _ForwardState:
     """During a forward, outside its blocks."""
 
-    others: OtherRanks
+    meeting: Meeting
     cache: BlockCache | None
     abridging: _Abridging | None
     guard: BlockGuard | None  # if a patch's code runs in this forward, and its blocks may take the shortcut
@@ -92,11 +83,11 @@ class ForwardRunner:
     def __init__(self, model: WorkerModel, rank: Rank) -> None:
         self.model = model
         self._device = rank.device
-        self._tick = rank.connection.tick
         self._unused: set[str] = set()  # the names of numbers on a block that its code never reads, such as its place
         self.splitter = Splitter(model.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
         self.compiler = Compiler(rank.device)
-        self._blocks: dict[nn.Module, tuple[list[nn.Module], BlockCode]] = {}
+        self._blocks: dict[nn.Module, BlockCode] = {}
+        self._guard: BlockGuard | None = None
         self._digest = ""
         self._places: dict[str, BlockPlace] = {}
         self._in_blocks: set[int] = set()
@@ -106,6 +97,7 @@ class ForwardRunner:
     def survey(self) -> None:
         """Call it once the layers have their attributes, which may have changed their classes."""
         model = self.model
+        self._guard = None
         if model.digest == self._digest:
             return
         self._digest = model.digest
@@ -121,7 +113,7 @@ class ForwardRunner:
         layers = {block: list(block.modules()) for _, block in self.model.blocks}
         kinds = {block: frozenset(map(type, members)) for block, members in layers.items()}
         code = {classes: BlockCode(classes) for classes in set(kinds.values())}
-        self._blocks = {block: (layers[block], code[kinds[block]]) for block in layers}
+        self._blocks = {block: code[kinds[block]] for block in layers}
         self._in_blocks = {id(layer) for members in layers.values() for layer in members}
         numbers = {name for block in layers for name, value in vars(block).items() if type(value) is int}
         self._unused = numbers.difference(*(own.names for own in code.values()))
@@ -133,28 +125,30 @@ class ForwardRunner:
         self,
         unpacked: UnpackedCall,
         received: ReceivedObjects,
-        others: OtherRanks,
+        meeting: Meeting,
         cache: BlockCache | None,
         abridged: bool,
     ) -> Outcome:
         call = Invocation(options=unpacked.options, **unpacked.rest)
-        scope = others.scope
+        scope = meeting.scope
         scope.gathers = 0
-        splitting = others.team.context.size > 1
+        splitting = scope.team.context.size > 1
         self.splitter.layers_edited = any(map(_edits_layer_code, unpacked.edits))
         override = None
         if splitting and OVERRIDE in call.options:
             override = Override(call.options[OVERRIDE], scope, OverrideKind(kernels.CHOICES.override))
             call.options[OVERRIDE] = override
-        kind = self._kind_of_forward(call, unpacked, received, others.team) if splitting and not abridged else None
+        kind = self._kind_of_forward(call, unpacked, received, scope.team) if splitting and not abridged else None
         has_any_patch = unpacked.has_foreign_code or call.options.get("patches") or call.options.get("patches_replace")
         if call.compile_options is not None:
             self.compiler.begin_forward(None if has_any_patch or cache else self.model.fixed_weights)
         with ExitStack() as stack:
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind))
             stack.enter_context(free_memory.agreeing(self.splitter))
-            guard = BlockGuard(self._blocks) if has_any_patch and kind and kind.setting is not None else None
-            now = _ForwardState(others, cache, _Abridging() if abridged else None, guard)
+            guard = None
+            if has_any_patch and kind and kind.setting is not None:
+                guard = self._guard = self._guard or BlockGuard(self._blocks)
+            now = _ForwardState(meeting, cache, _Abridging() if abridged else None, guard)
             stack.enter_context(self._running(now, call.compile_options))
             call.options["prefetch_dynamic_vbars"] = self.model.patcher.is_dynamic() and not self.model.shards
             if call.autocast:
@@ -229,16 +223,15 @@ class ForwardRunner:
         self, now: _ForwardState, number: int, name: str, block: nn.Module, args: Positionals, kwargs: Keywords
     ) -> Outputs:
         shards = self.model.shards
-        self._tick()
         is_touched = bool(now.guard and not now.guard.is_untouched(block, (*args, *kwargs.values())))
-        is_touched = now.others.meeting.before(number, is_touched)
+        is_touched = now.meeting.before(number, is_touched)
         self.splitter.around_shortcut = None if is_touched else without_patches if now.guard else nullcontext
         run = partial(self.splitter.block, block, self._compiled_if_asked(block, block._call_impl), args, kwargs)
         self._now = None
         try:
             with shards.present(number) if shards else nullcontext():
                 if now.cache and name in self._places:
-                    return now.cache.block(self._places[name], run, (*args, *kwargs.values()), now.others.team)
+                    return now.cache.block(self._places[name], run, (*args, *kwargs.values()), now.meeting.scope.team)
                 return run()
         finally:
             self._now = now

@@ -4,45 +4,25 @@ Trouble with a model or a patch is a reply and no error: the client then runs th
 """
 
 import gc
-import logging
-import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import comfy.model_management as management
-import torch
 from torch import Tensor, nn
 
-from ...common.errors import Trouble
 from ...common.heap import paused_collector, trim_heap
 from ...pool.worker.rank import Rank
-from ..messages import BeginRun, Deliver, Failure, OpenModel, Pickled, SetAttributes, Upload
-from ..pickles import PACK_MODULES, UnsentError, pack_at_fault
+from ..messages import BeginRun, Deliver, OpenModel, Pickled, SetAttributes, Upload
+from ..pickles import PACK_MODULES
 from . import free_memory, streaming
 from .forward import ForwardRunner
+from .meeting import describe
 from .received import PatcherView, ReceivedObjects, UnpackedCall
 from .unpacking import Surroundings, Unpacker, map_storages
 from .worker_model import WorkerModel
 
-log = logging.getLogger(__name__)
 _MOST = {"model": 2, "vae": 1}  # Wan 2.2 has a pair of models. A helper stays until a sampler's run does not use it
-
-
-def describe(error: BaseException) -> str:
-    log.info("%s", "".join(traceback.format_exception(error)))
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
-
-
-def failure_from(error: Exception) -> Failure:
-    if isinstance(error, Trouble):
-        return Failure(str(error), None if error.packs is None else list(error.packs))
-    if isinstance(error, UnsentError):
-        reason = f"one of its patches uses something that cannot be sent to another process ({error})"
-        return Failure(reason, [error.pack] if error.pack else [])
-    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
-    pack = None if isinstance(error, torch.OutOfMemoryError) else pack_at_fault(reversed(frames))
-    return Failure(f"it does not run on the workers ({describe(error)})", [pack] if pack else None)
 
 
 class ModelStore:

@@ -11,14 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
-from ...common.aliases import Options
+from ...common.aliases import Options, Patcher
 from ...context.split.shortcut import tensors_in
 from ..changes.code import Edit, edited
 from ..changes.contents import ITEMS, Change, Holder, LayerHolder, holder_of
 from ..changes.snapshots import Snapshot, generators, reachable
 from ..changes.writes import ChangeDescriber, Description
 from ..messages import Pickled
-from ..patcher import Patcher
 from ..pickles import Unsent, refuse
 from .unpacking import Surroundings, Unpacker
 

@@ -19,12 +19,12 @@ from ...pool.worker.route import Route
 from ..backend_flags import with_flags
 from ..changes.code import edited
 from ..changes.writes import UnsendableChange
-from ..messages import Branch, Failure, FetchPatchTensor, Forward, Forwarded, PlaceModel, TimeBlock
+from ..messages import Branch, FetchPatchTensor, Forward, Forwarded, PlaceModel, TimeBlock
 from . import kernels, streaming
 from .block_cache import BlockCache
-from .forward import OtherRanks, Outcome
-from .meeting import END, ForwardStopped, Meeting
-from .model_store import ModelStore, describe, failure_from
+from .forward import Outcome
+from .meeting import END, Meeting, describe
+from .model_store import ModelStore
 from .timing import seconds_for_a_token
 from .unpacking import Unpacker
 from .worker_model import WorkerModel
@@ -122,28 +122,22 @@ class SamplerRun:
         for key in around.patch_tensors.keys() - set(call.patch_tensors):
             del around.patch_tensors[key]
         self._undo_aborted_forwards(call.commits)
-        others = self._other_ranks(call)
-        if others is None:
+        meeting = self._meeting(call)
+        if meeting is None:
             return Forwarded(rank.counts(0, 0))
         outcomes: dict[int, Outcome] = {}
         skipped = 0
         try:
-            for turn in others.team.my_branches(len(call.branches) // call.layout.batch):
-                number = turn * call.layout.batch + others.team.part
+            for turn in meeting.scope.team.my_branches(len(call.branches) // call.layout.batch):
+                number = turn * call.layout.batch + meeting.scope.team.part
                 cache = self._cache(call, call.branches[number])
                 with with_flags(call.flags):
-                    outcomes[number] = self._branch(call.branches[number], others, cache, call.abridged)
+                    outcomes[number] = self._branch(call.branches[number], meeting, cache, call.abridged)
                 skipped += bool(cache and cache.skipping)
-                others.meeting.before(END)
-        except (Cancelled, LinkError):
-            raise
-        except ForwardStopped as stop:
-            return Forwarded(rank.counts(0, 0), failure=Failure(str(stop)))
+                meeting.before(END)
         except Exception as error:
-            if not others.meeting.after_error():
-                raise
-            return Forwarded(rank.counts(0, 0), failure=failure_from(error))
-        return self._reply(outcomes, others, skipped)
+            return Forwarded(rank.counts(0, 0), failure=meeting.after(error))
+        return self._reply(outcomes, meeting, skipped)
 
     def _undo_aborted_forwards(self, commits: int) -> None:
         """A forward that the client has thrown away must not have been any layer's first call."""
@@ -166,7 +160,7 @@ class SamplerRun:
             self._store.free(link_bytes - free_bytes(self.rank.device))
         return self.rank.groups.team(layout)
 
-    def _other_ranks(self, call: Forward) -> OtherRanks | None:
+    def _meeting(self, call: Forward) -> Meeting | None:
         """Every rank must ask for the groups, also one that the layout leaves out."""
         groups = self.rank.groups
         layout = call.layout
@@ -176,8 +170,7 @@ class SamplerRun:
         if team is None:
             return None
         scope = self._run.scopes.setdefault(layout, Scope(team, scaled_dot_product_attention))
-        meeting = Meeting(group, self.rank.device, self.rank.connection.cancelled, in_step=not sharded)
-        return OtherRanks(team, scope, meeting)
+        return Meeting(scope, group, self.rank, in_step=not sharded)
 
     def _cache(self, call: Forward, branch: Branch) -> BlockCache | None:
         """Ranks that share a branch have seen the same calls in that layout, so all keep or drop the same caches."""
@@ -189,7 +182,7 @@ class SamplerRun:
             caches.clear()
         return caches.setdefault(branch.name, BlockCache(threshold))
 
-    def _branch(self, branch: Branch, others: OtherRanks, cache: BlockCache | None, abridged: bool) -> Outcome:
+    def _branch(self, branch: Branch, meeting: Meeting, cache: BlockCache | None, abridged: bool) -> Outcome:
         store = self._store
         model = self._model
         if store.placed != store.opened:
@@ -198,14 +191,14 @@ class SamplerRun:
         runner = store.runners[model]
         received = store.received
         with store.unpacked(branch.pickled) as unpacked, model.shards.settling() if model.shards else nullcontext():
-            outcome = runner.run(unpacked, received, others, cache, abridged)
+            outcome = runner.run(unpacked, received, meeting, cache, abridged)
             try:
                 outcome = replace(outcome, writes=received.describe(unpacked, received.writes(unpacked)))
             except UnsendableChange as change:
                 outcome = replace(outcome, unsendable=str(change))
         return outcome if model.key else replace(outcome, unsendable="the model's weights")
 
-    def _reply(self, outcomes: dict[int, Outcome], others: OtherRanks, skipped: int) -> Forwarded:
+    def _reply(self, outcomes: dict[int, Outcome], meeting: Meeting, skipped: int) -> Forwarded:
         done = outcomes.values()
         counts = replace(
             self.rank.counts(len(done), max(outcome.tally.tokens for outcome in done)),
@@ -217,7 +210,7 @@ class SamplerRun:
             whole_linear_work=sum(outcome.tally.whole for outcome in done),
         )
         unsendable = max(outcome.unsendable for outcome in done)
-        if others.team.context.index:  # the branch's first rank speaks for it
+        if meeting.scope.team.context.index:  # the branch's first rank speaks for it
             return Forwarded(counts, unsendable=unsendable)
         outputs = {number: outcome.output for number, outcome in outcomes.items()}
         writes = [write for outcome in done for write in outcome.writes]

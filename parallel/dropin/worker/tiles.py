@@ -9,7 +9,8 @@ from ..backend_flags import with_flags
 from ..changes.contents import STATE
 from ..messages import RunBands, RunTiles, TilesDone
 from . import kernels
-from .model_store import ModelStore, failure_from
+from .meeting import failure_from
+from .model_store import ModelStore
 
 
 def run_tiles(call: RunTiles, rank: Rank, store: ModelStore) -> TilesDone:

@@ -11,7 +11,7 @@ import torch
 from comfy.cli_args import args
 from torch import Tensor, nn
 
-from ...common.aliases import Keywords
+from ...common.aliases import Keywords, Patcher, WeightPatches
 from ...common.survey import find_blocks
 from ...context.shards import Shards
 from ...pool.worker.rank import Rank
@@ -19,7 +19,6 @@ from ..abilities import keep_to_own_products
 from ..changes.weights import WeightWatch
 from ..limits import limited, streaming_beyond
 from ..messages import OpenModel, PlaceModel
-from ..patcher import Patcher, WeightPatches
 from ..pickles import Skeleton
 from . import streaming
 from .shared_weights import SharedWeights

@@ -20,11 +20,11 @@ from comfy.model_patcher import LowVramPatch, ModelPatcher
 from comfy.quant_ops import QuantizedTensor
 from torch import Tensor, nn
 
+from ....common.aliases import Patcher
 from ....common.survey import find_blocks, is_linear
 from ....common.swapping import swapped
 from ....pool.seams import NO_RECORDING, Seam
 from ...limits import NOTHING, limited
-from ...patcher import Patcher
 from ..transfer.foreign import is_foreign
 
 _PLACED_BY_A_PACK: WeakSet[nn.Module] = WeakSet()

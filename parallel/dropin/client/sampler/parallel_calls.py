@@ -27,7 +27,8 @@ from ....common.layout import Layout
 from .sending import ForwardSender, ModelCall, Output, PackedCall, Result, WeightsChanged
 
 Conditions = list[Options]  # those of one prompt
-Step = Callable[[Sequence[Conditions | None]], list[Tensor]]
+Conds = Sequence[Conditions | None]  # by the prompt
+Step = Callable[[Conds], list[Tensor]]
 Tree = TypeVar("Tree")
 _ALIKE = 0.8  # of the largest call's tokens
 
@@ -53,7 +54,7 @@ class _MixingTest:
     pieces: list[PackedCall]
 
 
-def active(conds: Sequence[Conditions | None], time: Tensor) -> Conditions:
+def active(conds: Conds, time: Tensor) -> Conditions:
     """The conditions that ComfyUI runs at this time."""
     every = [condition for conditions in conds for condition in conditions or ()]
     if not any("timestep_start" in condition or "timestep_end" in condition for condition in every):
@@ -84,11 +85,7 @@ class ParallelCalls:
     """For one step. `layout` is given if the batch is to go in parts."""
 
     def __init__(
-        self,
-        sender: ForwardSender,
-        conds: Sequence[Conditions | None],
-        layout: Layout | None,
-        kinds: dict[Hashable, Hashable],
+        self, sender: ForwardSender, conds: Conds, layout: Layout | None, kinds: dict[Hashable, Hashable]
     ) -> None:
         """`kinds` lasts for the run, and holds the kind of each size of batch."""
         self._sender = sender
@@ -103,7 +100,7 @@ class ParallelCalls:
         self._mixing_tests: dict[Hashable, _MixingTest] = {}
         self._obstacle: Obstacle | None = None
 
-    def run(self, step: Step, conds: Sequence[Conditions | None]) -> list[Tensor] | Obstacle | Trouble:
+    def run(self, step: Step, conds: Conds) -> list[Tensor] | Obstacle | Trouble:
         """`step` must call the model through `apply_model`."""
         step(conds)
         if self._obstacle:

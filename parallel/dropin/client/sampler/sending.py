@@ -9,14 +9,13 @@ from comfy.patcher_extension import WrappersMP
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from ....common.aliases import Function, Keywords, Options, Positionals
+from ....common.aliases import Function, Keywords, Options, Patcher, Positionals
 from ....common.errors import Trouble
 from ....common.layout import Layout
 from ....pool.client.comfyui import host
 from ...backend_flags import read_flags
 from ...changes.writes import Description
 from ...messages import Branch, Forward, Forwarded
-from ...patcher import Patcher
 from ..transaction import Transaction
 from ..transfer.conditioning import ConditioningCache
 from ..transfer.sent_model import PackedState, SentModel

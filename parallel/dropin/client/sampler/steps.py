@@ -6,7 +6,7 @@ then commits its result or aborts it. Calls that go to different ranks are sent 
 
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, Protocol
@@ -21,7 +21,7 @@ from ....common.layout import Layout
 from ....common.swapping import swapped
 from ..falling_back import as_trouble
 from ..transaction import Transaction
-from .parallel_calls import Conditions, Obstacle, ParallelCalls, Step, active
+from .parallel_calls import Conds, Obstacle, ParallelCalls, Step, active
 from .sending import ForwardSender, ModelCall, Outcome, Output, Result, Unsendable, WeightsChanged
 
 KEY = "lockstep"  # of our wrappers
@@ -57,21 +57,14 @@ class Steps:
         self._kinds_of_batch: dict[Hashable, Hashable] = {}
 
     def step(
-        self,
-        executor: WrapperExecutor,
-        model: BaseModel,
-        conds: list[Conditions | None],
-        x: Tensor,
-        sigma: Tensor,
-        options: Options,
-        *args: Any,
-        **kwargs: Any,
+        self, executor: WrapperExecutor, model: BaseModel, conds: Conds, *args: Any, **kwargs: Any
     ) -> list[Tensor]:
         """ComfyUI's wrapper around a step, or around one context window of it."""
 
-        def run(conds: Sequence[Conditions | None]) -> list[Tensor]:
-            return executor(model, conds, x, sigma, options, *args, **kwargs)
+        def run(conds: Conds) -> list[Tensor]:
+            return executor(model, conds, *args, **kwargs)
 
+        x, sigma, options = args[:3]
         conditions = active(conds, sigma)
         remote = self._remote
         if self._home.is_comfyuis or self._together or not conditions:
@@ -109,7 +102,8 @@ class Steps:
                 outcome = unsendable
             if isinstance(outcome, WeightsChanged):
                 continue
-            self._abort(outcome)
+            if not self._transaction.abort():
+                raise outcome  # the run is rewound, and starts again in ComfyUI
             if isinstance(outcome, Unsendable) and not report.at_home:  # many patches only prepare in their first call
                 report.at_home += 1
                 with self._home.for_one_forward():
@@ -126,28 +120,12 @@ class Steps:
         except Exception as error:
             return as_trouble(error)
 
-    def _abort(self, trouble: Trouble) -> None:
-        """If the forward cannot be undone in full, this ends the run, which then starts again in ComfyUI."""
-        if not self._transaction.abort():
-            raise trouble
-
-    def windows(
-        self,
-        handler: Any,
-        execute: Function,
-        calculate: Function,
-        model: BaseModel,
-        conds: list[Conditions | None],
-        x: Tensor,
-        sigma: Tensor,
-        options: Options,
-        *args: Any,
-        **kwargs: Any,
-    ) -> list[Tensor]:
+    def windows(self, handler: Any, execute: Function, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Wraps the handler's `execute`, which runs all context windows of a step."""
+        calculate, model, conds, _, _, options = args[:6]
 
-        def run(conds: Sequence[Conditions | None]) -> list[Tensor]:
-            return execute(calculate, model, conds, x, sigma, options, *args, **kwargs)
+        def run(conds: Conds) -> list[Tensor]:
+            return execute(calculate, model, conds, *args[3:], **kwargs)
 
         # A node's callback or wrapper would see the rehearsal.
         watched = handler.callbacks or len(get_all_wrappers(WrappersMP.CALC_COND_BATCH, options, True)) > 1
@@ -156,9 +134,7 @@ class Steps:
             return self._run_together(run, conds, options)
         return run(conds)
 
-    def _run_together(
-        self, run: Step, conds: list[Conditions | None], options: Options, in_parts: Layout | None = None
-    ) -> list[Tensor]:
+    def _run_together(self, run: Step, conds: Conds, options: Options, in_parts: Layout | None = None) -> list[Tensor]:
         """If anything is in the way, the step's calls go one by one instead."""
         together = ParallelCalls(self._sender, conds, in_parts, self._kinds_of_batch)
         applying = options["transformer_options"]["wrappers"].setdefault(WrappersMP.APPLY_MODEL, {})
@@ -173,7 +149,8 @@ class Steps:
         if isinstance(outcome, list):
             return outcome
         if isinstance(outcome, Trouble):
-            self._abort(outcome)
+            if not self._transaction.abort():
+                raise outcome
             if not self._remote.run.pool.supervisor.alive():
                 self._home.give_back(outcome, self._transaction)
             outcome = Obstacle.STATE if isinstance(outcome, Unsendable) else Obstacle.INSEPARABLE

@@ -16,12 +16,12 @@ from comfy.model_patcher import ModelPatcher
 from comfy.utils import get_attr
 from torch import nn
 
+from ....common.aliases import Patcher
 from ....common.heap import paused_collector
 from ....common.survey import SCALARS
 from ...changes.contents import LayerHolder
 from ...changes.weights import WeightWatch
 from ...messages import Pickled
-from ...patcher import Patcher
 from ...pickles import LayerWeights, Reference, Skeleton
 from .foreign import is_foreign
 from .packing import Packer, is_ordinary, packing

@@ -15,7 +15,7 @@ import comfy.model_management as management
 import torch
 from torch import Tensor, nn
 
-from ....common.aliases import Options
+from ....common.aliases import Options, Patcher
 from ....common.heap import paused_collector
 from ....common.survey import find_blocks
 from ...changes.code import Edit
@@ -23,7 +23,6 @@ from ...changes.contents import CLASS, Change, holder_of
 from ...changes.snapshots import Snapshot, generators
 from ...changes.writes import Description
 from ...messages import OpenModel, Pickled, SetAttributes
-from ...patcher import Patcher
 from ...pickles import Reference
 from ..sizing import name_of
 from .conditioning import ConditioningCache

@@ -132,18 +132,8 @@ class _Network:
         state = job.sent.pack_state({}, [], keywords)
         working = len(source) * job.estimate * job.share
         order = list(source.dim_order())
-        call = RunBands(
-            patches=job.sent.deliver_patches(),
-            pickled=state.pickled,
-            working=working,
-            flags=read_flags(),
-            method=method,
-            layout=layout,
-            source=source.permute(order),
-            order=order,
-            axis=axis % source.ndim,
-            lengths=lengths,
-        )
+        about = job.sent.deliver_patches(), state.pickled, working, read_flags(), method
+        call = RunBands(*about, layout, source.permute(order), order, axis % source.ndim, lengths)
         replies = job.workers.run_model(call, method)
         if change := job.transaction.commit(replies[0].draws, state):  # ComfyUI's generators go on from the ranks'
             raise Trouble(f"it draws {change}")

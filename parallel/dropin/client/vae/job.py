@@ -10,6 +10,7 @@ import torch
 from comfy.sd import VAE
 from torch.nn.modules.module import register_module_forward_pre_hook
 
+from ....common.aliases import Patcher
 from ....common.dependencies import DROP_IN
 from ....common.errors import Trouble
 from ....common.report import Report
@@ -18,7 +19,6 @@ from ....pool.client.comfyui import host
 from ....pool.client.engine import ENGINE
 from ....pool.client.run import Run
 from ....pool.seams import Seam
-from ...patcher import Patcher
 from ..falling_back import left_to_comfyui
 from ..sizing import name_of
 from ..transaction import Transaction
