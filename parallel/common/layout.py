@@ -55,6 +55,8 @@ class Layout:
     gather: bool = False  # whether keys are gathered along `ring` and queries along `ulysses`, in place of those two
     narrow: bool = False  # whether attention's exchanges are rounded to 8 bits
     share_context: bool = False  # whether ranks divide the work on a prompt that stays whole, and exchange the results
+    turns: int = 1  # parts of a rank's tokens that go through a block one after another, while the others' keys travel
+    by_items: bool = False  # whether `cfg` and `batch` divide the items of one call, so that patches still see them all
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ranks", tuple(self.ranks))
@@ -68,7 +70,11 @@ class Layout:
         wire = ", 8-bit wire" if self.narrow and self.ring * self.ulysses > 1 else ""
         factors = {"batch": self.batch, "cfg": self.cfg, keys: self.ring, queries: self.ulysses}
         name = " × ".join(f"{axis} {size}" for axis, size in factors.items() if size > 1)
-        return (name or ONE_RANK) + wire
+        return (name or ONE_RANK) + (" in turns" if self.turns > 1 else "") + wire
+
+    def as_run(self) -> "Layout":
+        """Ranks that divide the items of one call share it, as they would its tokens."""
+        return Layout(self.ranks, ulysses=len(self.ranks), by_items=True) if self.by_items else self
 
     def groups(self, *axes: str) -> list[tuple[int, ...]]:
         """The sets of ranks that differ only along `axes`."""

@@ -96,8 +96,8 @@ class Attention:
         token_shape = heads.q.shape[1:]
         in_row = self.sizes[column.index * row.size :][: row.size]
         shards = range(row.index, len(self.sizes), row.size)  # of the column
-        keys = self._gather(column, torch.stack((heads.k, heads.v), 1), [self.sizes[shard] for shard in shards])
-        queries = self._gather(row, heads.q, in_row)
+        keys = gather(self.team, column, torch.stack((heads.k, heads.v), 1), [self.sizes[shard] for shard in shards])
+        queries = gather(self.team, row, heads.q, in_row)
         yield
         q = queries().permute(1, 2, 0, 3)
         k, v = keys().permute(1, 2, 3, 0, 4)
@@ -111,21 +111,6 @@ class Attention:
         del q, k, v, partial, keys, queries
         yield
         heads.out.copy_(_merged(arrival().view(row.size, mine, *token_shape[:-1], token_shape[-1] + 1)))
-
-    def _gather(self, group: Group, mine: Tensor, sizes: Sequence[int]) -> Arrival:
-        """Starts joining the members' tensors along their first dimension."""
-        if group.size == 1:
-            return lambda: mine
-        shape = mine.shape[1:]
-        lengths = [size * shape.numel() for size in sizes]
-        to_all = mine.flatten().expand(group.size, -1)
-        arrival = self._exchange(group, to_all, [mine.numel()] * group.size, lengths, shape[-1])
-        return lambda: arrival().view(sum(sizes), *shape)
-
-    def _exchange(self, group: Group, source: Tensor, send: list[int], receive: list[int], width: int) -> Arrival:
-        if self.team.layout.narrow:
-            return narrow_exchange(group, source, send, receive, width)
-        return group.exchange(source, send, receive)
 
     def _ulysses(self, heads: Sequence[_Heads]) -> Generator[None, None, None]:
         """Fills the outputs of one group of heads, of which Ulysses member i computes `heads[i]`."""
@@ -144,13 +129,13 @@ class Attention:
         packed = mine.q.new_empty(3 * sum(by_member))
         for message, part in zip(packed.split_with_sizes([3 * n for n in by_member]), heads, strict=True):
             torch.stack((part.q, part.k, part.v), 1, out=message.view(part.q.shape[0], 3, *part.q.shape[1:]))
-        arrival = self._exchange(group, packed, [3 * n for n in by_member], [3 * n for n in by_tokens], width)
+        arrival = _exchange(self.team, group, packed, [3 * n for n in by_member], [3 * n for n in by_tokens], width)
         del packed, message
         yield
         qkv = arrival().view(sum(members), 3, *token_shape).permute(1, 2, 3, 0, 4)
         del arrival  # it holds what was sent
         result = yield from self._ring(*qkv.unbind())
-        arrival = self._exchange(group, result.permute(2, 0, 1, 3).flatten(), by_tokens, by_member, width)
+        arrival = _exchange(self.team, group, result.permute(2, 0, 1, 3).flatten(), by_tokens, by_member, width)
         del qkv, result
         yield
         for message, part in zip(arrival().split_with_sizes(by_member), heads, strict=True):
@@ -174,7 +159,7 @@ class Attention:
                 receive = [0] * ring.size
                 send[(ring.index + 1) % ring.size] = block.numel()
                 receive[ring.index - 1] = math.prod(shape)
-                arrival = self._exchange(ring, block.flatten(), send, receive, width)
+                arrival = _exchange(self.team, ring, block.flatten(), send, receive, width)
                 yield
             shards = range(source * members, (source + 1) * members)
             part, part_sums = self._local(q, block[0], block[1], shards, lse=True)
@@ -206,6 +191,23 @@ class Attention:
             bias = torch.cat([by_shard[shard] for shard in shards], -1)
         out, sums = self.kernel(q, k, v, bias, self.scale, lse)
         return out, _NO_SUMS if sums is None else sums
+
+
+def gather(team: Team, group: Group, mine: Tensor, sizes: Sequence[int]) -> Arrival:
+    """Starts joining the members' vectors along their first dimension."""
+    if group.size == 1:
+        return lambda: mine
+    shape = mine.shape[1:]
+    lengths = [size * shape.numel() for size in sizes]
+    to_all = mine.flatten().expand(group.size, -1)
+    arrival = _exchange(team, group, to_all, [mine.numel()] * group.size, lengths, shape[-1])
+    return lambda: arrival().view(sum(sizes), *shape)
+
+
+def _exchange(team: Team, group: Group, source: Tensor, send: list[int], receive: list[int], width: int) -> Arrival:
+    if team.layout.narrow:
+        return narrow_exchange(group, source, send, receive, width)
+    return group.exchange(source, send, receive)
 
 
 def _advanced(flows: Sequence[Generator[None, None, None]]) -> list[Generator[None, None, None]]:

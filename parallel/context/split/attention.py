@@ -5,7 +5,9 @@ layout's own scheme. All else keeps its own queries and gathers the keys, which 
 keys and short contexts.
 """
 
+import threading
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import TypeGuard
@@ -14,6 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...common.swapping import swapped
 from ..attention import Attention
 from ..exchange import Group, Team
 from ..kernels import Attended, Kernel, sdpa
@@ -34,8 +37,25 @@ class Kernels:
     dense: bool = True  # whether it surely treats each query alone when the keys are a prompt's
 
 
+Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
+
+
+class Detour(threading.local):
+    """While `attend` is set, whoever intercepts the model's attention must call it."""
+
+    attend: Attend | None = None
+
+    def through(self, attend: Attend) -> AbstractContextManager[None]:
+        return swapped(self, "attend", attend)
+
+
+DETOUR = Detour()
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
     q, k, v = (bare(settled(x)) for x in (q, k, v))
+    if _by_batch(q) and (own := _own_items(q, k, v, mask)):
+        return _alone(q, *own, kernels)  # nothing is exchanged, so there is nothing to prove
     mask = None if mask is None else gathered(mask)
     out = _attend(q, k, v, mask, kernels, scope)
     if scope.sample_proof:
@@ -44,8 +64,6 @@ def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernel
 
 
 def _attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels, scope: Scope) -> Tensor:
-    if mask is None and _by_batch(q) and _by_batch(k) and _by_batch(v) and q.form.rows == k.form.rows == v.form.rows:
-        return _alone(q, k.local, v.local, None, kernels)
     if kernels.ordered and not _suits_ordered(q, k, v, mask, kernels):
         return kernels.plain(gathered(q), gathered(k), gathered(v), mask)
     if _by_tokens(q):
@@ -96,6 +114,21 @@ def _by_tokens(x: Tensor) -> TypeGuard[Split]:
 def _by_batch(x: Tensor) -> TypeGuard[Split]:
     """Whether each rank has whole sequences, as when a model attends within frames or windows."""
     return isinstance(x, Split) and x.form.rows.stop == 1
+
+
+def _own_items(q: Split, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """What goes with this rank's queries. None if it is not plain which dimension of the mask is the batch."""
+    rows = q.form.rows
+
+    def take(x: Tensor) -> Tensor:
+        if isinstance(x, Split) and x.form.rows == rows:
+            return x.local
+        taker = rows.taker(tuple(x.shape), x.ndim) if len(x) == len(q) else None
+        return taker(gathered(x)) if taker else gathered(x)
+
+    if mask is not None and len(mask) > 1 and not (mask.ndim == 4 or (mask.ndim == 3 and len(mask) != q.shape[1])):
+        return None
+    return take(k), take(v), None if mask is None else take(settled(mask))
 
 
 def _whole_keys(k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:

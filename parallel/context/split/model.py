@@ -1,5 +1,5 @@
 """Where a model's tokens are cut: as they enter a block, and at any linear layer inside one that gets them whole.
-A UNet's picture is cut sooner, at its convolutions (unet.py).
+A UNet's picture is cut sooner, at its convolutions (unet.py). If the scope has `items`, the batch is cut instead.
 
 Linear layers then run their own forward on plain rows, so whatever product they use on one GPU they use here too.
 """
@@ -22,9 +22,11 @@ from ...common.survey import find_blocks, is_linear, outline
 from ...common.swapping import swapped
 from .bare import bare
 from .proof import BlockProof, SampleProof, whole_copies
+from .recipe import Multiplications, tensors_in
 from .rowwise import on_rows
-from .shortcut import Checking, Multiplications, Room, Shortcuts, has_room, tensors_in
-from .tensor import NeedsMemory, Scope, Split, call_with, cut, settled
+from .shortcut import Checking, Room, Shortcuts, has_room
+from .tensor import NeedsMemory, Scope, Split, call_with, cut, resolved, settled
+from .turns import Unfinished
 from .unet import UNet
 
 _FEW_KINDS = 4  # each kind of block runs once more, to try its shortcut
@@ -55,6 +57,15 @@ def _token_axes(x: Tensor) -> tuple[int, int]:
     return (1, x.ndim - 1) if x.ndim > 2 else (0, 1)
 
 
+def _cut_axes(x: Tensor, scope: Scope) -> tuple[int, int]:
+    return (0, 1) if scope.items else _token_axes(x)
+
+
+def _has_items(x: Any, scope: Scope) -> bool:
+    """Whether it is whole, and has one or more entries for each item of the batch that is being cut."""
+    return isinstance(x, Tensor) and type(x) is not Split and x.ndim > 1 and x.numel() > 0 and len(x) % scope.items == 0
+
+
 def _token_count(x: Tensor) -> int:
     start, stop = _token_axes(x)
     return x.shape[start:stop].numel()
@@ -62,7 +73,7 @@ def _token_count(x: Tensor) -> int:
 
 def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
     """Where it can, the split tensor uses the stream's own memory. Most models hold on to that until they end."""
-    split = cut(stream, *_token_axes(stream), scope)
+    split = cut(stream, *_cut_axes(stream, scope), scope)
     take = split.form.rows.taker(tuple(stream.shape), stream.ndim)
     if take and stream.is_contiguous():
         own = take(bare(stream))
@@ -73,6 +84,8 @@ def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
 
 def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
     """A short stream of its own width, such as LTX-2's sound, would cost more in exchanges than it does whole."""
+    if scope.items:
+        return _has_items(stream, scope)
     aside = stream.shape[-1] != first.shape[-1] and _token_count(stream) < _token_count(first) // _SHORT
     return not aside and _token_count(stream) >= len(scope.division.shares)
 
@@ -120,6 +133,10 @@ class ForwardKind:
     room: Room = lambda: math.inf
     checking: Checking = lambda block, arguments: nullcontext()
     products_differ: bool = False  # among the ranks, so that no one of them can work out what a block should give
+    turns: int = 1
+    repeating: Callable[[nn.Module], AbstractContextManager] = (
+        nullcontext  # around a block's run on a part but the last
+    )
 
 
 class Splitter:
@@ -141,6 +158,7 @@ class Splitter:
         self.layers_edited = False  # whether a node has replaced code that stock layers may run
         # Makes the context for the next block's shortcut, from its arguments. None forbids the shortcut.
         self.around_shortcut: Callable[[Positionals], AbstractContextManager] | None = nullcontext
+        self.is_on_the_shortcut = False
         self._stream_ndim = 0  # inside a block
         self._learnt: dict[Hashable, Shortcuts] = {}  # by occasion and layout, the most recently used last
         self._proved: dict[Hashable, str] = {}  # how each size and layout was
@@ -193,6 +211,8 @@ class Splitter:
         finally:
             if scope:
                 scope.sample_proof = None
+                if isinstance(scope.unfinished, Unfinished):
+                    scope.unfinished.abandon()
             self.scope = self._samples = None
             self.kind = ForwardKind(None, None)
             for attributes, forward in ours:
@@ -254,7 +274,7 @@ class Splitter:
             self._stream_ndim = self._stream_ndim or x.ndim
             if x.ndim != self._stream_ndim:
                 return x
-            x = settled(x)
+            x = resolved(x)
             streams.append(x)
             if self.scope and not isinstance(x, Split) and _worth_sharing(x, streams[0], self.scope):
                 copies.append((x, _cut_in_place(x, self.scope)))
@@ -268,12 +288,29 @@ class Splitter:
             elif name in keywords:
                 keywords[name] = _for_each(enter, keywords[name])
         self._stream_ndim = self._stream_ndim or 3
-        result = self._call(_BlockWays(self, block, on_plain, tuple(keywords)), (*positional, *keywords.values()))
+        with self.cutting_items((*positional, *keywords.values()), copies) as arguments:
+            result = self._call(_BlockWays(self, block, on_plain, tuple(keywords)), arguments)
         self._stream_ndim = outer_ndim
-        for original, copy in copies:
-            if copy.written:  # the caller may still hold the original, and expect the block's writes in it
-                original.copy_(copy)
         return result
+
+    @contextmanager
+    def cutting_items(self, arguments: Positionals, copies: list[tuple[Tensor, Split]], ndim: int = 2) -> Iterator[Any]:
+        """Gives the arguments, with the batch cut in those that have `ndim` dimensions or more, if it is to be.
+
+        The caller may still hold a tensor that has been cut, here or among `copies`, and expect any write in it.
+        """
+        scope = self.scope
+
+        def enter(x: Any) -> Any:
+            if not (scope and _has_items(x, scope) and len(x) == scope.items and x.ndim >= ndim):
+                return x
+            copies.append((x, _cut_in_place(x, scope)))
+            return copies[-1][1]
+
+        yield _for_each(enter, arguments) if scope and scope.items else arguments
+        for original, copy in copies:
+            if copy.written:
+                original.copy_(copy)
 
     def _call(self, ways: "_BlockWays", arguments: Positionals) -> Outputs:
         if self.scope is None:
@@ -281,7 +318,7 @@ class Splitter:
         if self._shortcuts is None or self.around_shortcut is None or ways.block not in self._kinds:
             return ways.split(arguments)
         kind = self._kinds[ways.block], ways.keywords
-        return self._shortcuts.run(kind, ways, arguments, self.scope)
+        return self._shortcuts.run(kind, ways, arguments, self.scope, self.kind.turns)
 
     def _entry(self, block: nn.Module) -> tuple[list[str], set[int]]:
         if block not in self._entries:
@@ -295,7 +332,7 @@ class Splitter:
         count = _token_count(x)
         self.tally.longest = max(self.tally.longest, count)
         if first and count > self.tally.picture:
-            own = x.local.numel() * count // x.numel() if isinstance(x, Split) else count
+            own = x.local.numel() * count // x.numel() if isinstance(x, Split) and not x.scope.items else count
             self.tally.picture = count
             self.tally.tokens = own
 
@@ -311,17 +348,25 @@ class Splitter:
 
     def _convolution(self, layer: nn.Module, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         x = settled(x)
-        if self.scope and not isinstance(x, Split) and x.ndim == 4:
+        if self.scope and self.scope.items:
+            x = cut(x, 0, 1, self.scope) if _has_items(x, self.scope) else x
+        elif self.scope and not isinstance(x, Split) and x.ndim == 4:
             self.tally.height = self.tally.height or x.shape[2]
             x = self._unet.cut(x, self.tally.height, self.scope)
         return _class_forward(layer, x, *args, **kwargs)
 
     def _linear(self, layer: nn.Module, forward: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-        if torch.compiler.is_compiling() or len(args) != 1 or kwargs or not isinstance(args[0], Tensor):
+        if (
+            self.is_on_the_shortcut
+            or torch.compiler.is_compiling()
+            or len(args) != 1
+            or kwargs
+            or not isinstance(args[0], Tensor)
+        ):
             return forward(*args, **kwargs)
         x = settled(args[0])
         if self.scope and not isinstance(x, Split) and self._worth_cutting(layer, x, self.scope):
-            x = cut(x, *_token_axes(x), self.scope)
+            x = cut(x, *_cut_axes(x, self.scope), self.scope)
         outputs = vars(layer)["out_features"]
         work = x.numel() * outputs
         self.tally.whole += work
@@ -338,6 +383,8 @@ class Splitter:
         inside = self._stream_ndim or layer in self._in_blocks
         if not inside or x.ndim < min(3, self._stream_ndim or 3):
             return False
+        if scope.items:
+            return _has_items(x, scope)
         return _token_count(x) >= max(4 * len(scope.division.shares), self.tally.longest // _SHORT)
 
 
@@ -401,19 +448,33 @@ class _BlockWays:
 
     def trial(self, arguments: Positionals) -> tuple[Outputs, Multiplications]:
         tally = Tally()
-        return self._shortcut(self.block._call_impl, arguments, tally), Multiplications(tally.done, self._whole)
+        assert self.splitter.around_shortcut
+        with self.splitter.around_shortcut(arguments):
+            result = self.on_plain_tensors(self.block._call_impl, arguments, tally)
+        return result, Multiplications(tally.done, self._whole)
 
-    def plain(self, arguments: Positionals, work: Multiplications) -> Outputs:
+    def count(self, work: Multiplications) -> None:
         tally = self.splitter.tally
         tally.done += work.done
         tally.whole += work.whole
         tally.shortcuts += 1
-        return self._shortcut(self.on_plain, arguments, Tally())
 
-    def _shortcut(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
-        assert self.splitter.around_shortcut
-        with self.splitter.around_shortcut(arguments):
-            return self.on_plain_tensors(block, arguments, tally)
+    @contextmanager
+    def on_the_shortcut(self, arguments: Positionals, is_last: bool = True) -> Iterator[None]:
+        splitter = self.splitter
+        assert splitter.around_shortcut
+        scope = splitter.scope
+        splitter.scope = None
+        splitter.is_on_the_shortcut = True
+        try:
+            with splitter.around_shortcut(arguments) if is_last else splitter.kind.repeating(self.block):
+                yield
+        finally:
+            splitter.scope = scope
+            splitter.is_on_the_shortcut = False
+
+    def plain(self, arguments: Positionals) -> Outputs:
+        return call_with(self.on_plain, arguments, self.keywords)
 
     def on_plain_tensors(self, block: Function, arguments: Positionals, tally: Tally) -> Outputs:
         with swapped(self.splitter, "scope", None), swapped(self.splitter, "tally", tally):

@@ -20,7 +20,8 @@ from ...common.errors import Trouble
 from ...common.swapping import swapped
 from .attention import Kernels
 from .bare import bare
-from .shortcut import Checking, replace_tensors, tensors_in
+from .recipe import replace_tensors, tensors_in
+from .shortcut import Checking
 from .tensor import Scope, Split, call_with, gathered, settled
 
 _PARTS = 10**6  # errors are agreed as whole numbers of these

@@ -16,6 +16,8 @@ def find_rules(op: OpOverload) -> list[Rule]:
         return []
     if namespace == "comfy_kitchen" and name.startswith(("apply_rope", "rms_rope")):
         return [rules.rotary]
+    if name in ("max", "min") and op._overloadname == "other":
+        return [rules.pointwise]
     listed = [rule for table in _TABLES for rule, names in table.items() if name in names.split()]
     if listed or torch.Tag.nondeterministic_seeded in op.tags:
         return listed

@@ -370,8 +370,9 @@ RULES: dict[Rule, str] = {
     product_and_sum: "int8_linear loha_bypass lokr_bypass lora_bypass",
     along_channels: "channel_scale oft_apply",
     matrix_product: "bmm matmul mm",
-    along_dimensions: """_softmax all amax amin any argmax cumsum flip glu index_select linalg_vector_norm log_softmax
-        mean norm prod roll select softmax sort std sum topk unbind var var_mean""",
+    along_dimensions: """_fft_c2c _fft_c2r _fft_r2c _softmax all amax amin any argmax cumsum flip glu index_select
+        linalg_vector_norm log_softmax max mean min norm prod roll select softmax sort std sum topk unbind var
+        var_mean""",
     pieces: "chunk slice split split_with_sizes",
     reshape: "_unsafe_view flatten reshape squeeze unflatten unsqueeze view",
     permute: "movedim permute t transpose",

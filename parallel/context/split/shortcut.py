@@ -6,23 +6,24 @@ it. If the witness had no objection and every rank got the same results, such bl
 Both runs are thrown away, so that a first job has the same bits as the next.
 """
 
-import threading
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from itertools import repeat, starmap
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...common.aliases import Positionals
 from ...common.closeness import error_of, rounding_of
-from ...common.survey import outline
 from ...common.swapping import swapped
 from ..exchange import Team
-from .attention import Kernels, attend
-from .tensor import Form, Scope, Split, contiguous_form, settled, wrap
+from .attention import DETOUR, Kernels, attend
+from .recipe import ALL, Multiplications, Part, Recipe, Ways, describe, own, replace_tensors, tensors_in
+from .tensor import Form, Scope, Split, contiguous_form, wrap
+from .turns import in_turns
 from .witness import Witness
 
 _MAX_KNOWN = 256
@@ -31,48 +32,6 @@ _EXTRA_RUN = 24  # times the size of its largest argument, for a block's trial o
 Room = Callable[[], float]  # gives the bytes that this rank could still use
 # Surrounds a run of a block, on those arguments, that is thrown away. Afterwards all is as if it had not run.
 Checking = Callable[[Any, Positionals], AbstractContextManager]
-Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None, Kernels], Tensor]
-
-
-class Detour(threading.local):
-    """While `attend` is set, whoever intercepts the model's attention must call it."""
-
-    attend: Attend | None = None
-
-    @contextmanager
-    def through(self, attend: Attend) -> Iterator[None]:
-        self.attend = attend
-        try:
-            yield
-        finally:
-            self.attend = None
-
-
-DETOUR = Detour()
-
-
-class Multiplications(NamedTuple):
-    """Multiplications in one block's linear layers."""
-
-    done: int = 0  # on this rank
-    whole: int = 0  # on one GPU
-
-
-class Ways(Protocol):
-    """The ways in which one block can run, given its arguments."""
-
-    @property
-    def is_compiled(self) -> bool: ...
-
-    def checking(self, arguments: Positionals) -> AbstractContextManager: ...
-
-    def split(self, arguments: Positionals) -> Any: ...
-
-    def trial(self, arguments: Positionals) -> tuple[Any, Multiplications]:
-        """On plain tensors, after `split`."""
-
-    def plain(self, arguments: Positionals, work: Multiplications) -> Any:
-        """The same, but compiled if that was asked for."""
 
 
 @dataclass(frozen=True)
@@ -80,52 +39,11 @@ class _Attended:
     inputs: tuple[Tensor, ...]  # copies of q, k and v
     mask: Tensor | None
     output: Tensor
-
-
-@dataclass
-class _Recipe:
-    takers: dict[int, Callable[[Tensor], Tensor]] = field(default_factory=dict)  # for tables, by their place
-    written: list[int] = field(default_factory=list)  # the places of the streams that the block writes to
-    attentions: list[list[Form | None]] = field(default_factory=list)  # of each one's q, k and v; None if whole
-    outputs: list[Form | None] = field(default_factory=list)
-    work: Multiplications = field(default_factory=Multiplications)
-
-    def plain(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        return [self.takers.get(place, _own)(tensor) for place, tensor in enumerate(tensors)]
-
-
-def _own(x: Tensor) -> Tensor:
-    return x.local if isinstance(x, Split) else x
+    is_dense: bool  # whether its kernel does not mind the order of the tokens
 
 
 def _form(x: Tensor) -> Form | None:
     return contiguous_form(tuple(x.shape), x.dtype, x.device, x.form.rows) if isinstance(x, Split) else None
-
-
-def _tensors(value: Any, found: list[Tensor]) -> Hashable:
-    """Adds the tensors in nested lists and tuples to `found`, and describes the whole."""
-    if isinstance(value, Tensor):
-        found.append(settled(value))
-        return found[-1].form if isinstance(found[-1], Split) else (value.shape, value.dtype)
-    if type(value) in (list, tuple):
-        return tuple([_tensors(item, found) for item in value])
-    if type(value) is dict:  # ComfyUI's options, in which a model may tell its blocks where things lie
-        return tuple([(name, outline(item, 2)) for name, item in value.items() if name != "block_index"])
-    return outline(value)
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    """Those in nested lists and tuples."""
-    found: list[Tensor] = []
-    _tensors(value, found)
-    return found
-
-
-def replace_tensors(value: Any, tensors: Iterator[Tensor]) -> Any:
-    """The same nested lists and tuples, with other tensors."""
-    if isinstance(value, Tensor):
-        return next(tensors)
-    return type(value)([replace_tensors(item, tensors) for item in value]) if type(value) in (list, tuple) else value
 
 
 def has_room(room: Room, tensors: Sequence[Tensor], scope: Scope) -> bool:
@@ -139,7 +57,7 @@ class Shortcuts:
 
     def __init__(self, room: Room) -> None:
         self._room = room
-        self._recipes: dict[Hashable, _Recipe | None] = {}
+        self._recipes: dict[Hashable, Recipe | None] = {}
 
     def agree(self, team: Team) -> None:
         """Call it before each forward. If the ranks have not learnt the same, all start afresh."""
@@ -147,36 +65,40 @@ class Shortcuts:
         if most != -minus_least or most >= _MAX_KNOWN:
             self._recipes.clear()
 
-    def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope) -> Any:
+    def run(self, kind: Hashable, ways: Ways, arguments: Positionals, scope: Scope, turns: int = 1) -> Any:
         """`kind` is equal for blocks that do the same with the same arguments."""
         tensors: list[Tensor] = []
-        key = kind, _tensors(arguments, tensors)
+        key = kind, turns, describe(arguments, tensors)
         if key not in self._recipes:
             # A card takes so long over a block that it has no room to repeat that the host's time is no matter.
             may_learn = any(isinstance(x, Split) for x in tensors) and has_room(self._room, tensors, scope)
-            self._recipes[key] = _learn(ways, arguments, tensors, scope) if may_learn else None
+            self._recipes[key] = _learn(ways, arguments, tensors, scope, turns) if may_learn else None
         recipe = self._recipes[key]
-        return ways.split(arguments) if recipe is None else _follow(recipe, ways, arguments, tensors, scope)
+        if recipe is None:
+            return ways.split(arguments)
+        ways.count(recipe.work)
+        for stream in map(tensors.__getitem__, recipe.written):
+            assert isinstance(stream, Split)
+            stream.origin.written = True
+        return (in_turns if recipe.parts else _follow)(recipe, ways, arguments, tensors, scope)
 
 
-def _follow(recipe: _Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
+def _follow(recipe: Recipe, ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> Any:
+    if scope.unfinished:
+        scope.unfinished()
     plain = recipe.plain(tensors)
     if ways.is_compiled:
         # torch would compile the block anew for each mix of parts that do and do not begin where their storage does.
         for place, (part, whole) in enumerate(zip(plain, tensors, strict=True)):
             if part is not whole and part.storage_offset() and place not in recipe.written:
                 plain[place] = part.clone()
-    with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)):
-        result = ways.plain(replace_tensors(arguments, iter(plain)), recipe.work)
-    for place in recipe.written:
-        stream = tensors[place]
-        assert isinstance(stream, Split)
-        stream.origin.written = True
+    arguments = recipe.arguments(arguments, plain)
+    with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)), ways.on_the_shortcut(arguments):
+        result = ways.plain(arguments)
     outputs = tensors_in(result)
-    given = {id(own): tensor for own, tensor in zip(plain, tensors, strict=True)}
     for place, (output, form) in enumerate(zip(outputs, recipe.outputs, strict=True)):
-        if id(output) in given:
-            outputs[place] = given[id(output)]
+        if isinstance(form, int):
+            outputs[place] = tensors[form]
         elif form:
             outputs[place] = wrap(output.contiguous(), form, scope)
     return replace_tensors(result, iter(outputs))
@@ -192,11 +114,14 @@ def _attend_plain(
     mask: Tensor | None,
     kernels: Kernels,
 ) -> Tensor:
-    q, k, v = (wrap(x, form, scope) if form else x for x, form in zip((q, k, v), next(forms), strict=True))
-    return _own(attend(q, k, v, mask, kernels, scope))
+    known = next(forms)
+    if all(form and form.rows.stop == 1 for form in known):  # this rank has whole items
+        return kernels.plain(q, k, v, mask)
+    q, k, v = (wrap(x, form, scope) if form else x for x, form in zip((q, k, v), known, strict=True))
+    return own(attend(q, k, v, mask, kernels, scope))
 
 
-def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope) -> _Recipe | None:
+def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope, turns: int) -> Recipe | None:
     """The recipe, if there is one. All ranks come to the same answer."""
     watched = [torch.clone(x) for x in tensors]
     gathers = scope.gathers
@@ -205,33 +130,54 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
     def record(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
         inputs = torch.clone(q), torch.clone(k), torch.clone(v)
         output = attend(q, k, v, mask, kernels, scope)
-        attended.append(_Attended(inputs, mask, output.clone()))
+        attended.append(_Attended(inputs, mask, output.clone(), not kernels.ordered))
         return output
 
     copies = replace_tensors(arguments, iter(watched))
-    with ways.checking(copies), DETOUR.through(record), Witness(watched) as witness:
+    with ways.checking(copies), DETOUR.through(record), Witness(copies, watched) as witness:
         result = ways.split(copies)
-    recipe = None
-    if not witness.has_objection and scope.gathers == gathers:
-        seen = _Seen([torch.clone(x) for x in tensors], watched, attended, result)
-        recipe = _by_trial(ways, arguments, seen, witness, scope)
+    seen = _Seen(tensors, watched, attended, result)
+    recipe = _recipe_of(seen, witness) if not witness.has_objection and scope.gathers == gathers else None
     scope.gathers = gathers
-    return None if scope.team.agree([recipe is None])[0] else recipe
+    works = recipe is not None and _passes(recipe, [ALL], ways, arguments, seen, scope)
+    if scope.team.agree([not (recipe and works) or _repeats_much(recipe.work, scope)])[0]:
+        return None
+    assert recipe
+    if turns > 1:
+        streams = frozenset(x.form.rows.runs for x in tensors if isinstance(x, Split))
+        parts = [Part(index, turns, streams) for index in range(turns)]
+        works = _may_take_turns(recipe, seen, turns) and _passes(replace(recipe), parts, ways, arguments, seen, scope)
+        recipe.parts = [] if scope.team.agree([not works])[0] else parts
+    return recipe
 
 
-def _by_trial(ways: Ways, arguments: Positionals, seen: "_Seen", witness: Witness, scope: Scope) -> _Recipe | None:
-    """The recipe, if this rank's trial on plain tensors gives the same results."""
-    recipe = _Recipe()
+def _recipe_of(seen: "_Seen", witness: Witness) -> Recipe:
+    recipe = Recipe(witness.tables, segments=witness.segments)
     for place, rows in witness.tables.items():
         taker = rows.taker(tuple(seen.after[place].shape), seen.after[place].ndim)
         assert taker is not None  # the table has an entry for each token
         recipe.takers[place] = taker
-    try:
-        with ways.checking(arguments), swapped(scope, "team", None):  # a trial that goes astray then exchanges nothing
-            _try(recipe, ways, arguments, seen)
-    except Exception:
-        return None
-    return None if _repeats_much(recipe.work, scope) else recipe
+    recipe.written = [place for place, x in enumerate(seen.after) if isinstance(x, Split) and x.origin.written]
+    places = {id(x): place for place, x in enumerate(seen.after)}
+    recipe.outputs = [places.get(id(output), _form(output)) for output in tensors_in(seen.result)]
+    recipe.nesting = replace_tensors(seen.result, repeat(torch.empty(0)))
+    return recipe
+
+
+def _may_take_turns(recipe: Recipe, seen: "_Seen", turns: int) -> bool:
+    """The block must have one attention among its own tokens, and make nothing that is whole."""
+    shared = []
+    for (q, k, v), attended in zip(recipe.attentions, seen.attended, strict=True):
+        if not (q and attended.is_dense and q.rows.start == 2):
+            return False
+        if k or v:
+            shared.append(q == k == v and attended.mask is None)
+        elif attended.mask is not None and attended.mask.shape[-2:-1] != (1,):
+            return False
+    streams = [x for x in seen.before if isinstance(x, Split)]
+    pairs = [pair for pair in zip(seen.before, seen.after, strict=True) if not isinstance(pair[0], Split)]
+    are_cut = all(isinstance(x, Split) for x in tensors_in(seen.result)) and all(starmap(torch.equal, pairs))
+    return shared == [True] and are_cut and min(min(x.form.rows.sizes) for x in streams) >= turns
 
 
 def _repeats_much(work: Multiplications, scope: Scope) -> bool:
@@ -245,14 +191,30 @@ class _Seen:
     """What was recorded while the block ran on split tensors."""
 
     before: list[Tensor]  # the arguments' tensors
-    after: list[Tensor]
+    after: list[Tensor]  # the copies that it got
     attended: list[_Attended]
     result: Any
 
 
-def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> None:
+def _passes(recipe: Recipe, parts: list[Part], ways: Ways, arguments: Positionals, seen: _Seen, scope: Scope) -> bool:
+    """Whether this rank's trial on plain tensors gives the same results, part by part."""
+    plain = recipe.plain([torch.clone(x) for x in seen.before])
+    try:
+        for part in parts:
+            with ways.checking(arguments), swapped(scope, "team", None):  # a trial that goes astray exchanges nothing
+                _try(recipe, part, ways, arguments, recipe.cut(seen.before, plain, part), seen)
+    except Exception:
+        return False
+    return True
+
+
+def _try(recipe: Recipe, part: Part, ways: Ways, arguments: Positionals, plain: list[Tensor], seen: _Seen) -> None:
     """Completes the recipe. Raises if the block does anything else on plain tensors."""
     waiting = list(seen.attended)
+    recipe.attentions = []
+
+    def mine(x: Tensor) -> Tensor:
+        return part.of(x.local, x.form.rows) if isinstance(x, Split) else x
 
     def hand_back(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
         attended = waiting.pop(0)
@@ -261,37 +223,35 @@ def _try(recipe: _Recipe, ways: Ways, arguments: Positionals, seen: _Seen) -> No
             # A linear layer cuts a long prompt that it gets whole. On plain tensors that stays whole.
             stayed_whole = found is not q and isinstance(expected, Split) and found.shape == expected.shape
             if not stayed_whole:
-                _check(found, expected)
+                _check(found, mine(expected))
             forms.append(None if stayed_whole else _form(expected))
         if mask is not None or attended.mask is not None:
-            _check(mask, attended.mask)
+            _check(mask, None if attended.mask is None else mine(attended.mask))
+            if isinstance(attended.mask, Split) != all(form and form.rows.stop == 1 for form in forms):
+                raise RuntimeError("the mask and the keys are not cut alike")
         recipe.attentions.append(forms)
-        return _own(attended.output)
+        return mine(attended.output).clone()
 
-    recipe.written = [place for place, x in enumerate(seen.after) if isinstance(x, Split) and x.origin.written]
-    plain = recipe.plain(seen.before)
     with DETOUR.through(hand_back):
-        result, recipe.work = ways.trial(replace_tensors(arguments, iter(plain)))
-    found = tensors_in(result)
+        result, recipe.work = ways.trial(recipe.arguments(arguments, plain, part))
     expected = tensors_in(seen.result)
-    for own, other in zip([*found, *plain], [*expected, *recipe.plain(seen.after)], strict=True):
-        _check(own, other)
+    after = recipe.cut(seen.after, recipe.plain(seen.after), part)
+    for found, wanted in zip([*tensors_in(result), *plain], [*map(mine, expected), *after], strict=True):
+        _check(found, wanted)
     if waiting or any(_is_view_of_any(output, seen.after) for output in expected):
         raise RuntimeError("the block skipped an attention, or gave a view of an argument")
-    recipe.outputs = [_form(output) for output in expected]
 
 
 def _is_view_of_any(output: Tensor, arguments: list[Tensor]) -> bool:
     if any(output is argument for argument in arguments):
         return False
-    memory = _own(output).untyped_storage()
-    return any(_own(argument).untyped_storage() is memory for argument in arguments)
+    memory = own(output).untyped_storage()
+    return any(own(argument).untyped_storage() is memory for argument in arguments)
 
 
 def _check(found: Tensor | None, expected: Tensor | None) -> None:
     """Raises unless they are equal but for rounding, which may depend on how a tensor lies in memory."""
     assert found is not None and expected is not None
-    expected = _own(expected)
     if found.shape != expected.shape or found.dtype != expected.dtype:
         raise RuntimeError("the block gave another shape")
     if not torch.equal(found, expected):

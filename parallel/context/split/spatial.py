@@ -324,4 +324,5 @@ RULES: dict[Rule, str] = {
     _shuffling: "pixel_shuffle pixel_unshuffle",
     _spatial(_nearest, _by_name): """upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d
         _upsample_nearest_exact3d""",
+    _spatial(lambda *_: None, _by_name): "adaptive_avg_pool2d upsample_bicubic2d upsample_bilinear2d",  # by the batch
 }

@@ -53,11 +53,13 @@ class Scope:
 
     team: Team
     attend: Callable[..., Tensor]  # stands for torch's scaled_dot_product_attention
+    items: int = 0  # the size of the batch, if that is cut in place of the tokens
     gathers: int = 0
     crossings: int = 0  # operations with a rule in which a token's result depended on other tokens
     refuses_gathers: bool = False  # whether an operation that has no rule raises WouldGather
     refuses_kernels: bool = False  # whether another library's operator raises NeedsMemory in place of gathering
     sample_proof: SampleChecks | None = None
+    unfinished: Callable[[], None] | None = None  # ends the last block, which turns.py may leave until it is needed
 
     def __post_init__(self) -> None:
         self.division = Division(self.team.context.index, tuple(self.team.shares))
@@ -178,6 +180,13 @@ def from_band(band: Tensor, rows: Rows, order: Shape, scope: Scope) -> Split:
 
 
 def settled(x: Tensor) -> Tensor:
+    """A tensor whose memory may be used."""
+    if isinstance(x, Split) and x.scope.unfinished:
+        x.scope.unfinished()
+    return resolved(x)
+
+
+def resolved(x: Tensor) -> Tensor:
     """The whole tensor that a joined one stands for. Others are returned as they are."""
     if not isinstance(x, Split):
         return x
@@ -225,6 +234,8 @@ class _Joined(Exception):
 def _describe(value: Any) -> Hashable:
     kind: type = type(value)
     if kind is Split:
+        if value.scope.unfinished:
+            value.scope.unfinished()
         if value.origin.whole is not None:
             raise _Joined
         return value.form

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -18,8 +18,8 @@ from ...common.swapping import swapped
 from ...context.compiling import Compiler
 from ...context.exchange import Team
 from ...context.split.model import ForwardKind, Layer, Outputs, Splitter, Tally
-from ...context.split.shortcut import tensors_in
-from ...context.split.tensor import Split, gathered
+from ...context.split.recipe import tensors_in
+from ...context.split.tensor import Split, call_with, gathered
 from ...context.step_cache import BlockPlace
 from ...pool.worker.rank import Rank
 from ..changes.code import Edit, describe
@@ -133,6 +133,8 @@ class ForwardRunner:
         scope = meeting.scope
         scope.gathers = 0
         splitting = scope.team.context.size > 1
+        batch = len(tensors_in(call.args[:1])[0])
+        scope.items = batch if scope.team.layout.by_items and batch % scope.team.context.size == 0 else 0
         self.splitter.layers_edited = any(map(_edits_layer_code, unpacked.edits))
         override = None
         if splitting and OVERRIDE in call.options:
@@ -143,6 +145,8 @@ class ForwardRunner:
         if call.compile_options is not None:
             self.compiler.begin_forward(None if has_any_patch or cache else self.model.fixed_weights)
         with ExitStack() as stack:
+            if kind and (has_any_patch or cache or call.autocast or call.compile_options is not None):
+                kind = replace(kind, turns=1)  # a block's end must run as its beginning did
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind))
             stack.enter_context(free_memory.agreeing(self.splitter))
             guard = None
@@ -150,11 +154,15 @@ class ForwardRunner:
                 guard = self._guard = self._guard or BlockGuard(self._blocks)
             now = _ForwardState(meeting, cache, _Abridging() if abridged else None, guard)
             stack.enter_context(self._running(now, call.compile_options))
-            call.options["prefetch_dynamic_vbars"] = self.model.patcher.is_dynamic() and not self.model.shards
+            in_turns = kind and kind.turns > 1
+            call.options["prefetch_dynamic_vbars"] = self.model.patcher.is_dynamic() and not (
+                self.model.shards or in_turns
+            )
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.model.patcher.model.diffusion_model
-            output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
+            with self.splitter.cutting_items((*call.args, *call.kwargs.values()), [], ndim=3) as arguments:
+                output = tree_map_only(Split, gathered, call_with(function, arguments, tuple(call.kwargs)))
         kernels.CHOICES.override = override.kind if override else kernels.CHOICES.override
         if not isinstance(output, Tensor):
             output = list(output)
@@ -183,6 +191,8 @@ class ForwardRunner:
             room=self.model.room,
             checking=partial(self._checking, unpacked, received),
             products_differ=products_differ,
+            turns=1 if products_differ or self.model.shards else layout.turns,
+            repeating=self._repeating,
         )
 
     @contextmanager
@@ -191,12 +201,15 @@ class ForwardRunner:
     ) -> Iterator[None]:
         """Around a run of a block that is thrown away. It is not compiled, for a graph has its place in a forward."""
         streaming.drop_prefetched(block)
-        first_calls = streaming.FirstCalls(block.modules())
-        try:
-            with received.undoing(unpacked, [block, arguments]), swapped(self, "_compile_options", None):
-                yield
-        finally:
-            first_calls.undo()
+        with (
+            self._repeating(block),
+            received.undoing(unpacked, [block, arguments]),
+            swapped(self, "_compile_options", None),
+        ):
+            yield
+
+    def _repeating(self, block: nn.Module) -> streaming.FirstCalls:
+        return streaming.FirstCalls(block.modules() if self.model.patcher.patches else ())
 
     @contextmanager
     def _running(self, now: _ForwardState, compile_options: Keywords | None) -> Iterator[None]:

@@ -19,10 +19,9 @@ from ...common.aliases import Keywords
 from ...common.swapping import swapped
 from ...context.compiling import attention_operator
 from ...context.kernels import KERNELS, Kernel, sage_merges, sdpa
-from ...context.split.attention import Kernels, attend
+from ...context.split.attention import DETOUR, Kernels, attend
 from ...context.split.model import Layer
 from ...context.split.rowwise import by_rows
-from ...context.split.shortcut import DETOUR
 from ...context.split.tensor import Split, gathered
 from ...pool.seams import PER_TOKEN, PRODUCTS
 from ..changes.code import STANDS_FOR

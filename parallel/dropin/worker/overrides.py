@@ -51,6 +51,9 @@ class Override:
         if result is None:
             before.restore()
             self.kind = OverrideKind.KERNEL
+            if self._scope.items and not self._is_dense:  # it may treat the prompts differently, so it must get all
+                self.kind = OverrideKind.KERNEL_WITH_STATE
+                return self(function, *args, **kwargs)
             self._has_been_watched = True
             result = as_kernel(**kwargs)
             # A set that grows is a log, which says each thing once.

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 
 from ...common.aliases import Options, Patcher
-from ...context.split.shortcut import tensors_in
+from ...context.split.recipe import tensors_in
 from ..changes.code import Edit, edited
 from ..changes.contents import ITEMS, Change, Holder, LayerHolder, holder_of
 from ..changes.snapshots import Snapshot, generators, reachable

@@ -101,19 +101,19 @@ class SamplerRun:
 
     def time_block(self, call: TimeBlock) -> float:
         """0 if the block's layers do not run alone."""
-        first_calls = streaming.FirstCalls(self._model.layers)
         try:
-            return seconds_for_a_token(call, self._model, self.rank.device)
+            with streaming.FirstCalls(self._model.layers):
+                return seconds_for_a_token(call, self._model, self.rank.device)
         except LinkError:
             raise
         except Exception as error:
             describe(error)
             return 0.0
         finally:
-            first_calls.undo()
             self._store.received.restore()
 
     def forward(self, call: Forward) -> Forwarded:
+        call = replace(call, layout=call.layout.as_run())
         rank = self.rank
         around = self._store.received.around
         around.conditioning |= rank.here(call.new_conditioning)

@@ -32,6 +32,12 @@ class FirstCalls:
         merging = [own for own in map(vars, layers) if any(map(own.get, _LORA_FUNCTIONS))]
         self._signatures = [(own, own.get("_v_signature")) for own in merging]
 
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *_: Any) -> None:
+        self.undo()
+
     def undo(self) -> None:
         """A layer without a signature brings its weights anew."""
         for own, signature in self._signatures:

@@ -7,9 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comfyui_lockstep.parallel.common.heap import paused_collector
-from comfyui_lockstep.parallel.context.split.attention import Kernels, attend
+from comfyui_lockstep.parallel.context.split.attention import DETOUR, Kernels, attend
 from comfyui_lockstep.parallel.context.split.model import ForwardKind, Splitter
-from comfyui_lockstep.parallel.context.split.shortcut import DETOUR
 from comfyui_lockstep.parallel.context.split.tensor import Split, gathered
 from thread_ranks import on_ranks
 from torch import nn

@@ -22,7 +22,7 @@ from ....common.swapping import swapped
 from ..falling_back import as_trouble
 from ..transaction import Transaction
 from .parallel_calls import Conds, Obstacle, ParallelCalls, Step, active
-from .sending import ForwardSender, ModelCall, Outcome, Output, Result, Unsendable, WeightsChanged
+from .sending import ForwardSender, ModelCall, Outcome, Output, PackedCall, Result, Unsendable, WeightsChanged
 
 KEY = "lockstep"  # of our wrappers
 COMPILE_KEY = "torch.compile"  # of TorchCompileModel's
@@ -52,7 +52,7 @@ class Steps:
         self._home = home
         self._model_options = model_options
         self._together: ParallelCalls | None = None  # while a step's calls are being sent together
-        self._layout: Layout | None = None  # for all calls of the present step, if they go one by one
+        self._layout: Layout | None = None  # of the present step
         self._obstacles = Counter[Obstacle]()
         self._kinds_of_batch: dict[Hashable, Hashable] = {}
 
@@ -69,17 +69,16 @@ class Steps:
         remote = self._remote
         if self._home.is_comfyuis or self._together or not conditions:
             return run(conds)
-        may_separate = len(conditions) * len(x) > 1 and self._may_separate(options)
-        branches, batch = (len(conditions), len(x)) if may_separate else (1, len(conditions) * len(x))
-        work = replace(remote.job.works[0], branches=branches, batch=batch)
-        layout = remote.layout(work, whole_batch=not may_separate or Obstacle.PARTS_MIX in self._obstacles)
+        work = replace(remote.job.works[0], branches=len(conditions), batch=len(x))
+        layout = remote.layout(work, whole_batch=Obstacle.PARTS_MIX in self._obstacles)
+        may_separate = self._may_separate(options)
         is_first = not self._transaction.commits  # it is slow, and teaches the planner nothing
         remote.sent.clear()
         start = time.perf_counter()
-        if layout.batch > 1 or layout.cfg > 1 or self._gains_by_separating(branches):
-            result = self._run_together(run, conds, options, layout if layout.batch > 1 else None)
-        else:
-            with swapped(self, "_layout", layout):
+        with swapped(self, "_layout", layout):
+            if may_separate and (layout.batch > 1 or layout.cfg > 1 or self._gains_by_separating(work.branches)):
+                result = self._run_together(run, conds, options, layout if layout.batch > 1 else None)
+            else:
                 result = run(conds)
         # A step that is patched or compiled says little of the same model's other steps.
         unusual = self._sender.layers_run_node_code or has_block_patches(options["transformer_options"])
@@ -116,9 +115,23 @@ class Steps:
 
     def _send(self, call: ModelCall) -> Outcome:
         try:
-            return self._sender.send([self._sender.pack(call)], self._layout)
+            packed = self._sender.pack(call)
+            return self._sender.send([packed], self._layout_for(packed))
         except Exception as error:
             return as_trouble(error)
+
+    def _layout_for(self, call: PackedCall) -> Layout | None:
+        """The step's, as far as one call can follow it. With None, the planner splits the call's tokens."""
+        layout = self._layout
+        if layout is None or layout.cfg * layout.batch == 1:
+            return layout
+        if layout.ring * layout.ulysses == 1 and call.batch % len(layout.ranks) == 0:
+            return replace(layout, by_items=True)
+        run = self._remote.run
+        if run.parallel.cfg_parallel == "on":
+            text = "This model or a patch needs its calls one after another, so cfg_parallel is off for it."
+            run.engine.warn(run.report, text)
+        return None
 
     def windows(self, handler: Any, execute: Function, *args: Any, **kwargs: Any) -> list[Tensor]:
         """Wraps the handler's `execute`, which runs all context windows of a step."""
@@ -166,17 +179,10 @@ class Steps:
     def _may_separate(self, model_options: Options) -> bool:
         """Whether the step's calls may leave ComfyUI's batches, without a patch or the model noticing."""
         options = model_options["transformer_options"]
-        run = self._remote.run
         keeps_state = self._obstacles[Obstacle.STATE] > 1  # many models only fill a cache in their first call
-        if options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or self._is_watched(options):
-            cause = "A patch may need"
-        elif keeps_state or self._transaction.patch_tensors.keys or Obstacle.INSEPARABLE in self._obstacles:
-            cause = "This model needs"
-        else:
-            return True
-        if run.parallel.cfg_parallel == "on":
-            run.engine.warn(run.report, f"{cause} the prompts in one batch, so cfg_parallel is off for it.")
-        return False
+        if keeps_state or self._transaction.patch_tensors.keys or Obstacle.INSEPARABLE in self._obstacles:
+            return False
+        return not (options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or self._is_watched(options))
 
     def _is_watched(self, options: Options) -> bool:
         """Whether a node's code runs inside the model's call, or around it, where it could change the model."""
