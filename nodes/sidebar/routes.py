@@ -49,8 +49,6 @@ class _Routes:
         self._controls.load()
 
     async def _get_status(self, request: "web.Request") -> "web.Response":
-        if ENGINE.pool and ENGINE.state == "stopped":  # a worker has died while idle, and the others must go too
-            await asyncio.to_thread(ENGINE.tidy)
         return _reply(state.status(self._controls, self._buttons))
 
     async def _get_settings(self, request: "web.Request") -> "web.Response":

@@ -19,6 +19,10 @@ class WorkerError(LockstepError):
     """A worker died, raised or stalled. The next job starts a new pool."""
 
 
+class WorkerKilled(WorkerError):
+    """A worker was ended from outside, which says nothing against starting another."""
+
+
 class LinkError(WorkerError):
     """An exchange between ranks failed, which is most often the echo of a fault on another rank."""
 

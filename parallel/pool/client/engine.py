@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
-from ...common.errors import Cancelled, LockstepError, WorkerError
+from ...common.errors import Cancelled, LockstepError, WorkerError, WorkerKilled
 from ...common.package import PACKAGE
 from ...common.report import Report
 from ...common.settings import Deadlines, read_deadlines
@@ -29,6 +29,7 @@ log = logging.getLogger(__name__)
 
 _TELL_SECONDS = 0.2
 _RETRY_SECONDS = 600
+_MOST_RESTARTS = 3  # within that time
 
 
 class _Notes(logging.Handler):
@@ -51,6 +52,13 @@ class _FailedStart(NamedTuple):
     wanted: Wanted
     error: str
     until: float
+
+
+class Loss(NamedTuple):
+    """A pool has ended without being told to."""
+
+    error: WorkerError
+    time: float
 
 
 @dataclass(eq=False)
@@ -79,6 +87,7 @@ class Engine:
         self.report: Report | None = None  # of the running job, or of the last
         self.progress = Progress()  # of the running job
         self.error = ""
+        self.loss: Loss | None = None  # the last since Stop
         self.listeners: list[Callable[[], None]] = []
         self._activity = ""
         self._lock = threading.RLock()
@@ -86,6 +95,8 @@ class Engine:
         self._job_thread: int | None = None
         self._failed_start: _FailedStart | None = None
         self._early_start: EarlyStart | None = None  # the last start in the background
+        self._kept_ready: tuple[Wanted, Call] | None = None  # the pool that is wanted ahead of jobs, and its warm-up
+        self._restarts: list[float] = []  # their times
         self._told = 0.0  # when the listeners last heard of progress
         atexit.register(self.stop)
 
@@ -193,22 +204,33 @@ class Engine:
         return 0 if self.running_pool(parallel) or self._failure(parallel) else START_SECONDS
 
     def start_ahead(self, parallel: Parallel, warm_up: Call) -> None:
-        """Starts workers and sends them `warm_up`, but returns at once. It takes no pool from another thread's job."""
+        """Starts workers and sends them `warm_up`, but returns at once. It takes no pool from another thread's job.
+
+        Until `give_up_starting`, workers that are lost are then started again.
+        """
         wanted = _wanted_by(parallel)
+        self._kept_ready = wanted, warm_up
         before = self._starting
         is_under_way = before and before.wanted == wanted and not before.cancelled()
         if is_under_way or self.running_pool(parallel) or not self._lock.acquire(blocking=False):
             return
         try:
-            self.give_up_starting()
             self.error = ""
-            self._early_start = EarlyStart(wanted, partial(self._start_in_background, before, self.pool, warm_up))
-            self.pool = None
-            self.memory = []
-            self._early_start.begin()
+            self._begin(wanted, warm_up)
         finally:
             self._lock.release()
         self.changed()
+
+    def _begin(self, wanted: Wanted, warm_up: Call) -> None:
+        if before := self._starting:
+            before.cancel()
+        ahead = EarlyStart(wanted, partial(self._start_in_background, before, self.pool, warm_up))
+        self._early_start = ahead
+        self.pool = None
+        self.memory = []
+        if self._kept_ready is None:  # Stop takes no lock, and has come in between
+            ahead.cancel()
+        ahead.begin()
 
     def _start_in_background(
         self, before: EarlyStart | None, old: Pool | None, warm_up: Call, ahead: EarlyStart
@@ -220,13 +242,7 @@ class Engine:
                 self._close()
             if old:
                 old.supervisor.close()
-            with contextlib.ExitStack() as unless_ready:
-                pool = self._new_pool(ahead.wanted, ahead)
-                unless_ready.callback(pool.supervisor.close)
-                pool.supervisor.call(warm_up, ahead)  # a job hears of any trouble when it asks again
-                self.memory = pool.supervisor.call(Status(), ahead)
-                unless_ready.pop_all()
-            self.pool = pool
+            self._adopt(self._warm_pool(ahead, warm_up))
         except Cancelled:
             pass
         except Exception as error:
@@ -238,7 +254,58 @@ class Engine:
             ahead.is_running = False
             self.changed()
 
+    def _warm_pool(self, ahead: EarlyStart, warm_up: Call) -> Pool:
+        while True:
+            try:
+                with contextlib.ExitStack() as unless_ready:
+                    pool = self._new_pool(ahead.wanted, ahead)
+                    unless_ready.callback(pool.supervisor.close)
+                    pool.supervisor.call(warm_up, ahead)  # a job hears of any trouble when it asks again
+                    self.memory = pool.supervisor.call(Status(), ahead)
+                    unless_ready.pop_all()
+                return pool
+            except WorkerKilled as error:
+                self._note_loss(error)
+                if not self._may_restart():
+                    raise
+
+    def _adopt(self, pool: Pool) -> None:
+        def watch() -> None:
+            pool.supervisor.wait_for_end()
+            with self._lock:
+                if self.pool is pool:
+                    self._replace_if_lost()
+
+        self.pool = pool
+        threading.Thread(target=watch, name="Lockstep's watch", daemon=True).start()
+
+    def _replace_if_lost(self) -> None:
+        """One dead worker leaves the others of no use. Call it with the lock."""
+        pool = self.pool
+        if pool is None or pool.supervisor.alive() or self.pool is not pool:  # Stop may have come in between
+            return
+        self._note_loss(pool.supervisor.fault())
+        if (kept_ready := self._kept_ready) and self._may_restart():
+            self._begin(*kept_ready)
+            self.changed()
+        else:
+            self._close()
+
+    def _note_loss(self, error: WorkerError) -> None:
+        self.loss = Loss(error, time.time())
+        log.info("Lockstep has lost its workers. %s", error)
+
+    def _may_restart(self) -> bool:
+        """Counts one more restart, unless there have been so many that it would hardly help."""
+        now = time.monotonic()
+        self._restarts = [then for then in self._restarts if now - then < _RETRY_SECONDS]
+        if len(self._restarts) >= _MOST_RESTARTS:
+            return False
+        self._restarts.append(now)
+        return True
+
     def give_up_starting(self) -> None:
+        self._kept_ready = None
         if self._early_start:
             self._early_start.cancel()
 
@@ -250,6 +317,7 @@ class Engine:
                 raise WorkerError(ahead.error)
 
     def pool_for(self, parallel: Parallel, watcher: Watcher, report: Report) -> Pool:
+        self._replace_if_lost()
         pool = None if self._starting else self.running_pool(parallel)
         if pool is None or not pool.supervisor.alive():
             pool = self._start(parallel, watcher, report)
@@ -261,7 +329,7 @@ class Engine:
             raise Cancelled
         wanted = _wanted_by(parallel)
         if self._early_start and self._early_start.wanted != wanted:
-            self.give_up_starting()
+            self._early_start.cancel()
         pool = None
         self._activity = "starting"
         start = time.perf_counter()
@@ -273,7 +341,7 @@ class Engine:
             if pool is None:
                 self._close()
                 pool = self._new_pool(wanted, watcher)
-                self.pool = pool
+                self._adopt(pool)
         except Cancelled:
             if not self._stopping.is_set():
                 raise
@@ -306,7 +374,7 @@ class Engine:
         try:
             return self.pool_for(parallel, watcher, report)
         except WorkerError as error:
-            if not self.stopping:
+            if not self.stopping and not (isinstance(error, WorkerKilled) and self._may_restart()):
                 self._failed_start = _FailedStart(_wanted_by(parallel), str(error), time.monotonic() + _RETRY_SECONDS)
             raise
 
@@ -345,8 +413,7 @@ class Engine:
             if pool and pool.supervisor.alive():
                 pool.supervisor.call(call, Watcher(), ranks)
                 self.survey(pool, Watcher())
-            elif pool:
-                self._close()  # one dead worker leaves the others of no use
+            self._replace_if_lost()
         self.changed()
 
     def stop(self) -> None:
@@ -356,6 +423,8 @@ class Engine:
         if self._early_start:
             self._early_start.wait(Watcher())
         self._close()
+        self.loss = None
+        self._restarts = []
 
     def _close(self) -> None:
         pool = self.pool

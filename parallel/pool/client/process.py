@@ -16,7 +16,7 @@ from multiprocessing import AuthenticationError
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from ...common.errors import Cancelled, InputError, WorkerError
+from ...common.errors import Cancelled, InputError, WorkerError, WorkerKilled
 from ...common.heap import KEEP_FREED_MEMORY, trim_heap
 from ...common.settings import Cluster, read_cluster
 from ..messages import Beat, Envelope, Gone, Joining
@@ -25,6 +25,8 @@ from .comfy_start import find_comfy_start
 from .devices import environment_for
 
 log = logging.getLogger(__name__)
+_KILLED = (-9, -15)  # the exit codes after SIGKILL and SIGTERM
+_GAP_SECONDS = 1.0  # four missed beats
 
 
 def _interpreter_flags() -> list[str]:
@@ -59,12 +61,15 @@ class Process:
                 self._tail.append(line)
                 log.info("[rank %d] %s", rank, line)
 
-    def cause_of_exit(self) -> str:
+    def error(self, opening: str) -> WorkerError:
+        """Why it has ended, after those words."""
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.popen.wait(1)
-        if self.popen.returncode == -9:
-            return "it was killed, most often by the system when RAM runs out"
-        return f"its process ended with code {self.popen.returncode}. Its last output: {' '.join(self._tail) or 'none'}"
+        code = self.popen.returncode
+        if code in _KILLED:
+            return WorkerKilled(f"{opening}: it was killed, most often by the system when RAM runs out.")
+        output = " ".join(self._tail).rstrip(".") or "none"
+        return WorkerError(f"{opening}: its process ended with code {code}. Its last output: {output}.")
 
 
 class Peer:
@@ -77,7 +82,8 @@ class Peer:
         self.ticks = 0
         self.waiting = False
         self.gone = False
-        self.stuck = 0.0
+        self._stuck = 0.0
+        self._awake = self.heard  # when the last gap in its beats ended
         self._outbox: queue.SimpleQueue[Frames | None] = queue.SimpleQueue()
         threading.Thread(target=self._read, args=(inbox,), daemon=True).start()
         threading.Thread(target=self._write, daemon=True).start()
@@ -86,6 +92,12 @@ class Peer:
     def has_ended(self) -> bool:
         """Asks the process too, for its channel may close only a little later."""
         return self.gone or (self.process is not None and self.process.popen.poll() is not None)
+
+    @property
+    def stuck(self) -> float:
+        """For how long it has waited in vain. A gap in its beats, as when it is swapped out, starts that anew."""
+        now = time.monotonic()
+        return 0.0 if now - self.heard > _GAP_SECONDS else min(self._stuck, now - self._awake)
 
     def send(self, frames: Frames) -> None:
         self._outbox.put(frames)
@@ -98,11 +110,14 @@ class Peer:
         with contextlib.suppress(OSError):
             while True:
                 envelope = decode(self.channel.receive())
-                self.heard = time.monotonic()
+                now = time.monotonic()
+                if now - self.heard > _GAP_SECONDS:
+                    self._awake = now
+                self.heard = now
                 if isinstance(envelope.body, Beat):
                     self.ticks = envelope.body.ticks
                     self.waiting = envelope.body.waiting
-                    self.stuck = envelope.body.stuck
+                    self._stuck = envelope.body.stuck
                 else:
                     inbox.put((self.rank, envelope))
         self.gone = True
@@ -154,6 +169,7 @@ def _environment(devices: Sequence[str], rank: int, cluster: Cluster) -> dict[st
             "LOCAL_WORLD_SIZE": str(local),
             "LOCKSTEP_ADDRESS": f"{cluster.host}:{cluster.port}",
             "LOCKSTEP_SECRET": cluster.secret,
+            "LOCKSTEP_SIGNED": "1" if "remote" in devices else "",
             # ComfyUI asks for cudaMallocAsync, whose memory NCCL cannot share between GPUs.
             "PYTORCH_CUDA_ALLOC_CONF": allocator,
             "PYTORCH_ALLOC_CONF": allocator,
@@ -186,13 +202,13 @@ def assemble(
             if here >= len(local) and len(joined) >= len(devices):
                 break
             with contextlib.suppress(TimeoutError):
-                arguments = (*listener.accept(), cluster.secret, joined)
+                arguments = (*listener.accept(), cluster.secret, "remote" in devices, joined)
                 threading.Thread(target=_admit, args=arguments, daemon=True).start()
             if cancelled():
                 raise Cancelled
             for rank, process in enumerate(processes):
                 if process.popen.poll() is not None:
-                    raise WorkerError(f"Rank {rank} ({devices[rank]}) did not start: {process.cause_of_exit()}.")
+                    raise process.error(f"Rank {rank} ({devices[rank]}) did not start")
             if time.monotonic() > deadline:
                 raise WorkerError(
                     f"After {seconds:.0f} s, {here} of {len(local)} local and {len(joined) - here} of "
@@ -214,15 +230,18 @@ def assemble(
     ]
 
 
-def _admit(connection: socket.socket, address: tuple[str, int], secret: str, joined: list[_NewWorker]) -> None:
+def _admit(
+    connection: socket.socket, address: tuple[str, int], secret: str, signed: bool, joined: list[_NewWorker]
+) -> None:
+    """A pool that other machines can reach takes only signed messages, from the first on and whoever sends them."""
     channel = Channel(connection)
     try:
         channel.authenticate(secret, serving=True)
+        if signed:
+            channel.sign_messages(secret, serving=True)
         join = decode(channel.receive()).body
         if not isinstance(join, Joining):
             raise ProtocolError(f"it began with a {type(join).__name__}")
-        if join.remote:
-            channel.sign_messages(secret, serving=True)
         joined.append(_NewWorker(address[0] if join.remote else "", int(join.rank), channel))
     except (AuthenticationError, OSError) as error:
         log.info("Turned away a connection from %s: %s", address[0], error)

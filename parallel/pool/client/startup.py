@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 
-from ...common.errors import InputError, WorkerError
+from ...common.errors import InputError, WorkerError, WorkerKilled
 from ...common.settings import Deadlines
 from ...common.watcher import Watcher
 from ...common.work import LinkSpeed
@@ -66,7 +66,8 @@ def start_pool(
             return fastest
         except BaseException as error:
             supervisor.close()
-            if not isinstance(error, WorkerError) or trying is None or len(choices) == 1:
+            may_be_the_transport = isinstance(error, WorkerError) and not isinstance(error, WorkerKilled)
+            if not may_be_the_transport or trying is None or len(choices) == 1:
                 raise
             failed.append(trying)
             earlier.note(trying, ranks)

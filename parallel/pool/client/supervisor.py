@@ -24,6 +24,7 @@ from .comfy_start import find_comfy_start
 from .process import Inbox, assemble, stop
 
 log = logging.getLogger(__name__)
+_WATCH_SECONDS = 0.2
 _ECHO_SECONDS = 1.0  # how long the first cause may trail its echoes on other ranks
 
 
@@ -34,6 +35,7 @@ class Supervisor:
         self._inbox: Inbox = queue.SimpleQueue()
         self._call = 0
         self._closed = False
+        self._fault: WorkerError | None = None  # that has closed the pool
         self._settling: threading.Thread | None = None
         self.peers = assemble(devices, command, self._inbox, deadlines.start, watcher.cancelled)
         name = secrets.token_hex(8)
@@ -51,6 +53,14 @@ class Supervisor:
     def closed(self) -> bool:
         return self._closed or any(peer.has_ended for peer in self.peers)
 
+    def wait_for_end(self) -> None:
+        while not any(peer.gone for peer in self.peers):
+            time.sleep(_WATCH_SECONDS)
+
+    def fault(self) -> WorkerError:
+        """Why the pool has ended. Ask before closing it."""
+        return self._fault or self._gone(next((peer.rank for peer in self.peers if peer.has_ended), 0), "idle")
+
     def close(self) -> None:
         self._closed = True
         stop(self.peers, [peer.process for peer in self.peers if peer.process])
@@ -67,7 +77,8 @@ class Supervisor:
         self._send(call, pending)
         try:
             replies = self._collect(call, pending, watcher)
-        except WorkerError:
+        except WorkerError as error:
+            self._fault = type(error)(*error.args)  # without the traceback, which holds the job's tensors
             self.close()
             raise
         except BaseException:
@@ -124,10 +135,18 @@ class Supervisor:
             self._check_deadlines(pending, call.phase, progressed)
         return replies
 
-    def _error(self, rank: int, phase: Phase, cause: str) -> WorkerError:
+    def _opening(self, rank: int, doing: str) -> str:
         peer = self.peers[rank]
         where = f"{self.devices[rank]} at {peer.host}" if peer.host else self.devices[rank]
-        return WorkerError(f"Rank {rank} ({where}) failed while {phase.value}: {cause.rstrip('.')}.")
+        return f"Rank {rank} ({where}) failed while {doing}"
+
+    def _error(self, rank: int, phase: Phase, cause: str) -> WorkerError:
+        return WorkerError(f"{self._opening(rank, phase.value)}: {cause.rstrip('.')}.")
+
+    def _gone(self, rank: int, doing: str) -> WorkerError:
+        process = self.peers[rank].process
+        opening = self._opening(rank, doing)
+        return process.error(opening) if process else WorkerError(f"{opening}: its connection closed.")
 
     def _fail(self, rank: int, fault: Failed | Gone, phase: Phase) -> NoReturn:
         """Reports the first real cause. When a rank dies, the others' broken exchanges may be heard of first."""
@@ -141,8 +160,7 @@ class Supervisor:
             raise WorkerError("The workers were stopped during this job.")
         if isinstance(fault, Failed):
             raise self._error(rank, phase, fault.text)
-        process = self.peers[rank].process
-        raise self._error(rank, phase, process.cause_of_exit() if process else "its connection closed")
+        raise self._gone(rank, phase.value)
 
     def _check_deadlines(self, pending: set[int], phase: Phase, progressed: float) -> None:
         now = time.monotonic()
@@ -168,4 +186,5 @@ class Supervisor:
             if isinstance(notice, messages.Done | messages.Refused | messages.Aborted):
                 pending.discard(rank)
             elif isinstance(notice, Failed | Gone) or time.monotonic() >= deadline or self._is_deadlocked(pending):
+                self._fault = WorkerError("The workers did not come to rest after the last job, and were ended.")
                 return self.close()

@@ -72,9 +72,9 @@ def _connect(address: tuple[str, int], secret: str, remote: bool) -> tuple[Chann
         try:
             channel = Channel(socket.create_connection(address, timeout=10))
             channel.authenticate(secret, serving=False)
-            channel.send(encode(joining))
-            if remote:
+            if remote or os.environ.get("LOCKSTEP_SIGNED"):
                 channel.sign_messages(secret, serving=False)
+            channel.send(encode(joining))
             welcome = decode(channel.receive()).body
             if not isinstance(welcome, Welcome):
                 raise ProtocolError(f"the pool began with a {type(welcome).__name__}")

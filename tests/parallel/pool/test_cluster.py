@@ -2,14 +2,24 @@
 
 import json
 import os
+import queue
+import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, generate
+from comfy_server import until
+from comfyui_lockstep import Engine, InputError, Parallel, Pipeline, WorkerError, generate
+from comfyui_lockstep.parallel.pool.client import process
 from comfyui_lockstep.parallel.pool.client.startup import check_agreement
+from comfyui_lockstep.parallel.pool.messages import Envelope, Joining
+from comfyui_lockstep.parallel.pool.protocol import Channel, encode
+
+SECRET = "a secret for this test"
 
 
 def ip(command):
@@ -29,7 +39,7 @@ def found(tmp_path_factory):
         for number, name in enumerate(names, 1):
             for command in (f"addr add 10.77.0.{number}/24 dev wire", "link set wire up", "link set lo up"):
                 ip(f"-n {name} {command}")
-        environment = os.environ | {"LOCKSTEP_ADDRESS": "10.77.0.1:29400", "LOCKSTEP_SECRET": "a secret for this test"}
+        environment = os.environ | {"LOCKSTEP_ADDRESS": "10.77.0.1:29400", "LOCKSTEP_SECRET": SECRET}
         script = [
             sys.executable,
             Path(__file__).parents[2] / "two_hosts.py",
@@ -80,3 +90,43 @@ def test_versions_must_agree():
     pool = SimpleNamespace(peers=[SimpleNamespace(host=host) for host in ("", "far")])
     with pytest.raises(InputError, match=r"far has torch 2\.13, and this machine 2\.14"):
         check_agreement([SimpleNamespace(versions={"torch": version}) for version in ("2.14", "2.13")], pool, ["torch"])
+
+
+@pytest.fixture
+def address(monkeypatch):
+    """On loopback, for a pool of this test's own."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        host, port = probe.getsockname()
+    monkeypatch.setenv("LOCKSTEP_ADDRESS", f"{host}:{port}")
+    monkeypatch.setenv("LOCKSTEP_SECRET", SECRET)
+    return host, port
+
+
+def assemble(command, seconds):
+    return process.assemble(["cpu", "remote"], command, queue.SimpleQueue(), seconds, lambda: False)
+
+
+def test_a_pool_with_other_machines_admits_no_worker_that_does_not_sign(address):
+    def connection():
+        with suppress(ConnectionRefusedError):
+            return socket.create_connection(address)
+
+    with ThreadPoolExecutor(1) as threads, ExitStack() as channels:
+        peers = threads.submit(assemble, [sys.executable, "-c", "import time; time.sleep(3)"], 1)
+        for rank in range(2):
+            channel = channels.enter_context(closing(Channel(until(connection, 5))))
+            channel.authenticate(SECRET, serving=False)
+            channel.send(encode(Envelope(0, Joining(remote=False, rank=rank))))
+        with pytest.raises(WorkerError, match="0 of 1 local and 0 of 1 remote workers had joined"):
+            peers.result()
+
+
+@pytest.mark.long
+def test_it_admits_its_own_workers_and_those_from_afar(address):
+    with subprocess.Popen(process.COMMAND, stdout=subprocess.DEVNULL) as remote:
+        try:
+            peers = assemble(process.COMMAND, 60)
+            process.stop(peers, [peers[0].process])
+        finally:
+            remote.kill()
+    assert [peer.host for peer in peers] == ["", "127.0.0.1"]

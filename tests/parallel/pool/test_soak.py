@@ -13,6 +13,7 @@ import pytest
 import stock
 from cases import BASE, LAYOUTS
 from comfyui_lockstep import Cancelled, InputError, Watcher, WorkerError
+from comfyui_lockstep.parallel.common.errors import WorkerKilled
 from faults import needs_fork
 
 JOBS = int(os.environ.get("LOCKSTEP_SOAK_JOBS", "30"))
@@ -74,7 +75,7 @@ def test_soak(frail, faults, make_lora):
             processes = [psutil.Process(rank.pid) for rank in engine.pool.ranks]
             workers += [(process.num_fds(), process.memory_full_info().uss) for process in processes]
         except (Cancelled, InputError, WorkerError) as error:
-            assert type(error) is {"cancel": Cancelled, "bad": InputError, "kill": WorkerError}.get(kind), error
+            assert type(error) is {"cancel": Cancelled, "bad": InputError, "kill": WorkerKilled}.get(kind), error
             seen[kind] += 1
 
     engine.stop()
