@@ -1,8 +1,13 @@
 """Changes to the files of a tiny folder or LoRA, and the check that a refusal has cost nothing."""
 
 import json
+import logging
+import re
 from contextlib import contextmanager
 
+import pytest
+from comfy_server import until
+from comfyui_lockstep import InputError
 from safetensors.torch import load_file, save_file
 
 
@@ -27,3 +32,17 @@ def still_warm(jobs):
     yield
     jobs.check("schnell-few-tokens", 2)
     assert engine.pool is pool
+
+
+@contextmanager
+def refused(caplog, pattern):
+    """The message has no tensor's name or shape. The pattern is in it, or in the log's line that goes on from it."""
+    caplog.set_level(logging.INFO)
+    with pytest.raises(InputError) as caught:
+        yield
+    message = str(caught.value)
+    assert not re.search(r"\.(weight|bias)|\[\d+, \d+|torch\.Size|ignore_mismatched_sizes", message)
+    fault, is_in_the_log, _ = message.partition(". Replace that with the model's own, from its page. The log has")
+    if is_in_the_log:
+        (message, *_) = until(lambda: [line for line in caplog.messages if f"{fault}: " in line], 5)
+    assert re.search(pattern, message), message

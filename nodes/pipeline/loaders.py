@@ -54,6 +54,8 @@ class LockstepLoadPipeline:
         """In the place of ComfyUI's check of the list. A linked input is None here, and `load` checks it."""
         if model is None or hub_id is None or str(hub_id).strip() or model in ["demo", *host.names("diffusers")]:
             return True
+        if lack := host.lacking_index(model):
+            return lack
         absent = f"The folder {specs.shown(model)} is not in models/diffusers."
         for known in _HUB_IDS:
             if known.partition("/")[2] == model:

@@ -2,18 +2,21 @@
 
 import re
 import shutil
+import time
 
 import graphs
 import pytest
 import torch
 from comfy_home import needs_comfy
-from comfy_server import serve
+from comfy_server import serve, until
 from graphs import NAMES, inputs_of
+from hub import LARGEST, serve_hub
 from plain_graphs import WAN, difference, latent, plain
 from safetensors.torch import load_file
 from visitor import demo
 
 pytestmark = [pytest.mark.host, needs_comfy]
+long = pytest.mark.long
 LOADERS = {"LockstepLoadDiffusionModel": "unet_name", "LockstepLoadCheckpoint": "ckpt_name"}
 
 
@@ -41,8 +44,10 @@ def put(server):
         path.unlink()
 
 
-@pytest.mark.parametrize("loader", LOADERS)
-def test_a_damaged_file_is_named(server, put, loader):
+@pytest.mark.parametrize(
+    ("loader", "count"), [("LockstepLoadDiffusionModel", 1), *(pytest.param(name, 5, marks=long) for name in LOADERS)]
+)
+def test_a_damaged_file_is_named(server, put, loader, count):
     whole = (server.base / "models/diffusion_models/wan.safetensors").read_bytes()
     torch.save({"weight": torch.zeros(1000)}, pickled := put("whole.ckpt"))
     contents = {
@@ -52,11 +57,12 @@ def test_a_damaged_file_is_named(server, put, loader):
         "half.ckpt": pickled.read_bytes()[:2000],
         "page.pt": b"Please log in",
     }
-    for name, content in contents.items():
+    for name, content in list(contents.items())[:count]:
         put(name).write_bytes(content)
         message = f"{name} is truncated or damaged, or is no model file. Download it again."
         assert failure(server, loading(name, loader)) == (loader, message)
-    assert "Could not detect model type" in failure(server, loading("whole.ckpt", loader))[1]
+    if count == len(contents):
+        assert "Could not detect model type" in failure(server, loading("whole.ckpt", loader))[1]
 
 
 def test_the_loaders_list_and_run_all_that_comfyuis_do(server, put):
@@ -80,7 +86,7 @@ def test_degrees_that_do_not_fit_turn_parallel_config_red(server):
         inputs_of(prompt, "ParallelConfig")[0]["ulysses"] = 3
         node, message = failure(server, prompt)
         assert node == "LockstepParallelConfig"
-        assert re.search("2 devices by ulysses 3. In Parallel Config.* set ulysses to 0, 1 or 2", message)
+        assert re.search("2 devices by ulysses 3. Set ulysses to 0, 1 or 2", message)
 
 
 def test_a_lora_for_another_model_turns_its_own_node_red(server):
@@ -103,7 +109,7 @@ def test_a_workflow_whose_folder_is_absent_says_where_to_get_it(server, name):
     assert loader["errors"][0]["details"].endswith(f"in hub_id to download it, or get it from {link}")
 
 
-@pytest.mark.long
+@long
 def test_hub_id_alone_suffices(tmp_path):
     """From the Hub's cache, with the Hub itself turned off."""
     repository = tmp_path / "hub/models--someone--shapes"
@@ -115,3 +121,43 @@ def test_hub_id_alone_suffices(tmp_path):
     with serve(tmp_path, HF_HUB_CACHE=str(tmp_path / "hub"), HF_HUB_OFFLINE="1") as server:
         assert server.run(prompt).is_file()
         assert server.status()["ranks"][0]["models"] == ["someone/shapes"]
+
+
+@long
+def test_a_cancel_ends_a_stalled_download_at_once(tmp_path):
+    def from_the_hub(name):
+        inputs_of(prompt := demo(), "LoadPipeline")[0]["hub_id"] = name
+        return prompt
+
+    with serve_hub() as hub, serve(tmp_path, HF_ENDPOINT=hub.url, HF_HOME=str(tmp_path / "hub")) as server:
+        hub.stalled = LARGEST
+        job = server.queue(from_the_hub("some/model"))
+        until(hub.has_stalled.is_set)
+        time.sleep(1)  # for the other files
+        cancelled = time.monotonic()
+        server.call("/interrupt", {})
+        assert server.outcome(job)[0] == "execution_interrupted"
+        assert time.monotonic() - cancelled < 3
+        assert "Check the spelling" in failure(server, from_the_hub("some/modle"))[1]
+
+
+@long
+def test_a_wrong_folder_names_the_file_the_fault_and_the_next_step(server):
+    folder = shutil.copytree(graphs.ROOT / "demo/model", server.base / "models/diffusers/mixed up")
+    inputs_of(prompt := demo(), "LoadPipeline")[0]["model"] = folder.name
+    try:
+        weights = "vae/diffusion_pytorch_model.safetensors"
+        shutil.copy(server.base / "models/diffusers/flux" / weights, folder / weights)
+        message = failure(server, prompt)[1]
+        assert re.search(r"mixed up.vae .*diffusion_pytorch_model.*another model\. Replace that with", message)
+        assert not re.search(r"\.weight|torch|ignore_mismatched_sizes", message)
+        until(lambda: "another model: " in (server.base / "comfyui.log").read_text("utf-8"), 5)
+
+        (folder / "vae/config.json").unlink()
+        assert "config.json is missing. Download what it lacks" in failure(server, prompt)[1]
+
+        (folder / "model_index.json").unlink()
+        (node,) = server.call("/prompt", {"prompt": prompt})["node_errors"].values()
+        assert "mixed up has no model_index.json directly in it. Download" in node["errors"][0]["details"]
+    finally:
+        shutil.rmtree(folder)

@@ -9,6 +9,7 @@ from ...common.checkpoint import Checkpoint, stamp
 from ...common.errors import InputError
 from ...common.specs import Model
 from ...common.work import PLACEMENTS, Sizes
+from ..files.blame import misfit
 from ..files.folder import Folder
 from ..files.formats import read_weights
 from ..files.source import Source
@@ -35,13 +36,13 @@ def _check_fit(folder: Folder, family: Family) -> None:
         config = folder.config(name)
         for file, found in ((folder.index.path, folder.index[name][-1]), (config.path, config.get("_class_name"))):
             if found not in (*classes, None):
-                raise InputError(f"{file} has the {name} of another model: {found}, in place of {classes[0]}.")
+                raise misfit(f"{file} has the {name} of another model", f"{found}, in place of {classes[0]}")
     vae = folder.config("vae")
     for config in map(folder.config, transformers):
         if vae[vae_field] * factor != config[field]:
-            raise InputError(
-                f"{vae.path} has the vae of another model: its latents have {vae[vae_field]} channels, and "
-                f"{config.path} calls for {config[field] / factor:g}."
+            raise misfit(
+                f"{vae.path} has the vae of another model than {config.path}",
+                f"its latents have {vae[vae_field]} channels, in place of {config[field] / factor:g}",
             )
 
 

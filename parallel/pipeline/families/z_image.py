@@ -13,6 +13,7 @@ from torch import Tensor
 from ...common.errors import InputError
 from ...common.specs import Request
 from ...common.work import Shape, Work
+from ..files.fields import incomplete
 from ..files.folder import Folder
 from ..files.naming import Naming
 from ..plan import Attend, Cut, Gather
@@ -90,7 +91,7 @@ class ZImage(Still):
             with parts.pipeline("text_encoder", "tokenizer") as pipe:
                 if not pipe.tokenizer.chat_template:
                     file = parts.folder.path / "tokenizer" / "chat_template.jinja"
-                    raise InputError(f"The model folder is incomplete: {file} is missing.")
+                    raise incomplete(f"{file} is missing")
                 warn_if_cut(pipe.tokenizer, prompt, 504)  # the chat template takes the rest of 512
                 return pipe.encode_prompt(prompt, parts.device, do_classifier_free_guidance=False)[0][0]
 

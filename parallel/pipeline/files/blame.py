@@ -4,6 +4,7 @@ Use it only around work that exchanges no tensors, so that one rank may stop wit
 """
 
 import json
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 
 from ...common.errors import InputError, LockstepError
 
+log = logging.getLogger(__name__)
 _MACHINE_FAULT = re.compile("out of memory|can't allocate memory|CUDA|cuDNN|CUBLAS|HIP error")
 
 
@@ -27,10 +29,14 @@ def blame(*paths: Path) -> Iterator[None]:
         for path in paths:
             for file in path.glob("*.json"):
                 _check_plain(file)
-        cause = f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"
-        raise InputError(
-            f"{' or '.join(map(_describe, paths))} is damaged, or belongs to another model ({cause})."
-        ) from None
+        fault = f"{' or '.join(map(_describe, paths))} is damaged, or belongs to another model"
+        raise misfit(fault, f"{type(error).__name__}: {' '.join(str(error).split())[:2000]}") from None
+
+
+def misfit(fault: str, evidence: str) -> InputError:
+    """The error for files that are not the model's own. The evidence helps few users, so it goes to the log."""
+    log.info("%s: %s", fault, evidence)
+    return InputError(f"{fault}. Replace that with the model's own, from its page. The log has the details.")
 
 
 def _check_plain(file: Path) -> None:

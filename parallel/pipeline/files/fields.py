@@ -33,6 +33,10 @@ _KINDS: list[tuple[str, Any, str]] = [
 _CHECKS = {key: (words, TypeAdapter(kind)) for words, kind, keys in _KINDS for key in keys.split()}
 
 
+def incomplete(lack: str) -> InputError:
+    return InputError(f"The model folder is incomplete: {lack}. Download what it lacks from the model's own page.")
+
+
 class Fields(Config):
     """A field that is null counts as missing."""
 
@@ -45,7 +49,7 @@ class Fields(Config):
         try:
             content = json.loads(path.read_bytes())
         except OSError:
-            raise InputError(f"The model folder is incomplete: {path} is missing.") from None
+            raise incomplete(f"{path} is missing") from None
         except ValueError as error:
             raise InputError(f"{path} is not valid JSON ({error}). Download it again.") from None
         if not isinstance(content, dict):
@@ -68,4 +72,5 @@ class Fields(Config):
         return default if super().get(key) is None else self[key]
 
     def wrong(self, key: str, kind: str) -> InputError:
-        return InputError(f"{self.path} has {key} as {json.dumps(super().get(key))[:80]}, where it must be {kind}.")
+        found = json.dumps(super().get(key))[:80]
+        return InputError(f"{self.path} has {key} as {found}, where it must be {kind}. Restore the model's own file.")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...common.errors import InputError
 from ...common.package import ROOT
-from .fields import Fields
+from .fields import Fields, incomplete
 from .hub import Progress, fetch_file, fetch_matching
 
 DEMO = ROOT / "demo" / "model"
@@ -65,9 +65,9 @@ class Folder:
         stem = self.stem(component)
         entry = self.entry(component, self.variant(component))
         if not entry:
-            raise InputError(
-                f"The model folder is incomplete: {folder} has no .safetensors file named {stem}.safetensors, and "
-                f"no {stem}.safetensors.index.json. Its entry in model_index.json decides the name."
+            raise incomplete(
+                f"{folder} has no .safetensors file named {stem}.safetensors, and no {stem}.safetensors.index.json, "
+                "which are the names that model_index.json calls for"
             )
         if entry.suffix == ".safetensors":
             return [entry]
@@ -76,19 +76,15 @@ class Folder:
         if not shards or any(Path(name).name != name for name in shards):
             raise index.wrong("weight_map", "a table of tensors and of files in that folder")
         if missing := [name for name in shards if not (folder / name).is_file()]:
-            raise InputError(
-                f"The model folder is incomplete: {folder / missing[0]} is missing. {entry.name} lists it."
-            )
+            raise incomplete(f"{folder / missing[0]} is missing, and {entry.name} lists it")
         return [folder / name for name in shards]
 
     def check_complete(self, needed: tuple[str, ...]) -> None:
         for name in dict.fromkeys([*needed, *self.components]):
             if name not in self.components:
-                raise InputError(f"The model folder is incomplete: {self.index.path} has no {name}.")
+                raise incomplete(f"{self.index.path} has no {name}")
             if not (self.path / name).is_dir():
-                raise InputError(
-                    f"The model folder is incomplete: {self.path} has no {name}, which model_index.json lists."
-                )
+                raise incomplete(f"{self.path} has no {name}, which model_index.json lists")
             if "processor" not in name:
                 self.config(name)
             if name in _WITH_WEIGHTS:
@@ -128,7 +124,7 @@ def find_folder(model: str, progress: Progress | None) -> Folder:
 
 def _download(repository: str, progress: Progress | None) -> Folder:
     """Fetches the components' JSON, vocabularies and one set of safetensors: no code, pickle or single-file copy."""
-    folder = Folder.open(fetch_file(repository, "model_index.json", offline=not progress).parent)
+    folder = Folder.open(fetch_file(repository, "model_index.json", progress).parent)
     if not progress:
         return folder
     names = [*folder.components, "latent_upsampler"]

@@ -18,10 +18,9 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ...common.checkpoint import Checkpoint
-from ...common.errors import InputError
 from ...common.specs import Model
 from ...context.shards import Shards
-from ..files.blame import blame
+from ..files.blame import blame, misfit
 from ..files.fields import Fields
 from ..files.formats import StoredWeight, quantize
 from ..files.source import TORCH_DTYPES, Source
@@ -65,9 +64,10 @@ def build_empty(class_name: str, source: Source) -> "ModelMixin":
         if found.get(name, shape) != shape
     ]
     if faults:
-        raise InputError(
-            f"{source.checkpoint.name} is incomplete, or a variant that Lockstep does not run: "
-            f"{'; '.join(faults[:3])} ({len(faults)} differences from the {class_name} in {config})."
+        raise misfit(
+            f"{source.checkpoint.name} is incomplete, or holds other weights than {config} describes, such as those "
+            "of another model or of a variant that Lockstep does not run",
+            f"{'; '.join(faults[:3])} ({len(faults)} differences from {class_name})",
         )
     return module
 

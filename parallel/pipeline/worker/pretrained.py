@@ -16,8 +16,8 @@ from torch import nn
 
 from ...common.checkpoint import Checkpoint
 from ...common.errors import InputError
-from ..files.blame import blame
-from ..files.fields import Fields
+from ..files.blame import blame, misfit
+from ..files.fields import Fields, incomplete
 from ..files.folder import Folder
 
 if TYPE_CHECKING:
@@ -87,14 +87,17 @@ def _check_config(kind: "type[ModelMixin]", config: Fields, index: Path) -> None
         described = config.get("_class_name", kind.__name__)
         fits = described == kind.__name__
     if not fits:
-        raise InputError(f"{index} names {kind.__name__}, but {config.path} describes another class: {described}.")
+        raise InputError(
+            f"{index} names {kind.__name__}, but {config.path} describes another class: {described}. "
+            "Restore the model's own files."
+        )
 
 
 def _check_vocabulary(path: Path) -> None:
     """Without one, transformers makes a tokenizer that knows its special tokens alone."""
     if not any(all((path / name).is_file() for name in names) for names in _VOCABULARIES):
         files = " or ".join(" with ".join(names) for names in _VOCABULARIES)
-        raise InputError(f"The model folder is incomplete: {path} has no vocabulary. It needs {files}.")
+        raise incomplete(f"{path} has no vocabulary. It needs {files}")
 
 
 def _check_weights(module: nn.Module, report: Mapping[str, Sequence[str]], file: str, path: Path) -> None:
@@ -106,7 +109,7 @@ def _check_weights(module: nn.Module, report: Mapping[str, Sequence[str]], file:
         if re.sub(r"\d+", "", layer) in layers and re.search("weight|bias", leaf):
             faults.append(f"{key} is left over")
     if faults:
-        raise InputError(
-            f"{file} is incomplete, or does not fit {path / 'config.json'}: {'; '.join(faults[:3])} "
-            f"({len(faults)} differences from {type(module).__name__})."
+        raise misfit(
+            f"{file} is incomplete, or holds other weights than {path / 'config.json'} describes",
+            f"{'; '.join(faults[:3])} ({len(faults)} differences from {type(module).__name__})",
         )

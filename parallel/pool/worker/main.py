@@ -33,6 +33,9 @@ def _serve(connection: Connection, rank: int) -> NoReturn:
     connection.start()
     if rank == 0:
         logger = logging.getLogger(PACKAGE)
+        output = logging.StreamHandler()  # for the log, as on the other ranks. Warnings go to the user
+        output.addFilter(lambda record: record.levelno < logging.WARNING)
+        logger.addHandler(output)
         logger.addHandler(connection)
         logger.propagate = False
     service = None
@@ -59,9 +62,8 @@ def _describe(error: Exception) -> str:
     if isinstance(error, MemoryError) or re.search("out of memory|can't allocate memory", text):
         wanted = re.search(r"allocate (\d[\d.]* \w+)", text)
         return (
-            f"it ran out of memory when it needed {wanted[1] if wanted else 'some'} more. On Lockstep Parallel Config, "
-            "set weights to shard or offload, lower memory_gb, or set decode to tiled; or use a smaller size or a "
-            "quantised model"
+            f"it ran out of memory when it needed {wanted[1] if wanted else 'some'} more. Set weights to shard or "
+            "offload, lower memory_gb, or set decode to tiled; or use a smaller size or a quantised model"
         )
     return f"{type(error).__name__}: {text[:1000]}"
 

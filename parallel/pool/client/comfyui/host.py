@@ -62,12 +62,25 @@ def names(kind: str) -> list[str]:
     return sorted(_listing(kind))
 
 
+def lacking_index(name: str) -> str:
+    """A sentence on a folder of that name which is in models/diffusers, but is not listed. Empty if there is none."""
+    roots = sys.modules["folder_paths"].get_folder_paths("diffusers") if present() else ()
+    if not any(os.path.isdir(root) and name in os.listdir(root) for root in roots):
+        return ""
+    return (
+        f"models/diffusers/{name} has no model_index.json directly in it. Download that file from the model's page, "
+        "or move the model's files up if they lie in a folder within. Then press R to refresh."
+    )
+
+
 def find(kind: str, name: str) -> Path:
     if not present():
         return Path(name)
     listing = _listing(kind)
     if found := listing.get(name) or listing.get(os.path.normpath(name.strip().replace("\\", "/"))):
         return found
+    if kind == "diffusers" and (lack := lacking_index(name)):
+        raise InputError(lack)
     raise InputError(f"{name!r} is not in ComfyUI's {kind} folders. Put it in models/{kind}, then press R to refresh.")
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from cases import CLIP, ODD, PHOTO
 from comfyui_lockstep import Engine, InputError, Lora, Parallel, Pipeline, generate
-from damage import edit_json, edit_tensors, still_warm
+from damage import edit_json, edit_tensors, refused, still_warm
 
 WEIGHTS = "transformer/diffusion_pytorch_model.safetensors"
 
@@ -111,9 +111,9 @@ def _truncate(name):
         (_tensors(lambda t: t | {"proj_out.bias": t["proj_out.bias"] * torch.inf}), "not finite.*bf16 or fp32"),
     ],
 )
-def test_a_bad_folder_is_refused_and_the_pool_stays_warm(warm, models, tmp_path, damage, message):
+def test_a_bad_folder_is_refused_and_the_pool_stays_warm(warm, models, tmp_path, caplog, damage, message):
     damage(folder := shutil.copytree(models["flux"], tmp_path / "model"))
-    with pytest.raises(InputError, match=message):
+    with refused(caplog, message):
         warm.run(2, folder, "a fox", **ODD)
 
 

@@ -90,7 +90,9 @@ def save_adapter(folder, path):
     return path
 
 
-@pytest.mark.parametrize("seed", range(TRIALS))
+@pytest.mark.parametrize(
+    "seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(4, TRIALS))]
+)
 def test_damage_never_gives_another_picture_or_a_restart(jobs, tmp_path, seed):
     rng = random.Random(seed)
     case = CASES[seed % (len(CASES) if "LOCKSTEP_SOAK_JOBS" in os.environ else 4)]

@@ -13,7 +13,7 @@ import torch
 import transformers as t
 from cases import CASES, PHOTO
 from comfyui_lockstep import InputError
-from damage import edit_json, edit_tensors, still_warm
+from damage import edit_json, edit_tensors, refused, still_warm
 from safetensors.torch import load_file, save_file
 
 WEIGHTS = "diffusion_pytorch_model.safetensors"
@@ -107,10 +107,10 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_what_would_give_another_picture_is_refused(jobs, copy, name):
+def test_what_would_give_another_picture_is_refused(jobs, copy, caplog, name):
     case, damage, message = REFUSED[name]
     damage(folder := copy(case))
-    with still_warm(jobs), pytest.raises(InputError, match=message):
+    with still_warm(jobs), refused(caplog, message):
         run(jobs, case, folder)
 
 

@@ -1,77 +1,24 @@
 """A Hub id is downloaded without code, with progress, cancel and resume, from a stand-in for the Hub on loopback."""
 
-import contextlib
-import hashlib
-import json
 import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+import time
 
 import pytest
 import stock
+from comfy_server import until
 from comfyui_lockstep import Cancelled, Engine, InputError, Parallel, Pipeline, Watcher, generate
 from comfyui_lockstep.parallel.pipeline.families.catalog import folder_family
 from comfyui_lockstep.parallel.pipeline.files.folder import DEMO, find_folder
+from hub import LARGEST, WANTED, serve_hub
 from huggingface_hub import constants
 
-COMMIT = "1" * 40
-WANTED = {file.relative_to(DEMO).as_posix(): file.read_bytes() for file in DEMO.rglob("*") if file.is_file()}
-LARGEST = "transformer/diffusion_pytorch_model.safetensors"
-UNWANTED = ("flux1-dev.safetensors", "transformer/code.py", "vae/model.bin", "vae/old.safetensors")
-UNWANTED += ("vae/diffusion_pytorch_model.fp16.safetensors", "text_encoder/model.fp16-00001-of-00002.safetensors")
 JOB = {"width": 64, "height": 64, "steps": 2}
-
-
-class Hub(BaseHTTPRequestHandler):
-    def do_GET(self):
-        hub, path = self.server, self.path.split("?")[0]
-        hub.asked.append(path)
-        name = path.split("/", 5)[5] if path.startswith("/some/model/resolve/") else None
-        if name and hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
-            return self.answer(401, {"X-Error-Code": "GatedRepo", "Content-Length": 0})
-        body = hub.files.get(name) if name else self.listing(path)
-        if body is None:
-            return self.answer(404, {"Content-Length": 0})
-        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").rstrip("-"))
-        headers = {"ETag": hashlib.sha1(body).hexdigest(), "Content-Length": len(body) - start}
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(body) - 1}/{len(body)}"
-        self.answer(206 if start else 200, headers)
-        if self.command == "GET":
-            hub.sent.append((name, start))
-            with contextlib.suppress(ConnectionError):  # after a cancel
-                self.wfile.write(body[: len(body) // 2] if name == hub.cut and not start else body[start:])
-
-    def listing(self, path):
-        files = self.server.files
-        if path.startswith("/api/models/some/model/tree"):
-            entries = [
-                {"type": "file", "path": name, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                for name, data in files.items()
-            ]
-            return json.dumps(entries).encode()
-        if path.startswith("/api/models/some/model"):
-            siblings = [{"rfilename": name} for name in files]
-            return json.dumps({"id": "some/model", "sha": COMMIT, "siblings": siblings}).encode()
-
-    def answer(self, status, headers):
-        self.send_response(status)
-        for header in (headers | {"X-Repo-Commit": COMMIT}).items():
-            self.send_header(*header)
-        self.end_headers()
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
 
 
 @pytest.fixture(autouse=True)
 def hub(monkeypatch, tmp_path):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.sent, server.token, server.cut = [], [], None, ""
-        server.files = WANTED | dict.fromkeys(UNWANTED, b"unwanted")
-        threading.Thread(target=server.serve_forever, args=(0.02,)).start()
-        address = f"http://127.0.0.1:{server.server_port}"
+    with serve_hub() as server:
+        address = server.url
         monkeypatch.setattr(constants, "ENDPOINT", address)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}"
@@ -83,7 +30,6 @@ def hub(monkeypatch, tmp_path):
         monkeypatch.setenv("HF_ENDPOINT", address)
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
         yield server
-        server.shutdown()
 
 
 def contents(folder):
@@ -101,22 +47,24 @@ def test_a_hub_id_is_downloaded_with_progress():
     assert find_folder("some/model", None) == folder
 
 
-class CancelsHalfway(Watcher):
-    done = 0
+class CancelsAtTheStall(Watcher):
+    def __init__(self, hub):
+        self.cancelled = hub.has_stalled.is_set
 
     def progress(self, phase, done, total):
         assert phase == "download"
-        self.done = done
-
-    def cancelled(self):
-        return self.done > sum(map(len, WANTED.values())) - len(WANTED[LARGEST]) // 2
 
 
-def test_a_cancelled_download_goes_on_with_the_files_that_it_lacks(hub, pools, tmp_path):
+def test_a_cancelled_download_ends_at_once_and_goes_on_with_the_files_that_it_lacks(hub, pools, tmp_path):
+    hub.stalled = LARGEST
+    start = time.monotonic()
     with pytest.raises(Cancelled):
-        pools.run(2, "some/model", "a red circle", watcher=CancelsHalfway(), **JOB)
+        pools.run(2, "some/model", "a red circle", watcher=CancelsAtTheStall(hub), **JOB)
+    assert time.monotonic() - start < constants.HF_HUB_DOWNLOAD_TIMEOUT
+    hub.goes_on.set()
+    until(lambda: "Lockstep's download" not in [thread.name for thread in threading.enumerate()], 10)
     lacking = WANTED.keys() - contents(find_folder("some/model", None)).keys()
-    assert 0 < len(lacking) < len(WANTED) - 1
+    assert LARGEST in lacking and len(lacking) < len(WANTED) - 1
     hub.sent.clear()
     result = pools.run(2, "some/model", "a red circle", **JOB)
     assert {name for name, _ in hub.sent if name} <= lacking
@@ -144,9 +92,35 @@ def test_variants_are_downloaded_where_there_is_nothing_else(hub, pools):
     stock.assert_matches(result, stock.run(DEMO, "a red circle", **JOB))
 
 
-def test_an_unknown_id_is_refused():
-    with pytest.raises(InputError, match="no/such is not a folder here, and the Hub did not give it"):
+def test_an_unknown_id_and_a_model_in_another_format_have_their_own_advice(hub):
+    with pytest.raises(InputError, match=r"no public model named no/such\. Check the spelling"):
         find_folder("no/such", print)
+    del hub.files["model_index.json"]
+    with pytest.raises(InputError, match="some/model is not in diffusers' format"):
+        find_folder("some/model", print)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("fault", "advice"),
+    [
+        ("stall", "has stalled. Check your connection"),
+        ("no server", "The connection to the Hub failed"),
+        ("no room", "cannot be saved: Not a directory"),
+    ],
+)
+def test_so_have_the_network_and_the_disk(hub, monkeypatch, tmp_path, fault, advice):
+    if fault == "stall":
+        hub.stalled = "model_index.json"
+        monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0.2)
+    elif fault == "no server":
+        hub.shutdown()
+        hub.server_close()
+    else:
+        (tmp_path / "models--some--model").touch()
+    with pytest.raises(InputError, match=advice) as caught:
+        find_folder("some/model", lambda *_: None)
+    assert "hf auth login" not in str(caught.value)
 
 
 def test_workers_fetch_no_kernels(hub, monkeypatch):
