@@ -31,7 +31,7 @@ def bench_table(parallel: Parallel, cfg: float) -> str:
         model.save_pretrained(folder / "transformer")
         settings = {"prompt": "a red circle", "width": side, "height": side, "cfg": cfg}
         comparison, _ = measure_pipeline(Pipeline(str(folder), parallel=parallel), settings, ENGINE, _tell)
-    ENGINE.timings.adopt(comparison.timings)
+    comparison.teach(ENGINE.timings)
     return comparison.markdown()
 
 

@@ -1,10 +1,10 @@
 // Small builders of elements. Text goes in through textContent alone.
 
-/** An element from a selector such as "p.quiet". */
+/** An element from a selector such as "p.quiet". The class gets our prefix, for the front end styles many plain names. */
 export function text(selector, content = "") {
-  const [tag, className = ""] = selector.split(".");
+  const [tag, className] = selector.split(".");
   const element = document.createElement(tag);
-  element.className = className;
+  if (className) element.className = `lockstep-${className}`;
   element.textContent = content;
   return element;
 }
@@ -26,6 +26,14 @@ export const fold = (name, title, ...children) => box(`details.${name}`, text("s
 export function button(label, title, onclick) {
   return Object.assign(text("button", label), { title, onclick });
 }
+
+/** The first of the rows has the headings. */
+export function table(rows) {
+  const drawRow = (cells, number) => box("tr", cells.map((cell) => text(number ? "td" : "th", cell)));
+  return box("div.table", box("table", rows.map(drawRow)));
+}
+
+export const clock = (seconds) => new Date(1000 * seconds).toLocaleTimeString();
 
 /** With one part for each fraction of its length. */
 export function bar(...fractions) {
@@ -57,4 +65,9 @@ export function slot(draw) {
   }
 
   return { element, show };
+}
+
+/** Writing the same again would clear the user's selection. */
+export function write(element, content) {
+  if (element.textContent !== content) element.textContent = content;
 }

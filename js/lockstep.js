@@ -1,14 +1,15 @@
-// Registers the sidebar tab, the config node's badge and the toast. The server holds the state, and this only draws it.
+// Registers the sidebar tab, the config node's badge and the toasts. The server holds the state, and this only draws it.
 
 import { api } from "../../scripts/api.js";
 import { app } from "../../scripts/app.js";
 import { createPanel } from "./panel.js";
 import { createSettings } from "./settings.js";
 import "./templates.js";
+import { showToasts } from "./toasts.js";
 
 const CONFIG = "LockstepParallelConfig";
 const POLL_MILLISECONDS = 1000; // for what raises no event, such as a worker that dies while it idles
-const TOAST_MILLISECONDS = 20_000;
+const NODE_WIDTH = 290; // at which no title of ours is cut
 
 let status = null; // null while ComfyUI does not answer
 
@@ -56,6 +57,7 @@ app.registerExtension({
   name: "Lockstep",
 
   nodeCreated(node) {
+    if (node.comfyClass?.startsWith("Lockstep")) node.setSize([Math.max(NODE_WIDTH, node.size[0]), node.size[1]]);
     // A badge, because a widget would be saved with the graph.
     if (node.comfyClass === CONFIG) node.badges.push(() => new LGraphBadge({ text: badgeText(node) }));
   },
@@ -66,8 +68,9 @@ app.registerExtension({
     const { required, optional } = (await ask(`/object_info/${CONFIG}`))[CONFIG].input;
 
     const type = (fields) => ask("/lockstep/fields", fields).then(refresh);
-    const press = (action) => ask(`/lockstep/${action}?client_id=${api.clientId ?? ""}`, {}).then(refresh);
-    const panel = createPanel(press, createSettings({ ...required, ...optional }, type));
+    const settings = createSettings({ ...required, ...optional }, type);
+    const post = (action) => ask(`/lockstep/${action}?client_id=${api.clientId ?? ""}`, {}).then(refresh);
+    const panel = createPanel((action) => settings.settle().then(() => post(action)), settings);
     const refresh = follow(panel.show);
     const refreshIfOpen = () => panel.element.isConnected && refresh();
 
@@ -82,9 +85,9 @@ app.registerExtension({
     });
     api.addEventListener("status", () => refresh().then(() => app.canvas?.setDirty(true))); // the queue has changed
     api.addEventListener("lockstep.changed", refreshIfOpen);
-    api.addEventListener("lockstep.fallback", ({ detail }) => {
-      app.extensionManager.toast.add({ severity: "warn", life: TOAST_MILLISECONDS, ...detail });
-    });
+    showToasts();
+    const queuePrompt = api.queuePrompt.bind(api); // Ctrl+Enter queues a job while the cursor is still in a field
+    api.queuePrompt = (...parameters) => settings.settle().then(() => queuePrompt(...parameters));
     setInterval(refreshIfOpen, POLL_MILLISECONDS);
   },
 });

@@ -1,5 +1,5 @@
 // Draws what Measure has found: the verdict, a bar for each contender, and the whole job in its parts.
-import { bar, box, button, fold, row, section, size, text } from "./elements.js";
+import { bar, box, button, clock, fold, row, section, size, table, text } from "./elements.js";
 
 /** Browsers give no clipboard to a page that came over plain HTTP from another machine. The old way works there too. */
 function copy(markdown, pressed) {
@@ -16,8 +16,8 @@ function copy(markdown, pressed) {
 
 function drawSpeeds(rows) {
   const fastest = Math.max(...rows.map(({ speedup }) => speedup));
-  return rows.map(({ label, seconds, speedup, weights }) => {
-    const figures = text("div.quiet", `${seconds.toFixed(3)} s a step, ${size(weights)} of weights`);
+  return rows.map(({ label, way, seconds, speedup, weights }) => {
+    const figures = text("div.quiet", `${way} ${seconds.toFixed(3)} s a step, ${size(weights)} of weights.`);
     return box("div.contender", row(label, `${speedup.toFixed(2)}×`), bar(speedup / fastest), figures);
   });
 }
@@ -32,18 +32,28 @@ function drawWholeJob(jobs, parts) {
   });
 }
 
-export function drawMeasurement({ verdict, disturbed, rows, parts, whole_job: jobs, markdown }) {
+/** The whole job's table is turned on its side, to fit the sidebar. */
+function drawTables(setup, [layouts, wholeJob]) {
+  const turned = wholeJob[0].map((_, column) => wholeJob.map((cells) => cells[column]));
+  const facts = Object.entries(setup).map(([name, value]) => row(name, value));
+  return fold("tables", "Table", facts, table(layouts), table(turned));
+}
+
+export function drawMeasurement(measurement) {
+  const { job, verdict, outlook, omissions, disturbed, rows, parts, whole_job: jobs, markdown } = measurement;
   const element = section(
     "measurement",
-    "Measured",
+    `Measured: the job that ended at ${clock(job.ended)}`,
     text("p.verdict", verdict),
+    text("p.outlook", outlook),
     drawSpeeds(rows),
+    omissions.map((omission) => text("p.note", omission)),
     text("h3", "The whole job"),
     drawWholeJob(jobs, parts),
     text("p.quiet", "Worked out from the timed steps. The rest, such as text encoders and saving, is as in your job."),
     button("Copy", "Copy this as Markdown, to paste into a forum.", (event) => copy(markdown, event.target)),
-    fold("markdown", "Table", text("pre", markdown)),
+    drawTables(measurement.setup, measurement.tables),
   );
-  element.classList.toggle("disturbed", disturbed);
+  element.classList.toggle("lockstep-disturbed", disturbed);
   return element;
 }

@@ -1,10 +1,10 @@
 // Puts the sidebar together from the status that nodes/sidebar/state.py sends.
-import { box, button, section, slot, text } from "./elements.js";
+import { box, button, clock, section, slot, text, write } from "./elements.js";
 import { drawMeasurement } from "./measurement.js";
 import { drawJob, drawWorkers } from "./status.js";
 
 const BUTTONS = {
-  measure: ["Measure", "Time the last finished job on one GPU and on all. auto then takes the fastest layout."],
+  measure: ["Measure", "Time your latest job on one GPU and on all. Later jobs then take the fastest way."],
   check: ["Check", "Run a small model on one GPU and on all, and compare the results."],
   start: ["Start", "Start the workers now, so that the first job does not wait for them."],
   unload: ["Unload", "Free the workers' weights."],
@@ -15,13 +15,14 @@ const drawNotices = (notices) => section("notices", "Needs your attention", noti
 const drawTask = ([action, doing]) => text("p", `${BUTTONS[action][0]}: ${doing}`);
 
 function drawCheck({ text: report, time }) {
-  return section("check", `Check, at ${new Date(1000 * time).toLocaleTimeString()}`, text("pre", report));
+  return section("check", `Check, at ${clock(time)}`, text("pre", report));
 }
 
 /** `press` sends a button's action to the server. */
 export function createPanel(press, settings) {
   const state = text("span.state");
   const hint = text("p.hint");
+  const loss = text("p.loss");
   const message = text("p.message");
   const notices = slot(drawNotices);
   const job = slot(drawJob);
@@ -35,13 +36,15 @@ export function createPanel(press, settings) {
   const controls = [box("div.buttons", [...buttons.values()]), busy, message];
   const body = box(
     "div",
+    loss,
     settings.element,
     notices.element,
     job.element,
     controls,
     [measurement, check, workers].map((part) => part.element),
   );
-  const element = box("div.lockstep", box("div.row", text("h2", "Lockstep"), state), hint, body);
+  const element = box("div", box("div.row", text("h2", "Lockstep"), state), hint, body);
+  element.className = "lockstep";
 
   /** A status of null means that ComfyUI does not answer. */
   function show(status) {
@@ -49,13 +52,14 @@ export function createPanel(press, settings) {
     hint.textContent = status?.hint ?? "ComfyUI does not answer.";
     body.hidden = !status;
     if (!status) return;
-    settings.show(status.settings, status.refused);
+    write(loss, status.loss);
+    settings.show(status.settings, status.refused, status.prompt?.overruled ?? "");
     notices.show(status.notices.length > 0 && status.notices);
     job.show(status.prompt);
     for (const [name, pressable] of buttons) pressable.disabled = name in status.buttons;
     busy.hidden = Object.keys(status.buttons).length === 0;
     tasks.show(status.buttons);
-    if (message.textContent !== status.message) message.textContent = status.message;
+    write(message, status.message);
     measurement.show(status.measurement);
     check.show(status.check);
     workers.show(status.ranks.length > 0 && { ranks: status.ranks, transport: status.transport });

@@ -1,5 +1,5 @@
 // The switch and the settings under it. A field shows what the server has, or the value that it has refused and why.
-import { box, fold, text } from "./elements.js";
+import { box, fold, text, write } from "./elements.js";
 
 const SWITCH = ["BOOLEAN", { tooltip: "Run every graph on all GPUs, as it is." }];
 const START = ["BOOLEAN", { tooltip: "Start the workers with ComfyUI even while Use all GPUs is off." }];
@@ -12,9 +12,12 @@ function createInput([kind]) {
 
 function read(input, [kind]) {
   if (kind === "BOOLEAN") return input.checked;
-  const isNumber = ["INT", "FLOAT"].includes(kind) && input.value.trim() !== "" && Number.isFinite(Number(input.value));
-  return isNumber ? Number(input.value) : input.value;
+  const number = Number(input.value.replace(",", "."));
+  const isNumber = ["INT", "FLOAT"].includes(kind) && input.value.trim() !== "" && Number.isFinite(number);
+  return isNumber ? number : input.value;
 }
+
+const inWords = (value) => (typeof value === "boolean" ? (value ? "on" : "off") : value);
 
 /** `send` gives the server some fields, and ends when the status that follows from them has been shown. */
 function createField(name, label, declaration, send) {
@@ -24,28 +27,32 @@ function createField(name, label, declaration, send) {
   line.title = declaration[1].tooltip;
   let isEdited = false; // since it was last sent
   let sending = 0;
+  let sent; // ends when the last sending has
   let latest = [];
 
   function show(value, refused) {
     latest = [value, refused];
     if (isEdited || sending) return;
-    refusal.textContent = refused ? `${refused.error} Until then it is ${value}.` : "";
+    write(refusal, refused ? `${refused.error} For now, ${label} stays ${inWords(value)}.` : "");
     input.setAttribute("aria-invalid", Boolean(refused));
     const shown = String(refused ? refused.value : value);
     if (input.type === "checkbox") input.checked = value;
     else if (input.value !== shown) input.value = shown;
   }
 
-  input.oninput = () => (isEdited = true);
-  input.onblur = () => (isEdited = false);
-  input.onchange = async () => {
+  async function commit() {
     isEdited = false;
     sending += 1;
     await send({ [name]: read(input, declaration) });
     sending -= 1;
     show(...latest);
-  };
-  return { name, input, show, element: box(`div.${name}`, line, refusal) };
+  }
+
+  input.oninput = () => (isEdited = true);
+  input.onblur = () => (isEdited = false);
+  input.onchange = () => (sent = commit());
+  const settle = () => (isEdited ? input.onchange() : sent);
+  return { name, input, show, settle, element: box(`div.${name}`, line, refusal) };
 }
 
 /** `declared` are Parallel Config's inputs. */
@@ -58,10 +65,17 @@ export function createSettings(declared, send) {
   ];
   const more = fold("more", "Settings", others.map((field) => field.element));
 
-  function show(settings, refused) {
-    for (const field of [main, ...others]) field.show(settings[field.name], refused[field.name]);
-    more.classList.toggle("refusing", others.some((field) => field.name in refused));
+  const overruled = text("p.overruled");
+  const fields = [main, ...others];
+
+  function show(settings, refused, byANode) {
+    write(overruled, byANode);
+    for (const field of fields) field.show(settings[field.name], refused[field.name]);
+    more.classList.toggle("lockstep-refusing", others.some((field) => field.name in refused));
   }
 
-  return { element: box("div.settings", main.element, more), show };
+  /** Ends when the server has all that was typed, even in a field that the user has not left. */
+  const settle = () => Promise.all(fields.map((field) => field.settle()));
+
+  return { element: box("div.settings", main.element, overruled, more), show, settle };
 }

@@ -24,12 +24,13 @@ function drawShard(rank, count, what) {
   return inColour(shard, rank);
 }
 
-function drawStage({ name, layout, branches, bytes }) {
+function drawStage({ name, layout, way, branches, bytes }) {
   const drawBranch = (shards) => shards.map(({ rank, tokens }) => drawShard(rank, tokens, "of the picture's tokens"));
   const rows = branches.map((shards) => box("div.branch", drawBranch(shards)));
   const caption = `Pieces of the picture on each rank${rows.length > 1 ? "; the rows run different prompts or images" : ""}.`;
   const sent = `The busiest rank sent ${size(bytes)}.`;
-  return box("div.stage", row(name, `Layout: ${layout}`), rows, text("p.quiet", `${caption} ${sent}`));
+  const words = Object.assign(text("p.way", name.startsWith("stage") ? `In ${name}, ${way}` : way), { title: layout });
+  return box("div.stage", words, rows, text("p.quiet", `${caption} ${sent}`));
 }
 
 function drawTiles(tiles) {
@@ -37,12 +38,12 @@ function drawTiles(tiles) {
   return box("div.stage", box("div.branch", shards), text("p.quiet", "Tiles on each rank."));
 }
 
-function drawRun({ title, name, outcome, total, sharing, placement, stages, tiles, seconds }) {
+function drawRun({ title, name, outcome, total, sharing, weights, placement, stages, tiles, seconds }) {
   const time = `${outcome === "done" ? "" : `${outcome}, `}${total.toFixed(1)} s`;
-  const weights = placement ? [text("p.quiet", `Weights: ${placement}`)] : [];
+  const where = Object.assign(text("p.quiet", weights), { title: placement });
   const work = [...stages.map(drawStage), ...(tiles.length ? [drawTiles(tiles)] : [])];
   const phases = seconds.map(([phase, part]) => box("div.phase", row(phase, `${part.toFixed(2)} s`), bar(part / total)));
-  return box("div.run", row(title, time), box("div.layout", text("p", sharing ? `${sharing}: ${name}` : name), weights, work), phases);
+  return box("div.run", row(title, time), box("div.layout", text("p", name), text("p.sharing", sharing), work, where), phases);
 }
 
 export function drawJob({ title, headline, error, notes, runs, earlier_runs: earlier }) {

@@ -9,8 +9,13 @@ from ..parallel.pool.client.config_check import checked
 from ..parallel.pool.client.devices import resolve_devices
 from .inputs import CATEGORY, Inputs, choice, number, value
 
-# The configs that nodes have given and that are still in use, by the node's id and their own
+SIDEBAR = "the sidebar"  # stands for a node's id
+# The configs that nodes and the sidebar have given and that are still in use, by the giver's id and their own
 _GIVEN: WeakValueDictionary[tuple[str, int], specs.Parallel] = WeakValueDictionary()
+
+
+def note_giver(node: str, parallel: specs.Parallel) -> None:
+    _GIVEN[node, id(parallel)] = parallel
 
 
 def node_that_gave(parallel: specs.Parallel | None) -> str:
@@ -74,5 +79,5 @@ class LockstepParallelConfig:
         parallel = specs.Parallel(**settings)
         suits_unguided = any(degrees(parallel, len(resolve_devices(parallel)), 1))  # the job is not known yet
         checked(parallel, 1 if suits_unguided else specs.MAX_BRANCHES)
-        _GIVEN[str(node), id(parallel)] = parallel
+        note_giver(str(node), parallel)
         return (parallel,)

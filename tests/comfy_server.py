@@ -101,7 +101,7 @@ def serve(base, comfyui=COMFYUI_DIR, on_cards=False, arguments=(), port=0, **var
     if not (packs := base / "custom_nodes").exists():
         packs.mkdir()
         (packs / "lockstep").symlink_to(ROOT)
-        for name in ("stand_ins", "locked_patch.py", "hiding.py"):
+        for name in ("stand_ins", "locked_patch.py", "own_sampler.py", "hiding.py"):
             (packs / name).symlink_to(ROOT / "tests" / name)
     with socket.create_server(("127.0.0.1", port)) as probe:
         port = probe.getsockname()[1]

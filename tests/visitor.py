@@ -1,5 +1,7 @@
 """What a visitor to the test server does: small prompts to queue, and moves in ComfyUI's page."""
 
+import re
+
 import graphs
 from comfy_server import until
 from graphs import START, WORKFLOWS, inputs_of
@@ -85,8 +87,19 @@ class Visit:
         self.page = page
         self.sidebar = page.locator("div.lockstep")
 
+    def find(self, selector):
+        """Classes are given without their prefix."""
+        return self.sidebar.locator(re.sub(r"\.(?=[a-z])", ".lockstep-", selector))
+
     def shows(self, selector):
-        return expect(self.sidebar.locator(selector))
+        return expect(self.find(selector))
+
+    def close_toasts(self):
+        """They may cover ComfyUI's own buttons."""
+        for _ in range(self.page.locator(TOAST).count()):
+            self.page.locator(TOAST).locator("button").last.dispatch_event("click")
+            self.page.wait_for_timeout(500)
+        expect(self.page.locator(TOAST)).to_have_count(0)
 
     def press(self, label):
         self.sidebar.get_by_role("button", name=label, exact=True).click()
@@ -94,14 +107,14 @@ class Visit:
     def field(self, name):
         if not self.sidebar.get_by_label("ring", exact=True).is_visible():
             self.sidebar.get_by_text("Settings", exact=True).click()
-        return self.sidebar.locator(f".settings .{name}").locator("input, select")
+        return self.find(f".settings .{name}").locator("input, select")
 
     def type(self, name, text):
         self.field(name).fill(text)
         self.field(name).press("Enter")
 
     def fold_settings(self):
-        self.sidebar.locator(".more").evaluate("fold => (fold.open = false)")
+        self.find(".more").evaluate("fold => (fold.open = false)")
 
     def reload(self):
         self.page.reload()

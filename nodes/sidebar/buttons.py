@@ -103,7 +103,7 @@ class Buttons:
         ENGINE.changed()
 
     async def _measure(self, task: ButtonTask) -> str:
-        self.measurement = await measure(task)
+        self.measurement = await measure(task, self._controls)
         return self.measurement.markdown()
 
     async def _check(self, task: ButtonTask) -> str:

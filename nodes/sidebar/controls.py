@@ -1,5 +1,6 @@
 """The switch and the settings under it: those in force, and those that were typed in the sidebar and refused."""
 
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from ...parallel.pool.client.devices import why_one_card
 from ...parallel.pool.client.engine import ENGINE
 from ...parallel.pool.protocol import Json
 from ...parallel.pool.seams import Feature
+from .. import config
 from .settings import Settings
 
 _ANY_LAYOUT: dict[str, Json] = {"ulysses": 0, "ring": 0, "cfg_parallel": "auto"}
@@ -50,9 +52,13 @@ class Controls:
     def __init__(self, path: Path) -> None:
         self.settings = Settings()
         self.refused: dict[str, Refusal] = {}  # by setting
+        self._flips: list[float] = []  # when the switch went on, off, on and so forth
         self._path = path
         self._switch = ExitStack()
         self._leaving = BetweenPrompts("free the workers' memory", self._leave)
+
+    def was_on(self, moment: float) -> bool:
+        return sum(flip <= moment for flip in self._flips) % 2 == 1
 
     def load(self) -> None:
         """Puts the saved settings in force, as far as they still work."""
@@ -113,6 +119,8 @@ class Controls:
         self._switch.close()
         if settings.enabled:
             self._turn_on(settings.parallel)
+        if settings.enabled != self.was_on(time.time()):
+            self._flips.append(time.time())
         if self.settings.enabled and not settings.enabled:
             notices.withdraw(Feature.SWITCH)
             ENGINE.give_up_starting()
@@ -124,6 +132,7 @@ class Controls:
     def _turn_on(self, parallel: Parallel) -> None:
         from ...parallel.dropin.client.spread import load_feature
 
+        config.note_giver(config.SIDEBAR, parallel)
         if switch := load_feature(Feature.SWITCH):
             self._switch.enter_context(switch.switched_on(parallel))
 

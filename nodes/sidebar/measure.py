@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...parallel.common.aliases import Config, Function, Keywords
-from ...parallel.common.errors import InputError
+from ...parallel.common.errors import InputError, WorkerKilled
 from ...parallel.common.report import Report, Result, name_cards
 from ...parallel.common.specs import Parallel, Pipeline
 from ...parallel.common.swapping import wrapped
@@ -19,8 +19,11 @@ from ...parallel.pool.client.comfyui.graph import GraphNode
 from ...parallel.pool.client.comfyui.jobs import JOBS
 from ...parallel.pool.client.comfyui.prompts import UserJob
 from ...parallel.pool.client.engine import ENGINE
-from ...parallel.pool.client.verdict import Comparison, JobTimes, sum_times
+from ...parallel.pool.client.planner.layouts import is_automatic
+from ...parallel.pool.client.verdict import STOCK, Comparison, JobTimes, Table, as_markdown, sum_times
 from ...parallel.pool.seams import Feature, Seam, leaning_on
+from .controls import Controls
+from .summary import place_of_settings
 from .tasks import ButtonTask, RunNode
 
 if TYPE_CHECKING:
@@ -39,29 +42,48 @@ class Measurement:
     kind_of_job: Config
     node: str  # of that sampler
     parallel: Parallel | None
+    place: str  # of its settings
+    job: str  # the id of the one that was measured
+    job_ended: float
 
     def whole_job(self) -> list[tuple[str, JobTimes]]:
         baseline = self.comparison.baseline
         challenger = self.comparison.challenger
         return [(name_cards(baseline.cards), self.alone), (name_cards(challenger.cards), self.together)]
 
-    def speedup_of(self, job: UserJob) -> float | None:
-        """The measured speed-up, if the job differs from the measured one only in its seeds and words."""
+    @property
+    def outlook(self) -> str:
+        """What the next job of this kind will do about the verdict."""
+        comparison = self.comparison
+        if comparison.doubt:
+            return "Jobs run as they did before."
+        if self.parallel and not is_automatic(self.parallel):
+            return f"Jobs follow this only while ulysses and ring are 0 and cfg_parallel is auto, in {self.place}."
+        if comparison.choice is not comparison.winner:
+            return f"These settings or cards need a worker, so jobs of this size now take {comparison.choice.label}."
+        return "Jobs of this model and size now run that way."
+
+    def remark_on(self, job: UserJob) -> str:
+        """A sentence with the verdict, if the job differs from the measured one only in its seeds and words."""
         comparison = self.comparison
         reports = [run.report for run in JOBS.of(job.id) if run.node == self.node]
         if comparison.doubt or len(comparison.baseline.cards) > 1 or _kind_of(job) != self.kind_of_job:
-            return None
-        if not reports or reports[0].parallel != self.parallel or not reports[0].stages:
-            return None
-        layout = str(reports[0].stages[0].layout)
-        return next((comparison.speedup(found) for found in comparison.contenders if found.name == layout), None)
+            return ""
+        if not reports or reports[0].parallel != self.parallel or reports[0].fallback:
+            return ""
+        winner = comparison.winner
+        if winner.name != (str(reports[0].stages[0].layout) if reports[0].stages else STOCK):
+            return "Measure has found a faster way."
+        gain = comparison.speedup(winner)
+        return f"Measure found its sampling {gain:.2f}× as fast as on one." if len(winner.cards) > 1 else ""
+
+    def table(self) -> Table:
+        """Of the whole job."""
+        rows = [[name, *(f"{part:.2f} s" for part in (*parts, sum(parts)))] for name, parts in self.whole_job()]
+        return [["Whole job", *PART_NAMES, "Total"], *rows]
 
     def markdown(self) -> str:
-        lines = [f"| Whole job | {' | '.join(PART_NAMES)} | Total |", "|---" * 6 + "|"]
-        for name, parts in self.whole_job():
-            times = " | ".join(f"{seconds:.2f} s" for seconds in (*parts, sum(parts)))
-            lines.append(f"| {name} | {times} |")
-        return "\n".join([self.comparison.markdown(), "", *lines])
+        return f"{self.comparison.markdown()}\n\n{as_markdown(self.table())}"
 
 
 def _kind_of(job: UserJob) -> Config:
@@ -71,14 +93,15 @@ def _kind_of(job: UserJob) -> Config:
     }
 
 
-async def measure(task: ButtonTask) -> Measurement:
+async def measure(task: ButtonTask, controls: Controls) -> Measurement:
     """Raises Cancelled, or another LockstepError that says why there is no result."""
+    await task.wait_for_earlier_jobs()
     finished = (job for job in prompts.latest_first() if job.outcome == "done")
     job = next((job for job in finished if any(run.report.kind == "sampler" for run in JOBS.of(job.id))), None)
     if job is None:
+        first = "Queue your graph" if controls.settings.enabled else "Turn on Use all GPUs, queue your graph"
         raise InputError(
-            "ComfyUI's history has no finished job that Lockstep has sampled. Turn on Use all GPUs, queue your graph, "
-            "and then press Measure."
+            f"ComfyUI's history has no finished job that Lockstep has sampled. {first}, and then press Measure."
         )
     timer = _Timer(job, task)
     await task.in_the_queue(job.graph, timer.nodes, timer.visit)
@@ -122,14 +145,24 @@ class _Timer:
         self._comparisons: dict[str, Comparison] = {}
         self._alone: list[JobTimes] = []
         self._together: list[JobTimes] = []
+        self._earlier_loss = ENGINE.loss
         self._rest = job.seconds  # less the time that the job spent on what is timed here
 
     async def visit(self, node: str, run: RunNode, inputs: Keywords) -> Any:
-        outputs = await (self._sampler if node in self._samplers else self._vae)(node, run, inputs)
+        try:
+            outputs = await (self._sampler if node in self._samplers else self._vae)(node, run, inputs)
+        finally:
+            self._check_workers()
         self._waiting.discard(node)
         if not self._waiting and self._slowest in self._comparisons:  # here, so that the very next job has them
-            ENGINE.timings.adopt(self._comparisons[self._slowest].timings)
+            self._comparisons[self._slowest].teach(ENGINE.timings)
         return outputs
+
+    def _check_workers(self) -> None:
+        """The start of new workers would spoil the times that remain."""
+        loss = ENGINE.loss
+        if loss and loss is not self._earlier_loss and isinstance(loss.error, WorkerKilled):
+            raise WorkerKilled(f"{loss.error} Measure again.")
 
     def result(self) -> Measurement:
         if self._slowest not in self._comparisons:
@@ -142,6 +175,9 @@ class _Timer:
             kind_of_job=_kind_of(self._job),
             node=self._slowest,
             parallel=self._samplers[self._slowest].parallel,
+            place=place_of_settings(self._job, self._samplers[self._slowest]),
+            job=self._job.id,
+            job_ended=self._job.ended,
         )
 
     async def _sampler(self, node: str, run: RunNode, inputs: Keywords) -> Any:
@@ -154,6 +190,7 @@ class _Timer:
             most = 0
 
         def tell(doing: str) -> None:
+            self._check_workers()
             self._task.tell(f"{report.name}, {doing}")
 
         is_pipeline = any(isinstance(value, Pipeline) for value in inputs.get("pipeline", ()))

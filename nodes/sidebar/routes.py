@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from ...parallel.common import saved
 from ...parallel.common.errors import LockstepError
+from ...parallel.pool.client.comfyui import prompts
 from ...parallel.pool.client.comfyui.graph import prompt_server
 from ...parallel.pool.client.comfyui.jobs import JOBS
 from ...parallel.pool.client.engine import ENGINE
@@ -41,8 +42,8 @@ class _Routes:
     def _announce(self) -> None:
         if ENGINE.busy_here:
             JOBS.note(ENGINE.report)
-            if report := JOBS.new_fallback():
-                self._server.send_sync("lockstep.fallback", summary.toast(report))
+            if (report := JOBS.new_fallback()) and (job := prompts.running()):
+                self._server.send_sync("lockstep.fallback", summary.toast(job, report))
         self._server.send_sync("lockstep.changed", {})
 
     async def _on_startup(self, app: "web.Application") -> None:

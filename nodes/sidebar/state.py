@@ -15,6 +15,7 @@ from .buttons import Buttons
 from .controls import Controls
 from .measure import PART_NAMES, Measurement
 
+_TICK = 0.001  # ComfyUI rounds its times down to this
 _SHOWN_RUNS = 8  # of one job
 _STATES = {
     "stopped": "No workers are running. A job that needs them starts them.",
@@ -22,6 +23,7 @@ _STATES = {
     "working": "ComfyUI is running the job's other nodes.",
     "idle": "The workers are waiting for work.",
 }
+_AFTER_A_LOSS = {"stopped": "Press Start for new workers.", "starting": "New workers are starting."}
 _PHASES = {
     "prepare": "Preparing",
     "start": "Starting the workers for",
@@ -33,12 +35,13 @@ _PHASES = {
 }
 
 
-def _stage(stage: StageReport) -> Json:
+def _stage(report: Report, stage: StageReport) -> Json:
     branches: list[Json] = []
     for group in stage.layout.groups("ring", "ulysses"):
         branches.append([{"rank": rank, "tokens": stage.tokens[rank]} for rank in group])
     counts = {"bytes": max(stage.bytes_sent), "shortcuts": stage.shortcuts, "proofs": stage.proofs}
-    return {"name": stage.name, "layout": str(stage.layout), "branches": branches, **counts}
+    words = {"layout": str(stage.layout), "way": summary.way(report, stage), "proved": stage.proved}
+    return {"name": stage.name, "branches": branches, **words, **counts}
 
 
 def _report(report: Report) -> dict[str, Json]:
@@ -47,9 +50,10 @@ def _report(report: Report) -> dict[str, Json]:
         "name": report.name,
         "outcome": report.outcome,
         "total": time.time() - report.began if report.outcome == "running" else report.total,
-        "sharing": report.sharing,
+        "sharing": summary.sharing(report),
+        "weights": summary.weights(report),
         "placement": report.placement,
-        "stages": [_stage(stage) for stage in list(report.stages)],
+        "stages": [_stage(report, stage) for stage in list(report.stages)],
         "tiles": list(report.tiles),
         "seconds": [[phase, seconds] for phase, seconds in list(report.seconds.items())],
         "notes": list(report.notes),
@@ -79,18 +83,25 @@ def _badges(job: UserJob, runs: list[NodeRun]) -> Json:
     return {node: {"text": summary.badge(own), "inputs": job.graph[node]["inputs"]} for node, own in reports.items()}
 
 
-def _prompt(job: UserJob, measurement: Measurement | None) -> Json:
+def _prompt(job: UserJob, was_on: bool, measurement: Measurement | None) -> dict[str, Json]:
     runs = JOBS.of(job.id)
-    speedup = measurement.speedup_of(job) if measurement else None
-    headline = summary.headline(job, [run.report for run in runs], speedup)
-    notes = [note for run in runs for note in run.report.notes if not summary.repeats(note, headline)]
+    reports = [run.report for run in runs]
+    headline = summary.headline(job, reports, was_on, measurement.remark_on(job) if measurement else "")
+    notes = [
+        summary.with_place(note, job, report)
+        for report in reports
+        for note in report.notes
+        if not summary.repeats(note, headline)
+    ]
+    has_failed_here = reports and reports[-1].outcome == "failed"
     return {
         "id": job.id,
         "outcome": job.outcome,
         "total": job.seconds,
         "title": summary.title(job),
         "headline": headline,
-        "error": job.error,
+        "error": summary.with_place(job.error, job, reports[-1]) if has_failed_here else job.error,
+        "overruled": summary.overruled(job, reports),
         "notes": list(dict.fromkeys(notes)),
         "runs": [_run(run) for run in runs[-_SHOWN_RUNS:]],
         "earlier_runs": max(0, len(runs) - _SHOWN_RUNS),
@@ -104,6 +115,7 @@ def _measurement(measurement: Measurement) -> Json:
     rows: list[Json] = [
         {
             "label": contender.label,
+            "way": contender.way,
             "seconds": contender.seconds,
             "speedup": comparison.speedup(contender),
             "weights": contender.weights,
@@ -111,11 +123,16 @@ def _measurement(measurement: Measurement) -> Json:
         for contender in comparison.contenders
     ]
     return {
+        "job": {"id": measurement.job, "ended": measurement.job_ended},
         "verdict": comparison.verdict,
+        "outlook": measurement.outlook,
+        "omissions": [*comparison.omissions],
         "disturbed": bool(comparison.doubt),
         "rows": rows,
         "parts": list(PART_NAMES),
         "whole_job": [{"label": name, "seconds": list(parts)} for name, parts in measurement.whole_job()],
+        "setup": {**comparison.setup()},
+        "tables": [[[*row] for row in table] for table in (comparison.table(), measurement.table())],
         "markdown": measurement.markdown(),
     }
 
@@ -151,6 +168,15 @@ def _hint(state: str, report: Report | None, buttons: Buttons) -> str:
     return f"{doing}: {done} of {total} steps done" if phase == "sample" else f"{doing}: {100 * done // total}%"
 
 
+def _loss(state: str, told: str) -> str:
+    """Of workers, until a later job has ended. It is left out if the page has `told` of it already."""
+    loss = ENGINE.loss
+    ended = next((job for job in prompts.latest_first() if job.outcome != "running"), None)
+    if loss is None or (ended and ended.began > loss.time) or str(loss.error).rstrip(".") in told:
+        return ""
+    return f"A worker was lost. {loss.error} {_AFTER_A_LOSS.get(state, 'New workers have taken over.')}"
+
+
 def status(controls: Controls, buttons: Buttons) -> dict[str, Json]:
     job = next(prompts.latest_first(), None)
     state = _state(job, buttons)
@@ -160,6 +186,8 @@ def status(controls: Controls, buttons: Buttons) -> dict[str, Json]:
         pool = None
     is_running = report and report.outcome == "running"
     checked = buttons.checked
+    prompt = _prompt(job, controls.was_on(job.began + _TICK), buttons.measurement) if job else None
+    told = f"{prompt['headline']} {prompt['error']} {buttons.message}" if prompt else buttons.message
     return {
         "state": state,
         "hint": _hint(state, report, buttons),
@@ -167,7 +195,8 @@ def status(controls: Controls, buttons: Buttons) -> dict[str, Json]:
         "transport": pool.transport.name if pool else "",
         "ranks": [_rank(number, about) for number, about in enumerate(pool.ranks if pool else ())],
         "job": _report(report) if report and report.kind != "start" else None,
-        "prompt": _prompt(job, buttons.measurement) if job else None,
+        "prompt": prompt,
+        "loss": _loss(state, told),
         "error": job.error if job else ENGINE.error,
         "notices": [*notices.texts()],
         "settings": controls.settings.as_json(),

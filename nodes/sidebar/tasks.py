@@ -33,6 +33,8 @@ class ButtonTask(Watcher):
         self.doing = ""  # empty while it waits
         self._client = client
         self._prompt_id = str(uuid.uuid4())
+        self._number = prompt_server().number  # its place in the queue
+        prompt_server().number += 1
         self._is_cancelled = False
         self._visits: dict[str, Visit] = {}  # by node
         self._error: LockstepError | None = None
@@ -57,6 +59,14 @@ class ButtonTask(Watcher):
         self.doing = doing
         ENGINE.changed()
 
+    async def wait_for_earlier_jobs(self) -> None:
+        """For those that are in the queue now. Raises Cancelled."""
+        earlier = prompts.queued()
+        while earlier & prompts.queued() and not self._is_cancelled:
+            await asyncio.sleep(_POLL_SECONDS)
+        if self._is_cancelled:
+            raise Cancelled
+
     async def after_the_queue(self, doing: str, work: Callable[[], None]) -> None:
         """For work that needs nothing of ComfyUI's. It runs in a thread, once the queue is empty."""
         while prompt_server().prompt_queue.get_tasks_remaining() and not self._is_cancelled:
@@ -66,8 +76,6 @@ class ButtonTask(Watcher):
 
     async def in_the_queue(self, graph: Prompt, nodes: Sequence[str], visit: Visit) -> None:
         """Queues the graph as far as those nodes, which `visit` runs. Raises Cancelled, or the error that ended it."""
-        server = prompt_server()
-        queue = server.prompt_queue
         graph = copy.deepcopy(graph)
         for node in graph.values():
             node.pop("is_changed", None)  # ComfyUI's note from the graph's last run
@@ -78,9 +86,8 @@ class ButtonTask(Watcher):
         page = {"client_id": self._client} if self._client else {}
         _QUEUED.add(self._prompt_id, self)
         try:
-            queue.put((server.number, self._prompt_id, graph, extra | page, list(nodes), {}))
-            server.number += 1
-            while any(item[1] == self._prompt_id for items in queue.get_current_queue_volatile() for item in items):
+            prompt_server().prompt_queue.put((self._number, self._prompt_id, graph, extra | page, list(nodes), {}))
+            while self._prompt_id in prompts.queued():
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             _QUEUED.remove(self._prompt_id)

@@ -142,7 +142,4 @@ def check_degrees(parallel: Parallel, count: int, branches: int) -> None:
     asked = " with ".join(f"{name} {value}" for name, value in given.items())
     remedy = ", or ".join(remedies) or "ulysses and ring to 0, and cfg_parallel to auto"
     devices = "one device" if count == 1 else f"{count} devices"
-    raise InputError(
-        f"The work cannot be divided among {devices} by {asked}. In Parallel Config, or in the sidebar's "
-        f"Settings, set {remedy}. With 0, Lockstep chooses."
-    )
+    raise InputError(f"The work cannot be divided among {devices} by {asked}. Set {remedy}. With 0, Lockstep chooses.")

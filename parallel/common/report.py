@@ -29,6 +29,26 @@ def name_cards(cards: Sequence[str]) -> str:
     return f"{count} {kind}{'' if count == 1 else 's'}"
 
 
+def in_words(layout: Layout, cards: Sequence[str]) -> str:
+    """What a layout does with those cards, as a sentence for someone who has never heard of layouts."""
+    subject = name_cards(cards)
+    if len(layout.ranks) == 1:
+        return f"{subject} does all the work."
+    if count_cards(cards) == 1:
+        subject = f"{len(layout.ranks)} workers on {subject}"
+    own = " and ".join(part for part, count in (("pictures", layout.batch), ("prompt", layout.cfg)) if count > 1)
+    trading = "each sends its part to the others" if layout.gather else "split attention by heads"
+    passing = trading if layout.gather else "pass their parts round a ring"
+    how = " and ".join(
+        dict.fromkeys(way for way, count in ((trading, layout.ulysses), (passing, layout.ring)) if count > 1)
+    )
+    if not how:
+        return f"{subject} each take their own {own}."
+    groups = f"form groups that each take their own {own}. Those in a group " if own else ""
+    wire = " What they send is rounded to 8 bits." if layout.narrow else ""
+    return f"{subject} {groups}share each picture, and {how}.{wire}"
+
+
 @dataclass(frozen=True)
 class Counts:
     """What one rank did in one call. Part of the reply to a call that samples."""
@@ -123,21 +143,12 @@ class Report:
     def count_tiles(self, more: Sequence[int]) -> None:
         self.tiles = [sum(counts) for counts in zip_longest(self.tiles, more, fillvalue=0)]
 
-    @property
-    def sharing(self) -> str:
-        """What the cards did in the last stage, for someone who has never heard of layouts. Empty if there is none."""
-        if not self.stages:
-            return ""
-        layout = self.stages[-1].layout
-        cards = [self.cards[rank] for rank in layout.ranks]
-        if count_cards(cards) == 1:
-            return f"{name_cards(cards)} does all the work"
-        if layout.ring * layout.ulysses > 1:
-            return f"{name_cards(cards)} share each picture"
-        return f"{name_cards(cards)} each take their own {'prompt' if layout.cfg > 1 else 'pictures'}"
+    def way(self, stage: StageReport) -> str:
+        return in_words(stage.layout, [self.cards[rank] for rank in stage.layout.ranks])
 
     def __str__(self) -> str:
-        lines = [f"{self.sharing or 'Nothing has been sampled'}. The model is {self.model}."]
+        sharing = self.way(self.stages[-1]) if self.stages else "Nothing has been sampled."
+        lines = [f"{'ComfyUI has finished it on one card.' if self.fallback else sharing} The model is {self.model}."]
         for stage in self.stages:
             sent = f"{max(stage.bytes_sent) / 2**20:.1f} MB sent by the busiest card"
             lines.append(", ".join(filter(None, [f"{stage.name}: {stage.layout}", sent, stage.check])))

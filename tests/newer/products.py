@@ -16,4 +16,6 @@ def int8_linear(x, weight, weight_scale, bias=None, out_dtype=None, *, residual=
 def install(names):
     earlier = names["ck"].int8_linear
     names["ck"].fp16_linear = fp16_linear
-    names["ck"].int8_linear = lambda *args, **kwargs: (int8_linear if "residual" in kwargs else earlier)(*args, **kwargs)
+    names["ck"].int8_linear = lambda *args, **kwargs: (int8_linear if "residual" in kwargs else earlier)(
+        *args, **kwargs
+    )

@@ -2,6 +2,7 @@
 
 import re
 
+import psutil
 import pytest
 from comfy_home import needs_comfy
 from comfy_server import until
@@ -13,6 +14,12 @@ from visitor import Visit, demo, held, in_steps, open_page, open_sidebar
 pytestmark = [pytest.mark.host, needs_comfy]
 long = pytest.mark.long
 STEPS = 3  # of each turn
+BROKEN_OR_CUT = """cells => cells.filter((cell) => {
+    const words = document.createRange();
+    words.selectNodeContents(cell);
+    const frame = cell.closest("div");
+    return words.getClientRects().length !== 1 || frame.scrollWidth > frame.clientWidth;
+}).map((cell) => cell.textContent)"""
 
 
 def sized(prompt, width):
@@ -35,22 +42,44 @@ def doing(server):
     return server.status()["buttons"].get("measure", "")
 
 
+def rig(visit, delay_of):
+    """Measures, with that many seconds added to each step of a turn. Gives the turns."""
+    server, turns = visit.server, []
+    visit.hold()
+    visit.press("Measure")
+    until(lambda: doing(server))
+    while until(lambda: server.call("/gate") or not doing(server)) and doing(server):
+        turns.append(doing(server).partition(", ")[2])
+        server.call("/gate", {"passes": STEPS, "delay": delay_of(turns[-1])})
+    visit.open_gate()
+    return turns
+
+
 def test_it_ends_in_a_verdict_a_chart_and_the_whole_job_which_can_be_copied(visit):
     server = visit.server
     visit.switch_on()
     latent(server, server.queue(with_real_vae(sized(plain(cfg=1.0, steps=6), 48))))
     files, history = set((server.base / "output").rglob("*")), server.call("/history").keys()
     visit.press("Measure")
-    visit.shows(".verdict").to_contain_text("wan.safetensors at 48 × 64, 2 latent frames", timeout=120_000)
+    visit.shows(".verdict").to_contain_text("wan.safetensors at 48 × 64, 5 frames", timeout=120_000)
     visit.wait_for_buttons()
     found = measurement(server)
-    visit.shows(".contender").to_contain_text(["1 CPU: stock ComfyUI", "1 CPU: one rank"])
+    visit.shows(".contender").to_contain_text(["1 CPU: stock ComfyUI", "2 CPUs share each picture"])
     visit.shows(".measurement").to_contain_text("2 CPUs: ulysses 2")
     visit.shows(".whole").to_contain_text([re.compile(r"Loading .*Sampling .*VAE .*The rest")] * 2)
     alone, together = (dict(zip(found["parts"], job["seconds"], strict=True)) for job in found["whole_job"])
     assert alone["Sampling"] == pytest.approx(6 * found["rows"][0]["seconds"])
     assert min(alone["VAE"], together["VAE"], together["Loading"], together["The rest"]) > 0
     assert (set((server.base / "output").rglob("*")), server.call("/history").keys()) == (files, history)
+
+    visit.sidebar.get_by_text("Table", exact=True).click()
+    layouts, _ = visit.find("table").all()
+    expect(layouts.locator("tr > :nth-child(2)")).to_have_text(
+        ["Seconds a step", *(f"{row['seconds']:.3f}" for row in found["rows"])]
+    )
+    assert visit.find("td:not(:first-child)").evaluate_all(BROKEN_OR_CUT) == []
+    layouts.scroll_into_view_if_needed()
+    visit.page.screenshot(path=visit.folder / "table.png")
 
     visit.page.context.grant_permissions(["clipboard-read"])
     visit.press("Copy")
@@ -60,18 +89,19 @@ def test_it_ends_in_a_verdict_a_chart_and_the_whole_job_which_can_be_copied(visi
 
 
 @long
-def test_it_waits_its_turn_takes_the_last_finished_job_and_comfyuis_cancel_ends_it(visit):
+def test_it_measures_the_job_that_it_has_waited_for_and_comfyuis_cancel_ends_it(visit):
     server = visit.server
     visit.switch_on()
     visit.reload()  # newer front ends keep their Cancel aimed at an API's job, of whose end they never hear
-    latent(server, visit.queue(sized(in_steps(cfg=1.0), 96)))
+    latent(server, visit.queue(sized(plain(cfg=1.0), 96)))
     visit.hold()
-    running, waiting = visit.queue(in_steps(steps=50)), visit.queue(plain())
+    running, waiting = visit.queue(in_steps(steps=50)), visit.queue(in_steps(steps=1))
     visit.wait_at_gate()
     visit.press("Measure")
     visit.shows(".busy").to_contain_text("Measure: waiting its turn")
-    assert min(server.call("/queue")["queue_pending"])[1] == waiting
     server.call("/interrupt", {"prompt_id": running})
+    server.outcome(running)
+    visit.hold(1)
     until(lambda: "warming up" in doing(server))
     assert server.outcome(waiting)[0] == "execution_success"
     visit.page.get_by_role("button", name="Cancel current run").click()
@@ -88,13 +118,17 @@ def test_it_waits_its_turn_takes_the_last_finished_job_and_comfyuis_cancel_ends_
     visit.press("Measure")
     visit.shows(".verdict").to_contain_text("112 × 64", timeout=120_000)
 
-    latent(server, server.queue(sized(plain(cfg=1.0), 144)))
-    server.queue(in_steps())
+    visit.wait_for_buttons()
+
+    server.call("/history", {"clear": True})  # so that the next is the very first job
+    job = server.queue(sized(in_steps(cfg=1.0), 144))
     visit.wait_at_gate()
     visit.press("Measure")
     visit.shows(".busy").to_contain_text("Measure: waiting its turn")
     visit.open_gate()
-    visit.shows(".verdict").to_contain_text("144 × 64", timeout=120_000)
+    visit.shows(".verdict").to_contain_text("wan.safetensors at 144 × 64", timeout=120_000)
+    assert measurement(server)["job"]["id"] == job
+    expect(visit.find(".measurement h3").first).to_have_text(re.compile(r"the job that ended at \d+:\d\d"))
 
 
 @long
@@ -104,7 +138,7 @@ def test_its_result_outlasts_a_reload_a_second_tab_other_buttons_and_a_cancelled
     def layout():
         latent(server, job := server.queue(sized(in_steps(cfg=3.0, sampler_name="euler"), 80)))
         stages = server.runs(job)[0]["stages"]
-        return stages[0]["layout"] if stages else "one rank"  # which is left to ComfyUI
+        return stages[0]["layout"] if stages else "stock ComfyUI"
 
     visit.switch_on()
     layout()
@@ -113,15 +147,15 @@ def test_its_result_outlasts_a_reload_a_second_tab_other_buttons_and_a_cancelled
     visit.wait_at_gate()
     visit.reload()
     visit.shows(".busy").to_contain_text("stock ComfyUI, round 1")
-    visit.open_gate()
+    server.call("/gate", {"delay": 0.5})  # far above the noise, so that the rounds agree
     visit.wait_for_buttons()
+    visit.open_gate()
     first = measurement(server)
     visit.shows(".verdict").to_contain_text("80 × 64")
-    seconds = {name: float(row["Seconds a step"]) for name, row in table(first["markdown"]).items()}
-    del seconds["stock ComfyUI"]
-    assert {"one rank", "cfg 2", "ulysses 2"} <= seconds.keys()
+    seconds = {row["label"].partition(": ")[2]: row["seconds"] for row in first["rows"]}
+    assert {"stock ComfyUI", "cfg 2", "ulysses 2"} <= seconds.keys()
     chosen = layout()
-    assert seconds[chosen] <= 1.2 * min(seconds.values()) + 0.002, "the table's times include the sampler's"
+    assert seconds[chosen] == min(seconds.values())
 
     visit.hold(3 * STEPS)  # so that it has timed one layout, and no other
     visit.press("Measure")
@@ -163,35 +197,56 @@ def test_contenders_take_turns_and_a_disturbed_round_gets_no_verdict(visit):
     server = visit.server
     visit.switch_on()
     latent(server, server.queue(sized(in_steps(cfg=1.0), 176)))
-    turns = []
-    visit.hold()
-    visit.press("Measure")
-    until(lambda: doing(server))
-    while until(lambda: server.call("/gate") or not doing(server)) and doing(server):
-        turns.append(doing(server).partition(", ")[2])
-        server.call("/gate", {"passes": STEPS, "delay": 0.5 if turns[-1].startswith("stock") else 0})
+    turns = rig(visit, lambda turn: 0.5 if turn.startswith("stock") else 0)
     names = [row["label"].partition(": ")[2] for row in measurement(server)["rows"]]
     assert turns == ["warming up", *(f"{name}, round {number}" for number in (1, 2, 3) for name in names)]
     visit.shows(".verdict").to_contain_text("was disturbed")
-    visit.shows(".measurement").to_have_class("measurement disturbed")
+    visit.shows(".measurement").to_have_class("lockstep-measurement lockstep-disturbed")
 
 
 @long
-def test_a_later_job_of_the_same_kind_tells_the_speed_up(visit):
+@pytest.mark.parametrize(("winner", "width"), [("stock ComfyUI", 192), ("keys 2", 272)])
+def test_the_next_job_does_what_the_verdict_says_and_gives_its_figure(visit, winner, width):
     server = visit.server
-    visit.switch_on(ulysses=2)
-    latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))
-    server.call("/gate", {"delay": 0.6})  # far above the noise, so that the rounds agree
-    earlier = server.status()["measurement"]
-    visit.press("Measure")
-    until(lambda: server.status()["measurement"] != earlier, 180)
-    visit.shows(".verdict").to_contain_text("192 × 64")
-    visit.open_gate()
-    (row,) = (row for row in measurement(server)["rows"] if row["label"] == "2 CPUs: ulysses 2")
-    latent(server, server.queue(sized(in_steps(cfg=1.0), 192)))
-    visit.shows(".headline").to_contain_text(f"Measure found its sampling {row['speedup']:.2f}× as fast as on one.")
-    latent(server, server.queue(sized(in_steps(cfg=1.0), 208)))
+
+    def run(width):
+        latent(server, job := server.queue(sized(in_steps(cfg=1.0), width)))
+        return [stage["layout"] for stage in server.runs(job)[0]["stages"]] or ["stock ComfyUI"]
+
+    visit.switch_on()
+    run(width)
+    rig(visit, lambda turn: 0.5 if turn.startswith(winner) else 0.75)
+    visit.shows(".outlook").to_have_text("Jobs of this model and size now run that way.")
+    rows = measurement(server)["rows"]
+    assert min(rows, key=lambda row: row["seconds"])["label"].endswith(winner)
+    (figure,) = re.findall(r"[\d.]+×", measurement(server)["verdict"])
+    assert run(width) == run(width) == [winner]
+    if winner == "stock ComfyUI":
+        visit.shows(".verdict").to_contain_text("1 CPU is fastest")
+        visit.shows(".headline").to_have_text("Ran on 1 CPU, because more cards would be no faster for this job.")
+    else:
+        visit.shows(".headline").to_contain_text(f"Measure found its sampling {figure} as fast as on one.")
+    server.call("/lockstep/settings", {"ulysses": 2})
+    run(208)
     visit.shows(".headline").to_have_text(re.compile(r"^Ran on 2 CPUs in [\d.]+ s\.$"))
+
+
+@long
+def test_it_says_so_when_a_worker_is_killed(visit):
+    server = visit.server
+    server.call("/lockstep/stop", {})  # so that the kills of other tests do not count against the restarts
+    visit.switch_on()
+    latent(server, server.queue(sized(in_steps(cfg=1.0), 288)))
+    earlier = measurement(server)
+    visit.hold(2 * STEPS + 1)
+    visit.press("Measure")
+    visit.wait_at_gate()
+    psutil.Process(min(server.workers())).kill()
+    visit.open_gate()
+    visit.shows(".message").to_have_text(re.compile("^Measure failed: Rank .* it was killed.* Measure again.$"))
+    assert measurement(server) == earlier
+    server.wait_for_start()
+    assert len(server.workers()) == 2
 
 
 @long
@@ -199,7 +254,7 @@ def test_with_nothing_to_measure_it_says_so_until_a_job_has_run(visit):
     visit.server.call("/history", {"clear": True})
     visit.switch_on()
     visit.press("Measure")
-    visit.shows(".message").to_contain_text("no finished job")
+    visit.shows(".message").to_contain_text("no finished job that Lockstep has sampled. Queue your graph, and")
     latent(visit.server, visit.server.queue(plain()))
     visit.shows(".message").to_be_empty()
 

@@ -66,8 +66,9 @@ def check(server, expected, unread):
 
 
 def each_change(is_quick):
-    first = {seam.feature: seam for seam in reversed(Seam)}
-    return [change for change in CHANGES if (change[0] is first[change[0].feature]) == is_quick]
+    quick = [(Seam.PREPARE_PATCHER, "missing"), (Seam.DECODE, "changed")]
+    assert set(quick) < set(CHANGES)
+    return [change for change in CHANGES if (change in quick) == is_quick]
 
 
 @host

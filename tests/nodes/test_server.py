@@ -11,7 +11,7 @@ from comfy_home import needs_comfy
 from comfy_server import until
 from graphs import FRAMES, H3_FRAMES, NAMES, ROOT, START, inputs_of
 from playwright.sync_api import expect
-from visitor import blank, close_side_panel, demo, drop, held, on_canvas
+from visitor import TOAST, blank, close_side_panel, demo, drop, held, on_canvas
 
 pytestmark = [pytest.mark.host, needs_comfy]
 long = pytest.mark.long
@@ -160,6 +160,8 @@ def test_a_pipeline_workflow_links_to_its_model_and_takes_a_hub_id(visit):
     link = "https://huggingface.co/Tongyi-MAI/Z-Image-Turbo"
     expect(page.get_by_role("link", name="its page")).to_have_attribute("href", link)
     page.get_by_test_id("queue-button").click()
+    expect(page.locator(TOAST, has_text=f"get it from {link}")).to_be_visible()
+    visit.close_toasts()
     page.get_by_test_id("error-overlay-see-errors").click()
     page.get_by_role("button", name=re.compile("details.*model|info.*model", re.I)).first.click()
     expect(page.get_by_text(f"get it from {link}").first).to_be_visible()

@@ -60,8 +60,7 @@ def test_a_wrong_setting_is_kept_with_its_message_until_it_is_mended(visit):
     visit.field("ulysses").fill("3")
     visit.page.keyboard.press("Tab")
     visit.page.keyboard.type("1")  # at once, in ring
-    visit.shows(".ulysses .refusal").to_contain_text("Parallel Config")
-    visit.shows(".ulysses .refusal").to_contain_text("set ulysses to 0, 1 or 2")
+    visit.shows(".ulysses .refusal").to_contain_text("Set ulysses to 0, 1 or 2")
     expect(visit.field("ulysses")).to_have_value("3")
     expect(visit.field("ring")).to_have_value("1")
     visit.page.keyboard.press("Enter")
@@ -110,6 +109,7 @@ def test_a_running_job_shows_its_model_and_step_and_a_cancel_its_true_time(visit
     assert min(held(server)) > 0
 
 
+@long
 def test_a_job_runs_between_wans_samplers_and_fails_if_its_saving_does(visit):
     server, prompt = visit.server, plain(PAIR)
     _, second = inputs_of(prompt, "KSamplerAdvanced")
@@ -143,12 +143,12 @@ def test_the_gain_comes_first_and_the_detail_is_in_a_fold(visit):
     latent(visit.server, visit.server.queue(plain("drop-in-z-image-turbo")))
     total = visit.server.status()["prompt"]["total"]
     visit.shows(".headline").to_have_text(f"Ran on 2 CPUs in {total:.1f} s.")
-    assert not re.search("ulysses|replicate|Lumina", visit.sidebar.locator(".job").inner_text())
+    assert not re.search("ulysses|replicate|Lumina", visit.find(".job").inner_text())
     visit.sidebar.get_by_text("Details").click()
     visit.shows(".run").to_contain_text("z_image.safetensors")
-    visit.shows(".stage").to_contain_text("Layout: ulysses 2")
+    visit.shows(".stage").to_contain_text("2 CPUs share each picture, and split attention by heads.")
     assert "Lumina" not in visit.sidebar.inner_text()
-    longest = visit.sidebar.locator(".phase", has_text=re.compile("sample|load")).locator(".bar").all()
+    longest = visit.find(".phase").filter(has_text=re.compile("sample|load")).locator(".lockstep-bar").all()
     assert max(map(blue_share, longest)) > 0.05
     visit.sidebar.get_by_text("Details").click()
 
@@ -171,7 +171,7 @@ def test_a_fallback_raises_one_toast_which_names_the_node_at_fault(visit):
     open_sidebar(page)
     visit.shows(".headline").to_contain_text(f"without “{title}”.")
     expect(toasts).to_have_count(1)
-    headline = visit.sidebar.locator(".headline").text_content()
+    headline = visit.find(".headline").text_content()
     assert headline.startswith("Ran on 1 CPU, because one of its patches")
     assert not re.search("Innocent|patches_replace|_thread|pickle|ModelSampling", headline)
     visit.shows(".note").to_have_count(0)
@@ -259,7 +259,7 @@ def test_check_shows_as_running_stop_ends_it_and_it_tests_the_new_devices(visit)
     visit.type("devices", "cpu,cpu,cpu")
     visit.press("Check")
     visit.shows(".check pre").to_contain_text("Rank 2: cpu", timeout=300_000)
-    assert visit.sidebar.locator(".check pre").text_content().endswith("\nOK")
+    assert visit.find(".check pre").text_content().endswith("\nOK")
     visit.type("devices", "auto")
     visit.shows(".check").to_have_count(0)
     visit.fold_settings()
@@ -268,6 +268,7 @@ def test_check_shows_as_running_stop_ends_it_and_it_tests_the_new_devices(visit)
 @long
 def test_unload_frees_the_weights_and_a_dead_worker_takes_the_others_with_it(visit):
     server = visit.server
+    server.call("/lockstep/stop", {})  # so that a job starts the workers, and none are kept ready
     server.run(demo(unread=time.time()))
     assert min(held(server)) > 0
     visit.press("Unload")
@@ -276,6 +277,7 @@ def test_unload_frees_the_weights_and_a_dead_worker_takes_the_others_with_it(vis
     psutil.Process(min(server.workers())).kill()
     visit.shows(".state").to_have_text("stopped")
     until(lambda: not server.workers(), 10)
+    visit.shows(".loss").to_contain_text("Press Start for new workers.")
 
 
 @long
@@ -322,7 +324,7 @@ def test_start_here_shows_previews_and_its_layout_on_its_own_node_alone(visit):
 
     job = server.status()["job"]
     (stage,) = job["stages"]
-    visit.shows(".stage").to_contain_text(f"Layout: {stage['layout']}")
+    visit.shows(".way").to_have_attribute("title", stage["layout"])
     visit.shows(".shard span").to_have_text([str(shard["tokens"]) for shard in stage["branches"][0]])
     visit.shows(".phase").to_contain_text([phase for phase, _ in job["seconds"]])
     assert stage["layout"] in page.evaluate(BADGES)
@@ -360,7 +362,7 @@ def test_markup_in_a_name_or_an_error_shows_as_text(visit):
     server, prompt = visit.server, demo(unread=time.time())
     inputs_of(prompt, "LoadPipeline")[0]["model"] = MARKUP
     server.run(prompt)
-    expect(visit.sidebar.locator(".models").first).to_contain_text(MARKUP)
+    expect(visit.find(".models").first).to_contain_text(MARKUP)
     visit.shows(".layout").to_contain_text(MARKUP)
     config = server.base / "models/diffusers" / MARKUP / "vae/config.json"
     moved = config.rename(config.with_suffix(".moved"))
@@ -425,5 +427,5 @@ def test_compile_the_step_cache_and_the_8_bit_wire_set_in_settings_reach_a_job_w
     for worker in map(psutil.Process, server.workers()):
         assert any("torchinductor" in mapped.path for mapped in worker.memory_maps()), "it has no compiled kernel"
     visit.shows(".headline").to_contain_text("Ran on 2 CPUs in")
-    visit.shows(".stage").to_contain_text(["Layout: ulysses 2, 8-bit wire"])
+    visit.shows(".stage").to_contain_text(["What they send is rounded to 8 bits."])
     visit.fold_settings()

@@ -19,12 +19,14 @@ BUTTONS = ("Measure", "Check", "Start", "Unload", "Stop")
 TITLES = {"execution_success": "Last job", "execution_interrupted": "Last job, cancelled"}
 RIGHT, WRONG = {"ulysses": ("0", "2"), "memory_gb": ("0", "9.5")}, {"ulysses": ("3", "two"), "memory_gb": ("-1", "")}
 READ_PAGE = """sidebar => {
-    const text = (selector) => sidebar.querySelector(selector)?.textContent ?? "";
-    const field = (name) => [sidebar.querySelector(`.${name} input`).value, Boolean(text(`.${name} .refusal`))];
+    const find = (selector) => sidebar.querySelector(selector.replaceAll(".", ".lockstep-"));
+    const text = (selector) => find(selector)?.textContent ?? "";
+    const field = (name) => [find(`.${name} input`).value, Boolean(text(`.${name} .refusal`))];
     return {
         state: text(".state"), title: text(".job h3"), headline: text(".headline"), error: text(".job .error"),
-        workers: sidebar.querySelectorAll(".rank").length, busy: text(".busy > div"), message: text(".message"),
-        verdict: text(".verdict"), switch: sidebar.querySelector("[role=switch]").checked,
+        workers: sidebar.querySelectorAll(".lockstep-rank").length, busy: text(".busy > div"),
+        message: text(".message"), verdict: text(".verdict"),
+        switch: sidebar.querySelector("[role=switch]").checked,
         fields: { ulysses: field("ulysses"), memory_gb: field("memory_gb") },
     };
 }"""
@@ -100,9 +102,11 @@ class User:
         jobs = [job for job in history if job in self.jobs]
         tasks = [job for job in running + waiting if job not in self.jobs]
         saved = json.loads((self.server.base / "user/lockstep.json").read_bytes())
+        # Measure joins the queue only once the jobs before it have ended.
+        measures = {0, 1} if "Measure: waiting" in page["busy"] else {page["busy"].count("Measure:")}
         claims = {
             "workers": page["workers"] == len(workers),
-            "queued buttons": len(tasks) == page["busy"].count("Measure:") + page["busy"].count("Check:"),
+            "queued buttons": len(tasks) - page["busy"].count("Check:") in measures,
             "no button is at work beside an empty queue": bool(running) or not page["busy"],
             "the history has only the user's jobs": len(jobs) == len(history),
             "a verdict stays": bool(page["verdict"]) or not self.has_verdict,

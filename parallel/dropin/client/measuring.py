@@ -3,10 +3,12 @@
 import copy
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import torch
+from comfy.latent_formats import LatentFormat
 from comfy.samplers import CFGGuider
 from comfy.sd import VAE
 from torch import Tensor
@@ -14,6 +16,7 @@ from torch import Tensor
 from ...common.aliases import Function, Keywords
 from ...common.specs import Parallel
 from ...common.swapping import is_our_wrapper, swapped
+from ...pool.client.devices import needs_a_worker
 from ...pool.client.engine import ENGINE
 from ...pool.client.measure import STEPS, Progress, TimedRun, compare, fullest, open_to_all_layouts
 from ...pool.client.verdict import Comparison, JobTimes
@@ -24,11 +27,19 @@ from .spread import spread, spread_vae
 _VAE_ROUNDS = 2
 
 
+def _frames(latent_format: LatentFormat, length: int) -> int:
+    """Of the clip whose latent has that length. The first frame has a latent of its own."""
+    if type(latent_format).__name__.startswith("MiniMaxH3"):  # its VAE packs 17 frames into 5
+        return (length - 2) // 5 * 17 + 5
+    return (length - 1) * latent_format.temporal_downscale_ratio + 1
+
+
 def _size(model: Patcher, latent: Tensor) -> str:
     if latent.ndim < 4:
         return f"a length of {latent.shape[-1]}"
     height, width = (side * model.model.latent_format.spacial_downscale_ratio for side in latent.shape[-2:])
-    frames = f", {latent.shape[2]} latent frames" if latent.ndim == 5 and latent.shape[2] > 1 else ""
+    count = _frames(model.model.latent_format, latent.shape[2]) if latent.ndim == 5 else 1
+    frames = f", {count} frames" if count > 1 else ""
     batch = f", a batch of {len(latent)}" if len(latent) > 1 else ""
     return f"{width} × {height}{frames}{batch}"
 
@@ -61,9 +72,9 @@ def measure_sampler(
 
     stock = as_stock(model)
     shared = spread(model, open_to_all_layouts(parallel))
-    comparison = compare(
-        ENGINE, lambda: run(shared, lambda: fullest(ENGINE)), lambda: run(stock, stock.loaded_size), progress, most
-    )
+    on_ranks = partial(run, shared, partial(fullest, ENGINE))
+    own = "" if needs_a_worker(parallel) else str(model.load_device)
+    comparison = compare(ENGINE, on_ranks, partial(run, stock, stock.loaded_size), progress, most, own)
     return comparison, results[0]
 
 

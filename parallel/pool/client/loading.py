@@ -54,8 +54,7 @@ def plan_job(run: Run, job: Job) -> PlannedRun:
     if used < everyone and machine.timings.trial is None:
         able = len(plan.costs.hardware.able)
         why = "more seem no faster here" if used < able else "the others are too small or too old for this model"
-        advice = "Set ulysses to use them all, in the graph's Parallel Config node if it has one."
-        log.warning("Using %d of %d ranks, as %s. %s", used, everyone, why, advice)
+        log.warning("Using %d of %d ranks, as %s. Set ulysses to use them all.", used, everyone, why)
     run.report.placement = str(plan)
     if machine.timings.trial is not None:
         choices = weigh_layouts(run.parallel, job.works, plan.costs, plan.fewer)

@@ -3,15 +3,18 @@
 import platform
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...common.layout import ONE_RANK
 from ...common.report import count_cards, name_cards
-from .planner.timings import Cases
+from .planner.timings import Cases, Timings
 from .startup import Pool
 
+STOCK = "stock ComfyUI"
 _AGREEING = 1.2  # the most that a contender's second-best round may take, against its best
 _BEYOND_THE_CARDS = 1.05  # the speed-up for each card that is still noise
+Table = list[list[str]]  # the first row has the headings
 
 
 class JobTimes(NamedTuple):
@@ -35,6 +38,7 @@ class Contender:
     parts: JobTimes  # at the job's own number of steps
     weights: int  # bytes on the fullest card
     difference: float  # of its latents from the first contender's
+    way: str = ""  # what it does, as a sentence
 
     @property
     def seconds(self) -> float:
@@ -55,6 +59,8 @@ class Comparison:
     pool: Pool
     contenders: Sequence[Contender]
     timings: Cases  # for `auto` to adopt
+    may_take_stock: bool = False  # whether `auto` leaves a job for one card to ComfyUI
+    left_out: dict[str, str] = field(default_factory=dict)  # by layout, why it could not be timed
 
     @property
     def baseline(self) -> Contender:
@@ -65,6 +71,21 @@ class Comparison:
         """The fastest of those that use several ranks, if there are any."""
         several = [contender for contender in self.contenders if len(contender.cards) > 1]
         return min(several or self.contenders, key=lambda contender: contender.seconds)
+
+    @property
+    def winner(self) -> Contender:
+        return min(self.contenders, key=lambda contender: contender.seconds)
+
+    @property
+    def choice(self) -> Contender:
+        """The fastest of those that `auto` can take."""
+        allowed = [contender for contender in self.contenders if contender.name != STOCK or self.may_take_stock]
+        return min(allowed, key=lambda contender: contender.seconds)
+
+    def teach(self, timings: Timings) -> None:
+        """From now on `auto` takes the choice for this model and size. A disturbed measurement teaches nothing."""
+        if not self.doubt:
+            timings.adopt(self.timings, ONE_RANK if self.choice.name == STOCK else self.choice.name)
 
     def speedup(self, contender: Contender) -> float:
         return self.baseline.seconds / contender.seconds
@@ -92,29 +113,46 @@ class Comparison:
             return f"The measurement of {job} was disturbed, for {self.doubt}. Close other programs, and measure again."
         several = name_cards(challenger.cards)
         one = name_cards(challenger.cards[:1])
-        alone = [contender for contender in self.contenders if len(contender.cards) == 1]
-        if not alone:
+        if all(len(contender.cards) > 1 for contender in self.contenders):
             return f"{job} is placed on all of {several}, where {challenger.name} is fastest."
         if len(challenger.cards) == 1:
-            return f"Lockstep has only {one}, so {job} cannot run faster."
-        gain = f"{self.speedup(challenger):.2f}×"
-        if min(contender.seconds for contender in alone) <= challenger.seconds:
-            return f"{one} is fastest for {job}: {several} reach {gain} the speed of {self.baseline.name}."
+            return f"Lockstep could use only {one} for {job}, so there is nothing to gain."
+        if self.winner is self.baseline:
+            return f"{one} is fastest for {job}: {several} reach only {self.speedup(challenger):.2f}× its speed."
+        gain = f"{self.speedup(self.winner):.2f}×"
+        if self.winner is not challenger:
+            return f"{one} is fastest for {job}: one worker samples {gain} as fast as {self.baseline.name}."
         return f"{job} samples {gain} as fast on {several} as on one, with {challenger.name}."
 
-    def markdown(self) -> str:
+    @property
+    def omissions(self) -> list[str]:
+        return [f"{name} was not timed, because {reason.rstrip('.')}." for name, reason in self.left_out.items()]
+
+    def setup(self) -> dict[str, str]:
+        """What was measured, and on what."""
         pool = self.pool
         cards = ", ".join(f"{count} × {name}" for name, count in Counter(rank.name for rank in pool.ranks).items())
         rate = f", {pool.hardware.far.bandwidth / 1e9:.1f} GB/s" if len(pool.ranks) > 1 else ""
-        job = f"{cards} | {pool.transport.name}{rate} | {self.model.replace('|', '/')} | {self.size}"
-        lines = [
-            "| Cards | Link | Model | Size | Layout | Seconds a step | Speed-up | Memory | Difference from one card |",
-            "|---" * 9 + "|",
-        ]
+        return {"Cards": cards, "Link": f"{pool.transport.name}{rate}", "Model": self.model, "Size": self.size}
+
+    def table(self) -> Table:
+        rows = [["Layout", "Seconds a step", "Speed-up", "Memory", "Difference from one card"]]
         for contender in self.contenders:
-            speed = f"{contender.seconds:.3f} | {self.speedup(contender):.2f}×"
-            memory = f"{contender.weights / 2**30:.2f} GB"
-            lines.append(f"| {job} | {contender.name} | {speed} | {memory} | {contender.difference:.1e} |")
-        versions = pool.ranks[0].versions
+            speed = [f"{contender.seconds:.3f}", f"{self.speedup(contender):.2f}×"]
+            rows.append([contender.name, *speed, f"{contender.weights / 2**30:.2f} GB", f"{contender.difference:.1e}"])
+        return rows
+
+    def markdown(self) -> str:
+        """Each row repeats the set-up, so that the tables of several people can be joined."""
+        setup = self.setup()
+        heading, *rows = self.table()
+        table = as_markdown([[*setup, *heading], *([*setup.values(), *row] for row in rows)])
+        versions = self.pool.ranks[0].versions
         software = f"Lockstep {versions['lockstep']}, torch {versions['torch']}, {platform.system()}."
-        return "\n".join([*lines, "", self.verdict, f"{software} Memory is the weights on the fullest card."])
+        notes = [self.verdict, *self.omissions, f"{software} Memory is the weights on the fullest card."]
+        return "\n".join([table, "", *notes])
+
+
+def as_markdown(table: Table) -> str:
+    heading, *rows = (f"| {' | '.join(cell.replace('|', '/') for cell in row)} |" for row in table)
+    return "\n".join([heading, "|---" * len(table[0]) + "|", *rows])

@@ -30,7 +30,11 @@ def check_two_jobs(found):
     [
         ("newer", "flux fp8"),
         ("newer", "flux fp8, a prompt on each"),
-        *(pytest.param("resident", f"{x} {form}", marks=long) for x in ("wan", "flux") for form in ("fp8", "fp8_e4m3fn")),
+        *(
+            pytest.param("resident", f"{x} {form}", marks=long)
+            for x in ("wan", "flux")
+            for form in ("fp8", "fp8_e4m3fn")
+        ),
     ],
 )
 def test_an_fp8_file_with_a_lora_gives_stocks_first_job_and_its_second(request, mode, case):

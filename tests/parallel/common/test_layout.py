@@ -73,7 +73,7 @@ def test_degrees_multiply_or_are_refused(count, ulysses, ring, cfg_parallel, bra
     assert all(c * r * u == count and ring in (0, r) and ulysses in (0, u) for c, r, u in choices)
     if not choices:
         assert (ulysses, ring, cfg_parallel) != (0, 0, "auto")
-        with pytest.raises(InputError, match=r"In Parallel Config.* set (ulysses|ring|cfg_parallel) "):
+        with pytest.raises(InputError, match=r"\. Set (ulysses|ring|cfg_parallel) "):
             check_degrees(parallel, count, branches)
 
 

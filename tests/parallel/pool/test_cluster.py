@@ -116,7 +116,8 @@ def test_a_pool_with_other_machines_admits_no_worker_that_does_not_sign(address)
         for rank in range(2):
             channel = channels.enter_context(closing(Channel(until(connection, 5))))
             channel.authenticate(SECRET, serving=False)
-            channel.send(encode(Envelope(0, Joining(remote=False, rank=rank))))
+            with suppress(ConnectionError):  # it may be turned away before it has ended
+                channel.send(encode(Envelope(0, Joining(remote=False, rank=rank))))
         with pytest.raises(WorkerError, match="0 of 1 local and 0 of 1 remote workers had joined"):
             peers.result()
 

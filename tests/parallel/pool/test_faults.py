@@ -32,6 +32,10 @@ DOING = {
 DEADLINE = 3
 
 
+def mostly_long(cases, *quick):
+    return [pytest.param(case, marks=() if case in quick else long) for case in cases]
+
+
 def engine_of(jobs):
     return jobs.pools.of(2)[1]
 
@@ -50,7 +54,7 @@ def frail(frail):
 
 
 @pytest.mark.parametrize("rank", [pytest.param(0, marks=long), 1])
-@pytest.mark.parametrize("phase", DOING)
+@pytest.mark.parametrize("phase", mostly_long(DOING, "start", "sample"))
 @pytest.mark.parametrize("fault", ["kill", pytest.param("stop", marks=long), pytest.param("raise", marks=long)])
 def test_a_fault_is_reported_and_the_next_job_is_exact(frail, faults, fault, phase, rank):
     engine_of(frail).deadlines = replace(Deadlines(), **{phase: DEADLINE} if fault == "stop" else {})
@@ -107,9 +111,14 @@ class CancelAtFault(Watcher):
 
 # Two-stage LTX-2 binds once for the job, once for stage 2 and once to take that off again.
 @pytest.mark.parametrize(
-    ("place", "passes"), [("encode", 0), ("load", 9), ("sample", 3), ("bind", 1), ("sample", 26), ("decode", 0)]
+    "moment",
+    mostly_long(
+        [("encode", 0), ("load", 9), ("sample", 3), ("bind", 1), ("sample", 26), ("decode", 0)], ("sample", 26)
+    ),
+    ids=str,
 )
-def test_a_cancel_returns_at_once_and_keeps_the_pool(frail, faults, place, passes):
+def test_a_cancel_returns_at_once_and_keeps_the_pool(frail, faults, moment):
+    place, passes = moment
     frail.run("flux", 2, SPLIT)
     before = pids(frail)
     faults.arm(place, 1, *[None] * passes, "pause")
@@ -163,7 +172,7 @@ def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monke
     assert engine_of(frail).pool.transport.name == "gloo"
 
 
-@pytest.mark.parametrize("case", ["flux", "qwen", "z_image-turbo", "chronoedit", "ltx2"])
+@pytest.mark.parametrize("case", mostly_long(["flux", "qwen", "z_image-turbo", "chronoedit", "ltx2"], "flux"))
 def test_the_exactness_check_fails_when_one_attention_is_rank_local(frail, faults, case):
     for rank in (0, 1):
         faults.arm("attention", rank, "local")

@@ -49,7 +49,8 @@ def test_a_pool_that_was_started_ahead_is_started_again_but_not_for_ever(engine)
 @pytest.mark.parametrize("how", ["by a job", "ahead, and then given up"])
 def test_any_other_pool_stays_stopped(engine, how):
     if how == "by a job":
-        engine.pool_for(TWO, Watcher(), Report())
+        with engine.job(report := Report()):
+            engine.pool_for(TWO, Watcher(), report)
     else:
         start_ahead(engine)
         engine.give_up_starting()

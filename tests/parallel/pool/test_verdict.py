@@ -45,11 +45,30 @@ def test_a_measurement_changes_no_timing_until_it_is_adopted(tmp_path):
     path = tmp_path / "timings.json"
     timings = Timings(path)
     before = {"ulysses 2": Timing(1, 1), "ring 2": Timing(2, 1)}
-    timings.adopt({"case": before})
+    timings.adopt({"case": before}, "ulysses 2")
     with timings.measuring() as measured:
         timings.learn("case", "ring 2", Timing(3, 1))
         timings.learn("case", "ring 2", Timing(4, 1))
         timings.save()
     assert timings.of("case") == Timings(path).of("case") == before
-    timings.adopt(measured)
+    assert timings.wanted("case") == "ulysses 2"
+    timings.adopt(measured, "ring 2")
+    assert Timings(path).wanted("case") == "ring 2"
     assert timings.of("case") == Timings(path).of("case") == {"ring 2": Timing(3, 1)}
+
+
+@pytest.mark.parametrize(
+    ("stock", "may_take_stock", "words", "taken"),
+    [
+        ([1.2, 1.2], False, "1 GPU is fastest for z at 8 × 8: one worker samples 1.33× as fast as stock", "one rank"),
+        ([0.5, 0.5], True, "1 GPU is fastest for z at 8 × 8: 2 GPUs reach only 0.50× its speed.", "one rank"),
+        ([1.2, 2.0], True, "was disturbed", ""),
+    ],
+)
+def test_auto_takes_what_the_verdict_says(stock, may_take_stock, words, taken):
+    times = {"stock ComfyUI": ("a", stock), "one rank": ("a", [0.9, 0.9]), "ring 2": ("ab", [1.0, 1.0])}
+    contenders = [Contender(name, list(cards), steps, JobTimes(), 0, 0) for name, (cards, steps) in times.items()]
+    comparison = Comparison("z", "8 × 8", None, contenders, {"case": {}}, may_take_stock)
+    comparison.teach(timings := Timings())
+    assert words in comparison.verdict
+    assert timings.wanted("case") == taken

@@ -19,5 +19,9 @@ def withdraw(topic: Hashable) -> None:
     _NOTICES.pop(topic, None)
 
 
+def has(topic: Hashable) -> bool:
+    return topic in _NOTICES
+
+
 def texts() -> list[str]:
     return list(_NOTICES.values())

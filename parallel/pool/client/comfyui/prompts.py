@@ -24,10 +24,17 @@ class UserJob:
         return _OUTCOMES.get(list(self.events)[-1], "failed") if self.events else "running"
 
     @property
+    def began(self) -> float:
+        """It and `ended` are 0 while the job runs."""
+        return next((event["timestamp"] / 1000 for event in self.events.values()), 0.0)
+
+    @property
+    def ended(self) -> float:
+        return next((event["timestamp"] / 1000 for event in reversed(self.events.values())), 0.0)
+
+    @property
     def seconds(self) -> float:
-        """From its start to its end. 0 while it runs."""
-        times = [event["timestamp"] / 1000 for event in self.events.values()]
-        return times[-1] - times[0] if times else 0.0
+        return self.ended - self.began
 
     @property
     def error(self) -> str:
@@ -49,12 +56,16 @@ class UserJob:
     def place(self, node: str) -> GraphNode:
         return GraphNode(self.id, self.graph, node)
 
-    def uncached(self) -> list[GraphNode]:
-        """The nodes that its outputs needed, and that ComfyUI's cache did not answer for."""
-        cached = self.events.get("execution_cached", {}).get("nodes", ())
+    def needed(self) -> list[GraphNode]:
+        """Its outputs, and the nodes that they depend on."""
         needed = {place.node for output in self.outputs for place in self.place(output).upstream()}
         needed.update(self.outputs)
-        return [self.place(node) for node in self.graph if node in needed and node not in cached]
+        return [self.place(node) for node in self.graph if node in needed]
+
+    def uncached(self) -> list[GraphNode]:
+        """The nodes that it needed, and that ComfyUI's cache did not answer for."""
+        cached = self.events.get("execution_cached", {}).get("nodes", ())
+        return [place for place in self.needed() if place.node not in cached]
 
 
 def _job(item: Sequence[Any], messages: Sequence[tuple[str, Config]] = ()) -> UserJob:
@@ -86,6 +97,11 @@ def running() -> UserJob | None:
 def last_ended() -> str:
     """The id of the last job that has ended, in whichever way."""
     return next((job.id for job in latest_first() if job.outcome != "running"), "")
+
+
+def queued() -> set[str]:
+    """The ids of the prompts that are running or waiting."""
+    return {item[1] for items in prompt_server().prompt_queue.get_current_queue_volatile() for item in items}
 
 
 def take_out(prompt_id: str) -> UserJob | None:

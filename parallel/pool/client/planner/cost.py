@@ -86,6 +86,10 @@ class Costs:
         estimate = (unhindered if busy < seconds else self).step_seconds(layout, work)
         return self._case(work), self._name(layout), Timing(seconds, busy / estimate)
 
+    def wanted(self, work: Work) -> str:
+        """The name of the layout that Measure asks for, if any."""
+        return self.timings.wanted(self._case(work))
+
     def is_timed(self, layout: Layout, work: Work) -> bool:
         return self._name(layout) in self.timings.of(self._case(work))
 

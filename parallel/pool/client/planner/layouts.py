@@ -30,7 +30,8 @@ def choose_layouts(
     """A layout for each stage: the fastest that the config allows. With `fewer`, slow ranks may be left out."""
     choices = weigh_layouts(parallel, works, costs, fewer)
     allowed = [choice for choice in choices if choice[0].batch == 1 or not whole_batch]
-    return next((choice for choice in allowed if str(choice[0]) == costs.timings.trial), allowed[0])
+    wanted = costs.wanted(works[0])
+    return next((choice for choice in allowed if str(choice[0]) == wanted), allowed[0])
 
 
 def weigh_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[list[Layout]]:

@@ -15,6 +15,7 @@ log = logging.getLogger(__name__)
 _MAX_CASES = 500
 _MAX_BYTES = 2**22
 _TINY = 1e-9
+_VERDICT = "fastest: "  # before a case, it names one whose only layout is the winner of a measurement
 _SHORTEST = 0.05  # seconds. Shorter steps say more of the noise than of the layout
 
 
@@ -64,6 +65,13 @@ class Timings:
         """By layout."""
         return self._cases.get(case, {})
 
+    def wanted(self, case: str) -> str:
+        """The layout to take where it is allowed: the one on trial, or else a measurement's winner. Empty is any."""
+        if self.trial is None:
+            return next(iter(self.of(_VERDICT + case)), "")
+        self._measured.setdefault(case, {})
+        return self.trial
+
     @contextmanager
     def measuring(self) -> Iterator[Cases]:
         """Every step then counts, but only in the cases that this gives. Nothing else changes until `adopt`."""
@@ -74,10 +82,11 @@ class Timings:
         finally:
             self.trial = None
 
-    def adopt(self, measured: Cases) -> None:
+    def adopt(self, measured: Cases, winner: str) -> None:
         """A finished measurement takes the place of all that was known of its cases."""
         for case, layouts in measured.items():
             self._keep(case, layouts)
+            self._keep(_VERDICT + case, {winner: Timing(1, 1)})
         self.save()
 
     def learn(self, case: str, layout: str, timing: Timing) -> None:
