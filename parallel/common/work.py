@@ -20,6 +20,7 @@ class Shape:
     beside: float = 0.0  # those of `matrices` that run during the exchange
     context: int = 0  # tokens of a prompt that stays whole, whose keys and values each block works out
     merges: bool = True  # whether its attention kernel gives the log-sum-exp, without which a ring cannot merge results
+    host: float = 0.0  # seconds of Python for a block, where ComfyUI calls the workers for each forward
 
     @property
     def width(self) -> int:
@@ -38,6 +39,8 @@ class Work:
     transformer: str = "transformer"
     loras: tuple[Lora, ...] = ()  # bound for this stage alone
     activations: float = 0.0  # on top of the shape's, as when each token has its own timestep
+    kind: str = ""  # all else that bears on a step's time, such as patches
+    may_take_turns: bool = False  # whether blocks may run on parts of a rank's tokens in turn
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ if there is none.
 """
 
 from dataclasses import field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from ..common.layout import Layout
 from ..common.report import Counts
@@ -162,11 +162,18 @@ class Forward(Call[Forwarded]):
     flags: dict[str, bool]  # of torch.backends
     compiling: bool
     commits: int  # how often the client has used a result in this run
+    checks_weights: bool  # whether to look for a patch's writes to them, which reads them all
     abridged: bool  # whether only the first block of each kind runs
 
     @property
     def phase(self) -> Phase:
         return Phase.COMPILE if self.compiling else Phase.SAMPLE
+
+
+class CheckWeights(Call[bool]):
+    """To every rank, after forwards with a node's code that have not looked: are the weights as they were placed?"""
+
+    phase = Phase.SAMPLE
 
 
 class FetchPatchTensor(Call["Tensor | None"]):
@@ -180,11 +187,22 @@ class FetchPatchTensor(Call["Tensor | None"]):
 # A VAE on the drop-in route, after `OpenModel`
 
 
+class LentTensor(Record):
+    """In shared memory."""
+
+    place: StoragePlace
+    shape: list[int]
+    dtype: str
+
+
+Pixels: TypeAlias = "Tensor | LentTensor"
+
+
 class TilesDone(Record):
     """A rank's reply to `RunTiles`."""
 
     failure: Failure | None = None
-    outputs: dict[int, "Tensor"] = field(default_factory=dict)  # by the tile's place in the call
+    outputs: list[Pixels] = field(default_factory=list)  # of its own tiles, in order
 
 
 class _RunVae(Call[Reply]):
@@ -194,12 +212,13 @@ class _RunVae(Call[Reply]):
     working: float  # bytes that a rank needs beside the weights
     flags: dict[str, bool]
     method: str
+    is_near: bool  # whether all ranks are on ComfyUI's machine
 
 
 class RunTiles(_RunVae[TilesDone]):
     """To every rank: run one of the VAE's methods on this rank's tiles."""
 
-    tiles: list["Tensor"]
+    tiles: list[Pixels]
     owners: list[int]  # the rank for each tile
 
 
@@ -208,7 +227,7 @@ class BandDone(Record):
 
     counts: Counts
     failure: Failure | None = None
-    band: "Tensor | None" = None  # of the result
+    band: "Pixels | None" = None  # of the result
     axis: int = 0  # along which the ranks' bands follow each other
     draws: list[Any] = field(default_factory=list)  # the generators' new states, as changes/writes.py describes them
 
@@ -217,7 +236,7 @@ class RunBands(_RunVae[BandDone]):
     """To every rank: run one of the VAE's methods on its band of one picture or video. Uses collectives."""
 
     layout: Layout
-    source: "Tensor"  # the method's first argument, with its dimensions as they lie in memory
+    source: Pixels  # the method's first argument, with its dimensions as they lie in memory
     order: list[int]  # which dimension each of those is
     axis: int
     lengths: list[int]  # of the ranks' bands

@@ -19,6 +19,7 @@ import numpy as np
 from ..messages import MemorySource
 
 Span = tuple[int, int]  # of addresses, from the first up to the one after the last
+_ALIGNMENT = 64  # bytes
 _GAP = 2**20  # spans that are nearer than this are looked at together
 
 
@@ -151,13 +152,18 @@ else:
         return map_file(name)
 
 
+def aligned(size: int) -> int:
+    return -(-size // _ALIGNMENT) * _ALIGNMENT
+
+
 class SharedMemory:
     """What is written to `bytes` shows in every process that maps it by its name. It ends with its last user."""
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.key = secrets.token_hex(8)  # a name may be used again, and a key never is
         self.name, self.bytes = _new_memory(size)
+        key = secrets.token_hex(8)  # a name may be used again, and a key never is
+        self.source = MemorySource(key, self.name, size, is_file=False, is_writable=True)
 
     def write(self, offset: int, data: memoryview) -> None:
         """Linux is faster if it need not map each page, and then does not count it twice in this process."""

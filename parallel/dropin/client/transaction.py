@@ -22,6 +22,7 @@ from ...common.errors import Trouble
 from ..changes.contents import Holder, holder_of
 from ..changes.snapshots import Snapshot, generators, reachable
 from ..changes.writes import ChangeReader, Description, UnsendableChange
+from ..messages import CheckWeights
 from .transfer.foreign import is_foreign
 from .transfer.model_parts import ModelParts
 from .transfer.patch_tensors import PatchTensors
@@ -30,6 +31,8 @@ from .transfer.weight_backup import WeightBackup
 from .transfer.workers import Workers
 
 _TENSOR_BYTES = 64 * 2**20  # of the patches' tensors, the smallest are copied up to this
+_CHECKED_FORWARDS = 2
+_WEIGHTS_CHANGE = "a node changes its weights while it samples"
 
 
 class Transaction:
@@ -46,6 +49,7 @@ class Transaction:
         self._remembered: set[int] = set()
         self._backup: WeightBackup | None = None
         self._is_spoilt = False
+        self._is_unchecked = False  # whether a patch may have written to the workers' weights unnoticed
 
     def remember(self, roots: Iterable[Any]) -> None:
         """For a run in which nodes get a turn. They may change the model, its code, and what the roots lead to."""
@@ -84,9 +88,20 @@ class Transaction:
             self._is_spoilt = any(
                 map(self._backup.has_changed, set(patcher.patches).union(*patcher.hook_patches.values()))
             )
-        if self._is_spoilt:
-            raise Trouble("a node changes its weights while it samples", packs=())
+        if self._is_spoilt or self._has_lost_a_write():
+            raise Trouble(_WEIGHTS_CHANGE, packs=())
         self.parts = ModelParts(patcher.model, patcher, self._role, patcher.load_device)
+
+    def checks_weights(self, state: PackedState) -> bool:
+        """Whether the workers are to look at their weights after that call. Most patches write at once, or never."""
+        self._is_unchecked |= state.has_foreign_code and self.commits >= _CHECKED_FORWARDS
+        return self.commits < _CHECKED_FORWARDS
+
+    def _has_lost_a_write(self) -> bool:
+        """Whether the workers' weights have one that ComfyUI's lack, or can no longer say."""
+        if self._is_unchecked and self._workers.are_alive():
+            self._is_unchecked = not all(self._workers.call(CheckWeights()))
+        return self._is_unchecked
 
     def commit(self, writes: list[Description], state: PackedState) -> str:
         """Makes all of the changes, or none. It then names the one that cannot be made here."""
@@ -112,7 +127,7 @@ class Transaction:
     def abort(self) -> bool:
         """If this is false, the run must start again."""
         self.forget_sent()
-        return not (self._is_spoilt or self.patch_tensors.keys)
+        return not (self._is_spoilt or self.patch_tensors.keys or self._has_lost_a_write())
 
     def keeping_layers(self, load: Callable[[], None]) -> None:
         """Loading would undo what nodes have done to the layers since the run began."""
@@ -128,6 +143,8 @@ class Transaction:
         self.forget_sent()
         with self._rewinding:
             if error is None:
+                if self._has_lost_a_write():
+                    raise Trouble(_WEIGHTS_CHANGE, packs=())
                 self.patch_tensors.fetch_all()
                 self._rewinding.pop_all()
 

@@ -32,6 +32,7 @@ from ...pool.seams import VAE_ATTENTION, Seam
 from ...pool.worker.rank import Rank
 from ..backend_flags import with_flags
 from ..changes.writes import Description
+from ..lending import opened
 from ..messages import BandDone, RunBands
 from . import free_memory, kernels
 from .meeting import END, Meeting
@@ -53,12 +54,12 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
         place_vae(call, rank, store)
         meeting.before(0)
         proved = store.opened[0].proved_bands
-        size = store.opened[0].digest, call.method, call.source.shape, call.layout
+        size = store.opened[0].digest, call.method, tuple(call.source.shape), call.layout
         samples = scope.sample_proof = SampleProof(scope, 0) if team.agree([size not in proved])[0] else None
         with store.unpacked(call.pickled) as unpacked, with_flags(call.flags), _meeting_now_and_then(meeting):
             result = _run(call, store.opened[0].patcher.model, unpacked.rest, scope, rank.device)
             draws, has_other_writes = _draws(unpacked, store.received)
-        if not store.opened[0].key or (has_other_writes and unpacked.has_foreign_code):
+        if not store.opened[0].check_weights() or (has_other_writes and unpacked.has_foreign_code):
             raise Trouble("one of its patches keeps something from one call to the next", packs=())
         band, axis = _own_band(result, rank)
         meeting.before(END)
@@ -67,12 +68,13 @@ def run_band(call: RunBands, rank: Rank, store: ModelStore) -> BandDone:
     except Exception as error:
         return BandDone(rank.counts(0, 0), meeting.after(error))
     counts = replace(rank.counts(1, call.lengths[rank.number]), proved=BY_SAMPLES if size in proved else "")
-    return BandDone(counts, band=band, axis=axis, draws=draws)
+    lent = None if band is None else store.lender.lend([band], call.is_near)[0]
+    return BandDone(counts, band=lent, axis=axis, draws=draws)
 
 
 def _run(call: RunBands, model: nn.Module, keywords: dict[str, Any], scope: Scope, device: torch.device) -> Tensor:
     """A method that is told a device brings its argument there by itself, a few frames at a time."""
-    whole = call.source.movedim(list(range(len(call.order))), call.order)
+    whole = opened(call.source, call.is_near).movedim(list(range(len(call.order))), call.order)
     first = [0, *accumulate(call.lengths)][scope.division.index]
     band = whole.narrow(call.axis, first, call.lengths[scope.division.index])
     band = band.to("cpu" if "device" in keywords else device, copy=True)

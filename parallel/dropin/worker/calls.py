@@ -49,6 +49,7 @@ class DropinCalls:
             messages.PlaceModel.answered_by(lambda call: self._sampler_run.place(call)),
             messages.TimeBlock.answered_by(lambda call: self._sampler_run.time_block(call)),
             messages.Forward.answered_by(lambda call: self._sampler_run.forward(call)),
+            messages.CheckWeights.answered_by(lambda call: all(model.check_weights() for model in self._store.opened)),
             messages.FetchPatchTensor.answered_by(lambda call: self._sampler_run.fetch(call)),
             messages.RunTiles.answered_by(self.tiles),
             messages.RunBands.answered_by(self.bands),

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from ...common.heap import paused_collector, trim_heap
 from ...pool.worker.rank import Rank
+from ..lending import Lender
 from ..messages import BeginRun, Deliver, OpenModel, Pickled, SetAttributes, Upload
 from ..pickles import PACK_MODULES
 from . import free_memory, streaming
@@ -32,6 +33,7 @@ class ModelStore:
         self.runners: dict[WorkerModel, ForwardRunner] = {}  # of the diffusion models
         self._delivered: dict[str, Any] = {}
         self._uploaded: dict[int, Tensor] = {}
+        self.lender = Lender()
         self._used: set[str] = set()  # keys of delivered pickles, in this run
         self.opened: list[WorkerModel] = []  # in this run: the model or the VAE, and then its helpers
         self.received = ReceivedObjects(rank.device)
@@ -110,15 +112,10 @@ class ModelStore:
 
     @contextmanager
     def unpacked(self, pickled: Pickled) -> Iterator[UnpackedCall]:
-        """A patch may write to a weight as it runs. ComfyUI's own would lack that, so this copy then loses its key."""
-        model = self.opened[0]
         with self.received.unpacked(pickled) as call:
-            watch = model.watch if call.has_foreign_code else None
-            try:
-                yield call
-            finally:
-                if watch and watch.changed():
-                    model.key = ""
+            if call.has_foreign_code:
+                self.opened[0].watch_weights()
+            yield call
 
     def forget_opened(self) -> None:
         """For models that are no longer what their keys say."""
@@ -140,6 +137,7 @@ class ModelStore:
         self.opened = []
         self.placed = []
         self._used = set()
+        self.lender = Lender()
         self._uploaded = {}
         self.received = ReceivedObjects(self._rank.device)
         streaming.clean_up()

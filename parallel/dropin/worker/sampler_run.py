@@ -137,7 +137,7 @@ class SamplerRun:
                 meeting.before(END)
         except Exception as error:
             return Forwarded(rank.counts(0, 0), failure=meeting.after(error))
-        return self._reply(outcomes, meeting, skipped)
+        return self._reply(outcomes, meeting, skipped, call.checks_weights)
 
     def _undo_aborted_forwards(self, commits: int) -> None:
         """A forward that the client has thrown away must not have been any layer's first call."""
@@ -196,9 +196,9 @@ class SamplerRun:
                 outcome = replace(outcome, writes=received.describe(unpacked, received.writes(unpacked)))
             except UnsendableChange as change:
                 outcome = replace(outcome, unsendable=str(change))
-        return outcome if model.key else replace(outcome, unsendable="the model's weights")
+        return outcome
 
-    def _reply(self, outcomes: dict[int, Outcome], meeting: Meeting, skipped: int) -> Forwarded:
+    def _reply(self, outcomes: dict[int, Outcome], meeting: Meeting, skipped: int, checks_weights: bool) -> Forwarded:
         done = outcomes.values()
         counts = replace(
             self.rank.counts(len(done), max(outcome.tally.tokens for outcome in done)),
@@ -210,6 +210,8 @@ class SamplerRun:
             whole_linear_work=sum(outcome.tally.whole for outcome in done),
         )
         unsendable = max(outcome.unsendable for outcome in done)
+        if checks_weights and not self._model.check_weights():
+            unsendable = "the model's weights"
         if meeting.scope.team.context.index:  # the branch's first rank speaks for it
             return Forwarded(counts, unsendable=unsendable)
         outputs = {number: outcome.output for number, outcome in outcomes.items()}

@@ -7,6 +7,7 @@ from ...common.errors import Cancelled, Trouble
 from ...pool.worker.rank import Rank
 from ..backend_flags import with_flags
 from ..changes.contents import STATE
+from ..lending import opened
 from ..messages import RunBands, RunTiles, TilesDone
 from . import kernels
 from .meeting import failure_from
@@ -15,19 +16,19 @@ from .model_store import ModelStore
 
 def run_tiles(call: RunTiles, rank: Rank, store: ModelStore) -> TilesDone:
     """The ranks take the tiles in another order than ComfyUI would, so no tile may leave anything for the next."""
-    outputs = dict[int, Tensor]()
+    outputs = list[Tensor]()
     kernels.CHOICES.kernel = None  # the config's is for the diffusion model
     try:
         place_vae(call, rank, store)
         with store.unpacked(call.pickled) as unpacked, with_flags(call.flags):
             method = getattr(store.opened[0].patcher.model, call.method)
-            for place, (tile, owner) in enumerate(zip(call.tiles, call.owners, strict=True)):
+            for tile, owner in zip(call.tiles, call.owners, strict=True):
                 if owner == rank.number:
                     rank.check()
-                    outputs[place] = method(tile.to(rank.device)).cpu()
+                    outputs.append(method(opened(tile, call.is_near).to(rank.device)).cpu())
             writes = store.received.writes(unpacked)
         # ComfyUI's own VAEs note only what one call needs, such as the frames before.
-        if not store.opened[0].key or (writes and unpacked.has_foreign_code):
+        if not store.opened[0].check_weights() or (writes and unpacked.has_foreign_code):
             raise Trouble("one of its patches keeps something from tile to tile", packs=())
         if any(STATE in change.new and not isinstance(change.new[STATE], Tensor) for change in writes.values()):
             raise Trouble("it adds noise, which would come out otherwise on several GPUs")
@@ -35,7 +36,7 @@ def run_tiles(call: RunTiles, rank: Rank, store: ModelStore) -> TilesDone:
         raise
     except Exception as error:
         return TilesDone(failure_from(error))
-    return TilesDone(outputs=outputs)
+    return TilesDone(outputs=store.lender.lend(outputs, call.is_near))
 
 
 def place_vae(call: RunTiles | RunBands, rank: Rank, store: ModelStore) -> None:

@@ -59,6 +59,7 @@ class WorkerModel:
         self._premerged = ExitStack()
         self._hook_groups: dict[Sequence[tuple[str, float]], comfy.hooks.HookGroup] = {}
         self._watch: WeightWatch | None = None
+        self._is_unchecked = False
 
     @property
     def nbytes(self) -> int:
@@ -68,11 +69,22 @@ class WorkerModel:
     def patches_key(self) -> str:
         return self._state[0] if self._state else ""
 
-    @property
-    def watch(self) -> WeightWatch:
-        """Of the weights as they have been placed."""
+    def watch_weights(self) -> None:
+        """Comes before a node's code runs."""
         self._watch = self._watch or WeightWatch.of(self.layers)
-        return self._watch
+        self._is_unchecked = True
+
+    def check_weights(self) -> bool:
+        """Whether they are as they were placed. ComfyUI's own would lack a write, so this copy then loses its key."""
+        if self._is_unchecked and self._watch and self._watch.changed():
+            self.key = ""
+        self._is_unchecked = False
+        return bool(self.key)
+
+    def _stop_watching(self) -> None:
+        """Comes before ComfyUI's manager changes them."""
+        self.check_weights()
+        self._watch = None
 
     @property
     def fixed_weights(self) -> Hashable:
@@ -102,8 +114,8 @@ class WorkerModel:
 
     def patch(self, key: str, patches: Keywords, placement: str = "replicate") -> None:
         """`patches` are attributes of ComfyUI's patcher. If they are new, the model is unloaded for them."""
+        self._stop_watching()
         self._limit.close()
-        self._watch = None
         if self._state == (key, placement):
             return
         self.unload()
@@ -174,7 +186,7 @@ class WorkerModel:
 
     def use_hooks(self, hooks: Sequence[tuple[str, float]], patches_of: Callable[[str], WeightPatches]) -> None:
         if hooks or self._hook_groups:
-            self._watch = None
+            self._stop_watching()
         if hooks and hooks not in self._hook_groups:
             if len(self._hook_groups) >= _MAX_HOOK_GROUPS:
                 self.forget_hooks()
@@ -195,13 +207,13 @@ class WorkerModel:
             self._hook_groups.clear()
 
     def end_run(self) -> None:
+        self._stop_watching()
         self.forget_hooks()
         self._limit.close()
-        self._watch = None
 
     def free(self, size: float) -> None:
         """Takes at least that many bytes off the device, or all."""
-        self._watch = None
+        self._stop_watching()
         if self.shards:
             size -= self.shards.free(size)
         elif size < self.nbytes:

@@ -22,7 +22,7 @@ from ....pool.client.comfyui import features, host
 from ....pool.client.engine import ENGINE
 from ....pool.seams import Feature
 from ..falling_back import as_trouble
-from .steps import KEY
+from .steps import COMPILE_KEY, KEY, has_block_patches
 from .takeover import Takeover
 
 
@@ -67,14 +67,19 @@ class AroundRun:
 
             def after_step(step: int, *args: Any, **kwargs: Any) -> None:
                 ENGINE.advance("sample", step + 1, len(sigmas) - 1)
+                if takeover.times:
+                    takeover.times.note_a_step()
                 if callback:
                     callback(step, *args, **kwargs)
 
             try:
                 with takeover:
-                    work = Work("sample", 1, _branches(guider, self.parallel), len(sigmas) - 1, len(noise))
+                    work = _work(guider, sampler, self.parallel, len(sigmas) - 1, len(noise))
                     takeover.begin(work, kwargs.get("latent_shapes") or [noise.shape], sampler)
-                    return sample(after_step)
+                    result = sample(after_step)
+                    if takeover.times:
+                        takeover.times.teach()
+                    return result
             except Exception as error:
                 if takeover.is_comfyuis:
                     raise
@@ -99,6 +104,20 @@ def add_to_options(wrapper: AroundRun, model_options: Options) -> None:
     """Adds the wrapper, unless a Lockstep node has put its own there."""
     if not get_wrappers_with_key(WrappersMP.OUTER_SAMPLE, KEY, model_options, True):
         add_wrapper_with_key(WrappersMP.OUTER_SAMPLE, KEY, wrapper, model_options, True)
+
+
+def _work(guider: CFGGuider, sampler: Sampler, parallel: Parallel, steps: int, batch: int) -> Work:
+    """All but its tokens."""
+    options = guider.model_options["transformer_options"]
+    conditions = [condition for conditions in guider.conds.values() for condition in conditions]
+    on_layers = any(path.startswith("diffusion_model") for path in guider.model_patcher.object_patches)
+    has_any_patch = has_block_patches(options) or on_layers or "optimized_attention_override" in options
+    wrappers = {key for by_key in options.get("wrappers", {}).values() for key in by_key} - {KEY}
+    has_control = any("control" in condition for condition in conditions)
+    solver = getattr(sampler, "sampler_function", sampler)
+    kind = repr((len(conditions), has_any_patch, len(wrappers), has_control, getattr(solver, "__name__", "")))
+    is_plain = not (has_any_patch or parallel.compile or parallel.step_cache or COMPILE_KEY in wrappers)
+    return Work("sample", 1, _branches(guider, parallel), steps, batch, kind=kind, may_take_turns=is_plain)
 
 
 def _branches(guider: CFGGuider, parallel: Parallel) -> int:

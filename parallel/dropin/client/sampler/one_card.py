@@ -1,16 +1,12 @@
-"""Where more cards would not help, ComfyUI runs the model itself, and the planner hears how long its steps take."""
+"""Where more cards would not help, ComfyUI runs the model itself."""
 
 import math
-import time
-from typing import Any
 
 import torch
-from comfy.patcher_extension import WrapperExecutor
-from torch import Tensor
 
 from ....common.layout import Layout
 from ....common.specs import Parallel
-from ....common.work import LinkSpeed, Work
+from ....common.work import LinkSpeed
 from ....pool.client.devices import needs_a_worker, resolve_devices
 from ....pool.client.early_start import USUAL_FLOPS, is_worth_waiting
 from ....pool.client.engine import ENGINE
@@ -58,24 +54,3 @@ def leave_to_comfyui_if_alone(run: PlannedRun, own: torch.device) -> None:
         return
     if str(own) in devices and flops[devices.index(str(own))] >= flops[ranks[0]]:
         raise OneCard(run=run)
-
-
-class StepTimer:
-    """ComfyUI's wrapper around a step. A run's first is slow, and teaches nothing."""
-
-    def __init__(self, run: PlannedRun, work: Work, device: torch.device) -> None:
-        self._run = run
-        self._work = work
-        self._device = device
-        self._warm = False
-
-    def __call__(self, executor: WrapperExecutor, *args: Any, **kwargs: Any) -> list[Tensor]:
-        start = time.perf_counter()
-        result = executor(*args, **kwargs)
-        if self._device.type == "cuda":
-            torch.cuda.synchronize(self._device)
-        seconds = time.perf_counter() - start
-        if self._warm:
-            self._run.learn(self._run.plan.layouts[0], self._work, seconds, seconds)
-        self._warm = True
-        return result

@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 from ....common.layout import Layout, degrees
 from ....common.report import StageReport
@@ -17,20 +16,12 @@ from ..transfer.workers import Workers
 _MOSTLY_WHOLE = 0.98  # of the linear layers' work, on one rank
 
 
-class Sent(NamedTuple):
-    """One forward."""
-
-    layout: Layout
-    busy: float  # seconds of work on the busiest rank
-
-
 @dataclass
 class RemoteModel:
     run: PlannedRun
     job: Job
     workers: Workers
     values: int  # in one item of the planned latent
-    sent: list[Sent] = field(default_factory=list)  # in the present step
     last_layout: Layout | None = None  # of the last forward that counted, in which any patch tensor is split
     _layouts: dict[tuple[Work, bool], Layout] = field(default_factory=dict)
 
@@ -84,16 +75,10 @@ class RemoteModel:
             self._layouts[work, whole_batch] = layout
         return self._layouts[work, whole_batch]
 
-    def learn(self, layout: Layout, work: Work, seconds: float) -> None:
-        """Tells the planner the last step's time, our own work included, if all of it ran in that layout."""
-        if {sent.layout for sent in self.sent} == {layout}:
-            self.run.learn(layout, work, seconds, sum(sent.busy for sent in self.sent))
-
     def count(self, layout: Layout, replies: list[messages.Forwarded]) -> None:
         """Adds a forward to the report. Call it only if its result is used."""
         self.last_layout = layout
         self.workers.speaker = layout.ranks[0]
-        self.sent.append(Sent(layout, max(reply.counts.busy_seconds for reply in replies)))
         stages = self.run.report.stages
         known = [stage for stage in stages if stage.layout == layout]
         stage = known[0] if known else StageReport("sample", layout)

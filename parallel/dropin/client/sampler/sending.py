@@ -154,7 +154,8 @@ class ForwardSender:
         new, old = self._conditioning.changes()
         compiling = self.compile_options is not None
         commits = self.transaction.commits
-        forward = Forward(layout, branches, new, old, patch_tensors, read_flags(), compiling, commits, abridged)
+        checks = self.transaction.checks_weights(calls[0].state)
+        forward = Forward(layout, branches, new, old, patch_tensors, read_flags(), compiling, commits, checks, abridged)
         changed = None if self._watches_first else _WATCHING.submit(sent.weights_changed)
         trouble = None
         try:

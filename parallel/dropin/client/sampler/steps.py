@@ -4,7 +4,6 @@
 then commits its result or aborts it. Calls that go to different ranks are sent together (parallel_calls.py).
 """
 
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager
@@ -71,21 +70,12 @@ class Steps:
             return run(conds)
         work = replace(remote.job.works[0], branches=len(conditions), batch=len(x))
         layout = remote.layout(work, whole_batch=Obstacle.PARTS_MIX in self._obstacles)
-        may_separate = self._may_separate(options)
-        is_first = not self._transaction.commits  # it is slow, and teaches the planner nothing
-        remote.sent.clear()
-        start = time.perf_counter()
         with swapped(self, "_layout", layout):
-            if may_separate and (layout.batch > 1 or layout.cfg > 1 or self._gains_by_separating(work.branches)):
-                result = self._run_together(run, conds, options, layout if layout.batch > 1 else None)
-            else:
-                result = run(conds)
-        # A step that is patched or compiled says little of the same model's other steps.
-        unusual = self._sender.layers_run_node_code or has_block_patches(options["transformer_options"])
-        unusual = unusual or self._sender.compile_options is not None
-        if not (is_first or self._home.is_comfyuis) and (remote.run.engine.timings.trial is not None or not unusual):
-            remote.learn(layout, work, time.perf_counter() - start)
-        return result
+            if self._may_separate(options) and (
+                layout.batch * layout.cfg > 1 or self._gains_by_separating(work.branches)
+            ):
+                return self._run_together(run, conds, options, layout if layout.batch > 1 else None)
+            return run(conds)
 
     def forward(self, call: ModelCall, stock: Callable[..., Output]) -> Output:
         """One call of the model. `stock` makes it in ComfyUI's own process."""
@@ -164,7 +154,7 @@ class Steps:
         if isinstance(outcome, Trouble):
             if not self._transaction.abort():
                 raise outcome
-            if not self._remote.run.pool.supervisor.alive():
+            if not self._remote.workers.are_alive():
                 self._home.give_back(outcome, self._transaction)
             outcome = Obstacle.STATE if isinstance(outcome, Unsendable) else Obstacle.INSEPARABLE
         self._obstacles[outcome] += 1

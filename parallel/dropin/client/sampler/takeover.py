@@ -34,7 +34,7 @@ from ....pool.client.comfyui import host
 from ....pool.client.devices import why_one_card
 from ....pool.client.engine import ENGINE
 from ....pool.client.loading import plan_job, plan_on_empty_cards
-from ....pool.client.run import Run
+from ....pool.client.run import PlannedRun, Run
 from ....pool.seams import Feature, Seam
 from ...changes.contents import CALL_OVERRIDE
 from ..entry import load_feature
@@ -44,11 +44,12 @@ from ..transaction import Transaction
 from ..transfer.foreign import is_foreign
 from ..transfer.workers import Workers
 from .off_card import hooks_applied, off_card, overrule_placing, with_loras_merged
-from .one_card import OneCard, StepTimer, leave_to_comfyui_if_alone, leave_to_comfyui_if_sooner
+from .one_card import OneCard, leave_to_comfyui_if_alone, leave_to_comfyui_if_sooner
 from .parallel_calls import Conditions
 from .remote_model import RemoteModel
 from .sending import ForwardSender, ModelCall, Output
-from .steps import COMPILE_KEY, KEY, Steps, has_block_patches
+from .step_times import StepTimes
+from .steps import COMPILE_KEY, KEY, Steps
 
 log = logging.getLogger(__name__)
 Prepared = tuple[BaseModel, dict[str, Conditions], list[ModelPatcher]]
@@ -67,6 +68,7 @@ class Takeover(ExitStack):
         self._report = report
         self._model_options = guider.model_options  # a copy, for this run
         self.is_comfyuis = False  # whether the run has been given back
+        self.times: StepTimes | None = None  # once the run has been planned
         self._on_workers = ExitStack()  # all that keeps the model off the card or sends it to the workers
         self._memory: dict[str, float] = {}  # ComfyUI's estimate, as keywords of load_models_gpu
         self._models: list[ModelPatcher] = []  # ControlNets and the like
@@ -106,8 +108,7 @@ class Takeover(ExitStack):
                 self._leave_to_comfyui(error)
             else:
                 self.warn(as_trouble(error))
-            ENGINE.advance("sample", 0, self._work.steps)
-            return prepare()
+            return self._timing(prepare(), error.run if isinstance(error, OneCard) else None)
         budgets = remote.run.budgets
         self.enter_context(self._on_workers).enter_context(off_card(patcher, min(budgets) * len(budgets)))
         with Seam.WORKING_MEMORY.replaced(lambda *_, **__: 0, on=patcher.model):
@@ -117,7 +118,12 @@ class Takeover(ExitStack):
             ENGINE.warn(self._report, f"{text} instead. To keep the pack's plan, run this graph without Lockstep.")
         self._models = prepared[2]
         self._take_over(remote)
+        return self._timing(prepared, remote.run)
+
+    def _timing(self, prepared: Prepared, run: PlannedRun | None) -> Prepared:
         ENGINE.advance("sample", 0, self._work.steps)
+        if run:
+            self.times = StepTimes(run, self._job.works[0], self._patcher.load_device)
         return prepared
 
     def _leave_to_comfyui(self, choice: OneCard) -> None:
@@ -125,10 +131,6 @@ class Takeover(ExitStack):
         self._report.one_card = str(choice)
         self._report.placement = ""
         log.info("Lockstep: ComfyUI runs %s on one GPU, because %s.", name_of(self._patcher), choice)
-        options = self._model_options["transformer_options"]
-        if choice.run and not has_block_patches(options) and not get_all_wrappers(WrappersMP.DIFFUSION_MODEL, options):
-            timer = StepTimer(choice.run, self._job.works[0], self._patcher.load_device)
-            add_wrapper_with_key(WrappersMP.CALC_COND_BATCH, KEY, timer, self._model_options, True)
 
     def _take_over(self, remote: RemoteModel) -> None:
         patcher = self._patcher

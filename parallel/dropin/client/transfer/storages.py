@@ -17,22 +17,13 @@ from ...changes import pages
 from ...changes.weights import as_bytes, plain_parts, span_of
 from ...messages import MemorySource, StoragePlace
 
-_ALIGNMENT = 64
 _PLACE = "lockstep_place"  # on a storage in shared memory: its `StoragePlace`
-
-
-def _source_of(memory: pages.SharedMemory) -> MemorySource:
-    return MemorySource(memory.key, memory.name, memory.size, is_file=False, is_writable=True)
 
 
 def _file(mapping: pages.Mapping) -> MemorySource:
     path = mapping.path
     status = os.stat(path)
     return MemorySource(f"{path} {status.st_ino} {status.st_mtime_ns}", path, status.st_size, True, mapping.writable)
-
-
-def _aligned(size: int) -> int:
-    return -(-size // _ALIGNMENT) * _ALIGNMENT
 
 
 def _part(memory: mmap.mmap, offset: int, size: int) -> Tensor:
@@ -92,14 +83,14 @@ class Storages:
 
     def stretches(self) -> list[StoragePlace]:
         """They hold for as long as this lives."""
-        size = sum(_aligned(storage.nbytes()) for storage in self.on_cards)
+        size = sum(pages.aligned(storage.nbytes()) for storage in self.on_cards)
         self._copies = pages.SharedMemory(size) if size else None
         stretches = []
         offset = 0
         for storage, stretch in zip(self._storages, self._stretches, strict=True):
             if self._copies and stretch is None:
                 stretch = _copied(storage, self._copies, offset)
-                offset += _aligned(stretch.size)
+                offset += pages.aligned(stretch.size)
             assert stretch
             stretches.append(stretch)
         return stretches
@@ -134,7 +125,7 @@ class Storages:
 
     def _move(self, numbers: Sequence[int]) -> None:
         """One at a time, so that the RAM never holds a model twice."""
-        memory = pages.SharedMemory(sum(_aligned(self._storages[number].nbytes()) for number in numbers))
+        memory = pages.SharedMemory(sum(pages.aligned(self._storages[number].nbytes()) for number in numbers))
         own_view = pages.map_shared(memory.name, memory.size)
         offset = 0
         weakref.finalize(own_view, memory.bytes.close)
@@ -149,9 +140,9 @@ class Storages:
                     if tensor.data_ptr() in management.PINNED_MEMORY:  # CUDA must hear before it is freed
                         management.unpin_memory(tensor)
                     tensor.set_(storage, tensor.storage_offset(), tensor.size(), tensor.stride())
-            offset += _aligned(stretch.size)
+            offset += pages.aligned(stretch.size)
 
 
 def _copied(storage: UntypedStorage, memory: pages.SharedMemory, offset: int) -> StoragePlace:
     memory.write(offset, as_bytes(storage).cpu().numpy().data)
-    return StoragePlace(_source_of(memory), offset, storage.nbytes())
+    return StoragePlace(memory.source, offset, storage.nbytes())

@@ -27,6 +27,7 @@ class Workers:
         """`device` is ComfyUI's own."""
         self._run = run
         self.delivered: set[str] = set()
+        self.are_near = not any(peer.host for peer in run.pool.supervisor.peers)  # all on this machine
         self.speaker = 0  # a rank that has taken part in the last forward
         self._device = device
         # Whether the ranks' devices give the random numbers that ComfyUI's own does
@@ -62,12 +63,14 @@ class Workers:
             raise Trouble(failure.reason, failure.packs)
         return replies
 
+    def are_alive(self) -> bool:
+        return self._run.pool.supervisor.alive()
+
     def fetch(self, key: str) -> Tensor:
         """Fetches a patch tensor. A cancel does not stop that."""
-        supervisor = self._run.pool.supervisor
-        if not supervisor.alive():
+        if not self.are_alive():
             raise WorkerError("They have ended.")
-        tensor = supervisor.call(messages.FetchPatchTensor(key, self.speaker), Watcher())[self.speaker]
+        tensor = self._run.pool.supervisor.call(messages.FetchPatchTensor(key, self.speaker), Watcher())[self.speaker]
         assert tensor is not None
         return tensor
 

@@ -21,7 +21,8 @@ from ....pool.client.devices import is_one_card, resolve_devices
 from ....pool.client.engine import ENGINE
 from ....pool.seams import Seam
 from ...backend_flags import read_flags
-from ...messages import BandDone, RunBands
+from ...lending import opened
+from ...messages import RunBands
 from .band_costs import VaeCall, cut_of, is_faster, repays_a_start
 from .job import NothingToShare, VaeJob
 
@@ -111,18 +112,16 @@ class _Network:
     def encode(self, pixels: Tensor, **keywords: Any) -> Tensor:
         if "device" in keywords:
             keywords["device"] = self._job.vae.patcher.load_device
-        replies = self._run("encode", pixels, round(self._job.vae.spacial_compression_encode()), keywords)
-        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis)
+        return torch.cat(*self._run("encode", pixels, round(self._job.vae.spacial_compression_encode()), keywords))
 
     def decode(self, latent: Tensor, **keywords: Any) -> Tensor:
         buffer = keywords.get("output_buffer")
         if buffer is not None:  # each rank makes a band of one
             keywords["output_buffer"] = tuple(buffer.shape), buffer.dtype
-        replies = self._run("decode", latent, 1, keywords)
-        return torch.cat([reply.band for reply in replies if reply.band is not None], replies[0].axis, out=buffer)
+        return torch.cat(*self._run("decode", latent, 1, keywords), out=buffer)
 
-    def _run(self, method: str, source: Tensor, step: int, keywords: dict[str, Any]) -> list[BandDone]:
-        """The bands are cut at multiples of `step`, so that they suit every stride."""
+    def _run(self, method: str, source: Tensor, step: int, keywords: dict[str, Any]) -> tuple[list[Tensor], int]:
+        """The result's bands, and their axis. They are cut at multiples of `step`, so that they suit every stride."""
         job = self._job
         speeds = job.speeds
         axis, steps = cut_of(source.shape[-2] // step, source.shape[-1] // step, speeds)
@@ -132,12 +131,14 @@ class _Network:
         state = job.sent.pack_state({}, [], keywords)
         working = len(source) * job.estimate * job.share
         order = list(source.dim_order())
-        about = job.sent.deliver_patches(), state.pickled, working, read_flags(), method
-        call = RunBands(*about, layout, source.permute(order), order, axis % source.ndim, lengths)
+        is_near = job.workers.are_near
+        (lent,) = job.lender.lend([source.permute(order)], is_near)
+        about = job.sent.deliver_patches(), state.pickled, working, read_flags(), method, is_near
+        call = RunBands(*about, layout, lent, order, axis % source.ndim, lengths)
         replies = job.workers.run_model(call, method)
         if change := job.transaction.commit(replies[0].draws, state):  # ComfyUI's generators go on from the ranks'
             raise Trouble(f"it draws {change}")
         if not job.report.stages:
             job.report.stages.append(StageReport(method, layout))
         job.report.stages[0].count([reply.counts for reply in replies])
-        return replies
+        return [opened(reply.band, is_near) for reply in replies if reply.band is not None], replies[0].axis

@@ -19,6 +19,7 @@ from ....pool.client.comfyui import host
 from ....pool.client.engine import ENGINE
 from ....pool.client.run import Run
 from ....pool.seams import Seam
+from ...lending import Lender
 from ..falling_back import left_to_comfyui
 from ..sizing import name_of
 from ..transaction import Transaction
@@ -39,6 +40,7 @@ class VaeJob(ExitStack):
         self.parallel = parallel
         self.report = Report(f"VAE ({name_of(vae.patcher)})", parallel, kind="vae")
         self.estimate = 0.0  # ComfyUI's, of the bytes that it would need beside the weights
+        self.lender = Lender()
         self.share = 1.0  # of those, which a rank needs
         self.on_workers = ExitStack()  # leaving it with an error rewinds what their results have changed here
 

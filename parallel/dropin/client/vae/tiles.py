@@ -20,6 +20,7 @@ from ....common.swapping import swapped, wrapped
 from ....pool.client.engine import ENGINE
 from ....pool.seams import OWN_TILING, Seam
 from ...backend_flags import read_flags
+from ...lending import opened
 from ...messages import RunTiles
 from .job import NothingToShare, VaeJob
 
@@ -92,6 +93,7 @@ def _results(job: VaeJob, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
     speeds = job.speeds
     phase = "decode" if "decode" in method else "encode"
     pickled = job.sent.pack_state({}, [], None).pickled
+    is_near = job.workers.are_near
     patches = job.sent.deliver_patches()
 
     def in_order() -> Iterator[Tensor]:
@@ -99,9 +101,10 @@ def _results(job: VaeJob, method: str, tiles: list[Tensor]) -> Iterator[Tensor]:
             some = tiles[first : first + _TILES_A_RANK * len(speeds)]
             ENGINE.advance(phase, first, len(tiles))
             owners = deal([tile.numel() for tile in some], speeds)
-            call = RunTiles(patches, pickled, job.estimate, read_flags(), method, some, owners)
+            lent = job.lender.lend(some, is_near)
+            call = RunTiles(patches, pickled, job.estimate, read_flags(), method, is_near, lent, owners)
             replies = job.workers.run_model(call, phase)
             job.report.count_tiles([len(reply.outputs) for reply in replies])
-            yield from (replies[owner].outputs.pop(place) for place, owner in enumerate(owners))
+            yield from (opened(replies[owner].outputs.pop(0), is_near) for owner in owners)
 
     return in_order()

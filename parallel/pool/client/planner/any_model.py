@@ -17,6 +17,7 @@ _USUAL_HEAD_WIDTH = 128
 _USUAL_ACTIVATIONS = 22
 _BESIDE_THE_MLP = 3  # the block's input, its sum with the attention, and the norm of that
 _WHOLE = 2  # a model embeds its tokens whole, before the first block cuts them, and keeps tables for them
+_HOST_SECONDS = 60e-6  # for each weight of a model, in one of stock's forwards
 _MARGIN = 0.5  # of the working memory, for what patches and less usual blocks add
 
 
@@ -52,6 +53,7 @@ def job_for(
         blocks=count,
         matrices=sum(map(math.prod, matrices)) / count / width**2,
         activations=_BESIDE_THE_MLP + mlp / width if mlp > 2 * width else guess,
+        host=_HOST_SECONDS * len(weights) / count,
         whole=_WHOLE + latents - 1,
         context=_USUAL_CONTEXT if any(map(_CROSS_ATTENTION.search, weights)) else 0,
     )

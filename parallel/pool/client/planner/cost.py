@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from ....common.layout import Layout
+from ....common.layout import ONE_RANK, Layout
 from ....common.work import LinkSpeed, Shape, Work
 from .timings import Timing, Timings
 
@@ -16,10 +16,17 @@ from .timings import Timing, Timings
 _EFFICIENCY = 0.75
 # Packing and unpacking for Ulysses, or merging a hop of the ring, costs about this many operations for each element.
 _PASSES = 400
+# A block reads its weights however few tokens it gets, which takes as long as this many more would.
+_READING_TOKENS = 80
+_RANKS_HOST = 1.3  # times stock's
+_ROUND_TRIP = 0.004  # seconds, from ComfyUI to the workers and back
+_START = 3  # a run's, in forwards of the host
 # A layout that has not been timed must promise this much more than one that has, or each would get its turn.
 _UNTRIED = 1.1
+_UNTRIED_AFTER_A_LOSS = 1.5  # once one card has beaten the splits that were timed
 # One card gets the benefit of the doubt. Its estimate comes from the times of several, which include splitting.
 _UNTRIED_ALONE = 0.75
+_DOUBTED_SECONDS = 0.025  # of each call, which may all have been Lockstep's own
 
 
 @dataclass(frozen=True)
@@ -70,14 +77,22 @@ class Costs:
 
     def job_seconds(self, layouts: Sequence[Layout], works: Sequence[Work], trusted: bool = False) -> float:
         """Unless they are `trusted`, splits that have not been timed count as slower than they promise."""
-        doubt = _UNTRIED_ALONE if len(layouts[0].ranks) == 1 else 1 if trusted else _UNTRIED
         stages = zip(layouts, works, strict=True)
-        return sum(work.steps * self._corrected_seconds(layout, work, doubt) for layout, work in stages)
+        seconds = sum(work.steps * self._corrected_seconds(layout, work, trusted) for layout, work in stages)
+        is_started = len(layouts[0].ranks) > 1 and self.is_known(works[0])  # a first job finds out what a split gains
+        return seconds + (_START * (self.shape.blocks * self.shape.host + self._round_trip) if is_started else 0)
 
     def step_seconds(self, layout: Layout, work: Work) -> float:
-        """The estimate, uncorrected by any timing."""
+        """The estimate, uncorrected by any timing. A card waits if its host needs longer for a block than it does."""
         forwards = math.ceil(work.branches / layout.cfg)
-        return forwards * self.shape.blocks * self._block_seconds(layout, work)
+        is_split = layout.ring * layout.ulysses > 1
+        host = self.shape.host * (_RANKS_HOST + layout.turns - 1 if is_split else 1)
+        round_trip = self._round_trip if len(layout.ranks) > 1 else 0
+        return forwards * (self.shape.blocks * max(self._block_seconds(layout, work), host) + round_trip)
+
+    @property
+    def _round_trip(self) -> float:
+        return _ROUND_TRIP if self.shape.host else 0
 
     def timed(self, layout: Layout, work: Work, seconds: float, busy: float) -> tuple[str, str, Timing]:
         """What `Timings` keeps of a step. `busy` is its time without the waits, or all of it if those are unknown."""
@@ -93,20 +108,30 @@ class Costs:
     def is_timed(self, layout: Layout, work: Work) -> bool:
         return self._name(layout) in self.timings.of(self._case(work))
 
-    def _corrected_seconds(self, layout: Layout, work: Work, doubt: float) -> float:
+    def is_known(self, work: Work) -> bool:
+        return bool(self.timings.of(self._case(work)))
+
+    def was_last(self, layout: Layout, work: Work) -> bool:
+        return self.timings.last(self._case(work)) == self._name(layout)
+
+    def _corrected_seconds(self, layout: Layout, work: Work, trusted: bool) -> float:
         known = self.timings.of(self._case(work))
         if not known:
             return self.step_seconds(layout, work)
         if timing := known.get(self._name(layout)):
             return timing.seconds
-        slowness = min(known.values()).slowness
-        hardware = replace(self.hardware, flops=tuple(flops / slowness for flops in self.hardware.flops))
-        return doubt * replace(self, hardware=hardware).step_seconds(layout, work)
+        fastest = min(known, key=known.__getitem__)
+        hardware = replace(self.hardware, flops=tuple(flops / known[fastest].slowness for flops in self.hardware.flops))
+        estimate = replace(self, hardware=hardware).step_seconds(layout, work)
+        if len(layout.ranks) == 1:
+            return _UNTRIED_ALONE * estimate - (_DOUBTED_SECONDS * work.branches if self.shape.host else 0)
+        has_lost = fastest.startswith(ONE_RANK) and len(known) > 1
+        return estimate * (_UNTRIED_AFTER_A_LOSS if has_lost else 1 if trusted else _UNTRIED)
 
     def _case(self, work: Work) -> str:
         size = round(16 * math.log2(work.tokens))  # so that a few more words in the prompt make no new case
         model = self.shape.heads, self.shape.head_width, self.shape.blocks, self.itemsize, round(self.weights.size)
-        return repr((self.hardware.name, *model, size, work.batch, work.branches))
+        return repr((self.hardware.name, *model, size, work.batch, work.branches, work.kind))
 
     def _name(self, layout: Layout) -> str:
         placement = "shard" if self.weights.from_ranks else "offload" if self.weights.from_ram else "replicate"
@@ -118,13 +143,15 @@ class Costs:
         batch = math.ceil(work.batch / layout.batch)
         values = batch * work.tokens * shape.width
         matrices = 2 * shape.matrices * shape.width * values / speed
+        reading = matrices * _READING_TOKENS * layout.turns * layout.ring * layout.ulysses / (batch * work.tokens)
         members = 1 if layout.gather else layout.ulysses
         attention = 4 * work.tokens * values / speed * math.ceil(shape.heads / members) * members / shape.heads
-        beside = matrices * shape.beside / shape.matrices
+        beside = (matrices + reading) * (shape.beside / shape.matrices + 1 - 1 / layout.turns)
         size = values * (1 if layout.narrow else self.itemsize)
         exchanging, waiting = self._exchange_seconds(layout, size, attention, beside)
         handling = self._handling_seconds(layout, _PASSES * values / speed)
-        running = matrices + attention + waiting + handling + self._context_seconds(layout, batch, speed)
+        context = layout.turns * self._context_seconds(layout, batch, speed)
+        running = matrices + reading + attention + waiting + handling + context
         # The next block's weights come while this one runs, over the wires that the exchange uses too.
         fetching = self.weights.from_ranks / self.hardware.far.bandwidth + self.weights.from_ram / self.hardware.upload
         return max(running, fetching + exchanging)
@@ -146,6 +173,8 @@ class Costs:
         hidden = attention * (1 - 1 / parts)
         one_group = (ulysses + ring if layout.gather else ulysses) / layout.chunks
         last_output = ulysses / layout.chunks / 4
+        if layout.turns > 1:  # the last part's keys have only the attention to travel behind
+            return ring, max(one_group / layout.turns, ring / layout.turns - hidden, ring - hidden - beside)
         return ulysses + ring, max(last_output, one_group - beside, ulysses + ring - hidden - beside)
 
     def _handling_seconds(self, layout: Layout, copying: float) -> float:
@@ -154,7 +183,7 @@ class Costs:
         if layout.ulysses > 1:
             merging = (layout.ulysses - 1) * copying if layout.gather else 0
             seconds += 2 * layout.chunks * self.hardware.link(layout.groups("ulysses")).latency + copying + merging
-        hop = layout.chunks * self.hardware.link(layout.groups("ring")).latency
+        hop = layout.turns * layout.chunks * self.hardware.link(layout.groups("ring")).latency
         return seconds + (layout.ring - 1) * (hop + copying / 2 if layout.gather else hop + copying)
 
     def _context_seconds(self, layout: Layout, batch: int, speed: float) -> float:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import takewhile
 
 from ....common.layout import Layout, check_degrees, degrees
 from ....common.specs import Parallel
@@ -10,6 +11,8 @@ from .cost import Costs
 from .timings import Timings
 
 _CHUNKS = (1, 2, 3, 4, 6, 8)
+_TURNS = (2, 3, 4)
+_CLEARLY = 1.08  # times as fast
 # The exchange's buffers shrink with the groups of heads. In fewer groups, they would be a block's peak in memory.
 _LARGE_STREAM = 64 * 2**20
 _CHUNKS_OF_A_LARGE_STREAM = 6
@@ -31,7 +34,16 @@ def choose_layouts(
     choices = weigh_layouts(parallel, works, costs, fewer)
     allowed = [choice for choice in choices if choice[0].batch == 1 or not whole_batch]
     wanted = costs.wanted(works[0])
-    return next((choice for choice in allowed if str(choice[0]) == wanted), allowed[0])
+    return next((choice for choice in allowed if str(choice[0]) == wanted), None) or _steady(allowed, works, costs)
+
+
+def _steady(choices: list[list[Layout]], works: Sequence[Work], costs: Costs) -> list[Layout]:
+    """Another split rounds otherwise, so a job keeps its last one unless another, or one card, is clearly faster."""
+    for choice in takewhile(lambda choice: len(choice[0].ranks) > 1, choices):
+        if costs.was_last(choice[0], works[0]):
+            last, fastest = (costs.job_seconds(each, works, trusted=True) for each in (choice, choices[0]))
+            return choices[0] if last > _CLEARLY * fastest else choice
+    return choices[0]
 
 
 def weigh_layouts(parallel: Parallel, works: Sequence[Work], costs: Costs, fewer: bool) -> list[list[Layout]]:
@@ -54,19 +66,22 @@ def _handicapped_seconds(layouts: list[Layout], works: Sequence[Work], costs: Co
         return seconds
     steps = sum(work.steps for work in works)
     seconds += (first.ring - 1) * max(_RING_SECONDS_A_STEP * steps, _RING_SHARE * seconds)
-    return seconds + (_WORTH_SECONDS_A_STEP * steps if len(first.ranks) < len(costs.hardware.able) else 0)
+    leaves_out = len(first.ranks) < len(costs.hardware.able) and not costs.is_known(works[0])
+    return seconds + (_WORTH_SECONDS_A_STEP * steps * works[0].branches if leaves_out else 0)
 
 
 def _layouts_on(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> list[list[Layout]]:
     """The choices on the fastest `count` ranks, each with a layout for every stage."""
-    bases = list(_bases(count, parallel, works, costs.hardware.flops))
+    bases = list(_bases(count, parallel, works, costs))
     if not costs.shape.merges and not parallel.ring:
         bases = [base for base in bases if base.ring == 1 or (base.gather and base.ulysses == 1)] or bases
     within_machines = [base for base in bases if not costs.hardware.crosses(base.groups("ulysses"))]
     return [[_for_stage(base, parallel, work, costs) for work in works] for base in within_machines or bases]
 
 
-def _bases(count: int, parallel: Parallel, works: Sequence[Work], flops: Sequence[float]) -> Iterator[Layout]:
+def _bases(count: int, parallel: Parallel, works: Sequence[Work], costs: Costs) -> Iterator[Layout]:
+    flops = costs.hardware.flops
+    may_take_turns = works[0].may_take_turns and not (costs.weights.from_ranks or costs.weights.from_ram)
     fastest_first = sorted(range(len(flops)), key=lambda rank: -flops[rank])
     ranks = tuple(sorted(fastest_first[:count]))
     shares = tuple(flops[rank] / max(flops) for rank in ranks)
@@ -81,6 +96,8 @@ def _bases(count: int, parallel: Parallel, works: Sequence[Work], flops: Sequenc
             yield base
             if ring > 1 and not (parallel.ring or parallel.ulysses):
                 yield replace(base, gather=True)
+                if ulysses == 1 and may_take_turns:
+                    yield replace(base, gather=True, turns=_TURNS[0])
 
 
 def _for_stage(base: Layout, parallel: Parallel, work: Work, costs: Costs) -> Layout:
@@ -92,6 +109,8 @@ def _for_stage(base: Layout, parallel: Parallel, work: Work, costs: Costs) -> La
     stream = work.tokens * work.batch * costs.shape.width * costs.itemsize
     fewest = _CHUNKS_OF_A_LARGE_STREAM if stream > _LARGE_STREAM and most >= _CHUNKS_OF_A_LARGE_STREAM else 1
     choices = [replace(layout, chunks=chunks) for chunks in _CHUNKS if fewest <= chunks <= most]
-    if costs.shape.context and not (parallel.ring or parallel.ulysses):
+    if layout.turns > 1:
+        choices = [replace(choice, turns=turns if layout.ulysses == 1 else 1) for choice in choices for turns in _TURNS]
+    elif costs.shape.context and not (parallel.ring or parallel.ulysses):
         choices += [replace(choice, share_context=True) for choice in choices]
     return min(choices, key=lambda choice: costs.step_seconds(choice, work))

@@ -16,12 +16,15 @@ _MAX_CASES = 500
 _MAX_BYTES = 2**22
 _TINY = 1e-9
 _VERDICT = "fastest: "  # before a case, it names one whose only layout is the winner of a measurement
-_SHORTEST = 0.05  # seconds. Shorter steps say more of the noise than of the layout
+_FIRST_RETRY = 8  # jobs after which a layout's one timing is doubted. Each further timing makes that four times as many
+_DRIFT = 1.05  # how much slower a later job can show a layout to be
 
 
 class Timing(NamedTuple):
     seconds: float  # of a step
     slowness: float  # of the ranks' own work, against the estimate
+    runs: float = 1
+    age: float = 0  # the case's jobs since its last run
 
 
 Cases = dict[str, dict[str, Timing]]  # by case, and then by layout
@@ -31,7 +34,7 @@ def _read(path: Path) -> Cases:
     cases = {}
     for case, layouts in saved.read(path, _MAX_BYTES).items():
         cases[case] = {name: Timing(*map(float, timing)) for name, timing in layouts.items()}
-        if not all(_TINY < figure < 1 / _TINY for timing in cases[case].values() for figure in timing):
+        if not all(_TINY < figure < 1 / _TINY for timing in cases[case].values() for figure in timing[:3]):
             raise ValueError("it holds a time that no step can have taken")
     return cases
 
@@ -45,6 +48,7 @@ class Timings:
         self._changed = False
         self.trial: str | None = None  # while measuring, the layout to take where it is allowed. Empty is any
         self._measured: Cases = {}
+        self._last: dict[str, str] = {}
         self._cases: Cases = {}  # the most recently changed last
         try:
             self._cases = _read(path) if path and path.exists() else {}
@@ -62,8 +66,13 @@ class Timings:
         return cls(Path(setting or "~/.cache/lockstep/timings.json").expanduser())
 
     def of(self, case: str) -> dict[str, Timing]:
-        """By layout."""
-        return self._cases.get(case, {})
+        """By layout. One that lost long ago is left out, for noise may have been the cause."""
+        timings = self._cases.get(case, {})
+        return {name: x for name, x in timings.items() if x.age < _FIRST_RETRY * 4 ** min(x.runs - 1, 8)}
+
+    def last(self, case: str) -> str:
+        """The layout of the case's last job, if it has had one."""
+        return self._last.get(case) or next((name for name, timing in self.of(case).items() if not timing.age), "")
 
     def wanted(self, case: str) -> str:
         """The layout to take where it is allowed: the one on trial, or else a measurement's winner. Empty is any."""
@@ -86,6 +95,7 @@ class Timings:
         """A finished measurement takes the place of all that was known of its cases."""
         for case, layouts in measured.items():
             self._keep(case, layouts)
+            self._last.pop(case, None)
             self._keep(_VERDICT + case, {winner: Timing(1, 1)})
         self.save()
 
@@ -93,8 +103,13 @@ class Timings:
         if self.trial is not None:
             layouts = self._measured.setdefault(case, {})
             layouts[layout] = min(timing, layouts.get(layout, timing))
-        elif self.path and timing.seconds >= _SHORTEST and timing <= self.of(case).get(layout, timing):
-            self._keep(case, self.of(case) | {layout: timing})
+            return
+        self._last[case] = layout
+        if self.path:
+            layouts = {name: known._replace(age=known.age + 1) for name, known in self._cases.get(case, {}).items()}
+            if before := layouts.get(layout):
+                timing = min(timing, before._replace(seconds=_DRIFT * before.seconds))._replace(runs=before.runs + 1)
+            self._keep(case, layouts | {layout: timing._replace(age=0)})
 
     def _keep(self, case: str, layouts: dict[str, Timing]) -> None:
         self._cases.pop(case, None)
