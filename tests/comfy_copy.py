@@ -20,10 +20,12 @@ _AS_ON_A_CARD = {
         r"load_device is not None and \S+is_device_cpu\(load_device\)": "False",
         r'self.load_device == torch.device\("cpu"\)': "False",
         r'self.load_device != torch.device\("cpu"\)': "True",
+        r"torch.cuda.cudart\(\).cudaHostUnregister\(pin.data_ptr\(\)\)": "0",
         r"module_mem > 16 \* 1024": "module_mem > 2048",  # or no layer of the tiniest models would stream
     },
     "comfy/ops.py": {r'(?<="_v"\) and )\S+is_device_cpu\(device\)': "False", r"s.weight.device != device:": "True:"},
     "comfy/model_prefetch.py": {r"\n +or .*(NUM_STREAMS == 0|_cpu\(device\)|_non_blocking\(device\))": ""},
+    "comfy/pinned_memory.py": {r"torch.cuda.cudart\(\).cudaHostRegister\(.*, 1\)": "0"},
     "comfy/model_management.py": {r"MAX_PINNED_MEMORY = -1": "MAX_PINNED_MEMORY = 2**30"},
 }
 DYNAMIC = "--enable-dynamic-vram"  # the argument that such a copy needs

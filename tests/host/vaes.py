@@ -12,7 +12,7 @@ import comfy.ldm.wan.vae2_2
 import comfy.sd
 import torch
 from safetensors.torch import save_file
-from zoo.case import random, random_weights
+from zoo.case import random, random_weights, with_weights
 
 WAN = {"z_dim": 16, "dim_mult": [1, 2, 4, 4], "attn_scales": [], "temperal_downsample": [False, True, True]}
 _LAYERS = "comfy.ldm.modules.diffusionmodules.model"
@@ -84,7 +84,8 @@ def minimax_h3():
         minimax.MiniMaxH3VideoVAE, ch=32, ch_mult=(1,) * 6, num_res_blocks=1, tile_size=64, tile_overlap_min=16
     )
     with mock.patch.multiple(minimax, ViT3DDecoder=decoder, MiniMaxH3VideoVAE=small):
-        model = small()
+        with with_weights():
+            model = small()
         vae = comfy.sd.VAE(
             model.state_dict() | random_weights(model) | {"decoder.mask_token": model.decoder.mask_token.zero_()}
         )

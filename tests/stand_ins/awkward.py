@@ -85,6 +85,19 @@ def scale_a_weight(network):
     network.blocks[1].ffn[2].weight.data *= -2
 
 
+def writing_late(model, undo):
+    """In its fourth forward, long after the workers have last looked at their weights."""
+    network, calls = model.model.diffusion_model, []
+
+    def change(run):
+        calls.append(None)
+        if len(calls) == 4:
+            scale_a_weight(network)
+        return run()
+
+    return _around_a_block(model, change)
+
+
 def swap_blocks(network):
     network.blocks[0], network.blocks[1] = network.blocks[1], network.blocks[0]
 

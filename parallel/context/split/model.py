@@ -6,6 +6,7 @@ Linear layers then run their own forward on plain rows, so whatever product they
 
 import inspect
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -25,7 +26,7 @@ from .proof import BlockProof, SampleProof, whole_copies
 from .recipe import Multiplications, tensors_in
 from .rowwise import on_rows
 from .shortcut import Checking, Room, Shortcuts, has_room
-from .tensor import NeedsMemory, Scope, Split, call_with, cut, resolved, settled
+from .tensor import NeedsMemory, Scope, Split, call_with, cut, resolved, settled, wrap
 from .turns import Unfinished
 from .unet import UNet
 
@@ -71,15 +72,31 @@ def _token_count(x: Tensor) -> int:
     return x.shape[start:stop].numel()
 
 
-def _cut_in_place(stream: Tensor, scope: Scope) -> Split:
-    """Where it can, the split tensor uses the stream's own memory. Most models hold on to that until they end."""
-    split = cut(stream, *_cut_axes(stream, scope), scope)
-    take = split.form.rows.taker(tuple(stream.shape), stream.ndim)
-    if take and stream.is_contiguous():
-        own = take(bare(stream))
-        if own.is_contiguous():
+class _CutArgument:
+    """Where it can, the split tensor uses the argument's own memory. Most models hold on to that until they end."""
+
+    def __init__(self, whole: Tensor, scope: Scope) -> None:
+        self._whole = whole
+        self._has_views = type(whole) is not Tensor or torch._C._storage_Use_Count(whole.untyped_storage()._cdata) > 2
+        self.split = split = cut(whole, *_cut_axes(whole, scope), scope)
+        take = split.form.rows.taker(tuple(whole.shape), whole.ndim)
+        own = take(bare(whole)) if take and whole.is_contiguous() else None
+        if own is not None and own.is_contiguous():
             split.local = own.view(-1).view(own.shape)  # with other strides, torch would compile the first block apart
-    return split
+
+    def write_back(self) -> None:
+        """The caller may still hold the argument, and expect any write in it. If it can, it becomes split itself."""
+        whole = self._whole
+        split = self.split
+        if not split.written:
+            return
+        is_known_elsewhere = self._has_views or whole._use_count() > 1 or bool(weakref.getweakrefs(whole))
+        if split.scope.team.agree([is_known_elsewhere])[0]:
+            whole.copy_(split)
+        else:
+            view = wrap(split.local, split.form, split.scope)
+            view.root = split
+            torch.utils.swap_tensors(whole, view)
 
 
 def _worth_sharing(stream: Tensor, first: Tensor, scope: Scope) -> bool:
@@ -259,11 +276,14 @@ class Splitter:
         return result
 
     def _cutting(self, block: nn.Module, on_plain: Function, args: Positionals, kwargs: Keywords) -> Outputs:
-        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens."""
+        """Calls a block with its streams cut. They are its first two arguments, if those look like tokens.
+
+        Where the batch is cut, so is any other argument that has an entry for each item.
+        """
         names, widths = self._entry(block)
         positional = list(args)
         keywords = dict(kwargs)
-        copies: list[tuple[Tensor, Split]] = []
+        copies: list[_CutArgument] = []
         streams: list[Tensor] = []
         outer_ndim = self._stream_ndim
         self._stream_ndim = 0
@@ -277,10 +297,16 @@ class Splitter:
             x = resolved(x)
             streams.append(x)
             if self.scope and not isinstance(x, Split) and _worth_sharing(x, streams[0], self.scope):
-                copies.append((x, _cut_in_place(x, self.scope)))
-                x = copies[-1][1]
+                copies.append(_CutArgument(x, self.scope))
+                x = copies[-1].split
             self._count_tokens(x, first=len(streams) == 1)
             return x
+
+        def enter_items(x: Any) -> Any:
+            if not (self.scope and _has_items(x, self.scope) and len(x) == self.scope.items):
+                return x
+            copies.append(_CutArgument(x, self.scope))
+            return copies[-1].split
 
         for place, name in enumerate(names):
             if place < len(positional):
@@ -288,29 +314,14 @@ class Splitter:
             elif name in keywords:
                 keywords[name] = _for_each(enter, keywords[name])
         self._stream_ndim = self._stream_ndim or 3
-        with self.cutting_items((*positional, *keywords.values()), copies) as arguments:
-            result = self._call(_BlockWays(self, block, on_plain, tuple(keywords)), arguments)
+        arguments = (*positional, *keywords.values())
+        if self.scope and self.scope.items:
+            arguments = _for_each(enter_items, arguments)
+        result = self._call(_BlockWays(self, block, on_plain, tuple(keywords)), arguments)
         self._stream_ndim = outer_ndim
+        for copy in copies:
+            copy.write_back()
         return result
-
-    @contextmanager
-    def cutting_items(self, arguments: Positionals, copies: list[tuple[Tensor, Split]], ndim: int = 2) -> Iterator[Any]:
-        """Gives the arguments, with the batch cut in those that have `ndim` dimensions or more, if it is to be.
-
-        The caller may still hold a tensor that has been cut, here or among `copies`, and expect any write in it.
-        """
-        scope = self.scope
-
-        def enter(x: Any) -> Any:
-            if not (scope and _has_items(x, scope) and len(x) == scope.items and x.ndim >= ndim):
-                return x
-            copies.append((x, _cut_in_place(x, scope)))
-            return copies[-1][1]
-
-        yield _for_each(enter, arguments) if scope and scope.items else arguments
-        for original, copy in copies:
-            if copy.written:
-                original.copy_(copy)
 
     def _call(self, ways: "_BlockWays", arguments: Positionals) -> Outputs:
         if self.scope is None:

@@ -213,6 +213,8 @@ def _try(recipe: Recipe, part: Part, ways: Ways, arguments: Positionals, plain: 
     waiting = list(seen.attended)
     recipe.attentions = []
 
+    check = partial(_check, is_same_size=part.count == 1)
+
     def mine(x: Tensor) -> Tensor:
         return part.of(x.local, x.form.rows) if isinstance(x, Split) else x
 
@@ -223,10 +225,10 @@ def _try(recipe: Recipe, part: Part, ways: Ways, arguments: Positionals, plain: 
             # A linear layer cuts a long prompt that it gets whole. On plain tensors that stays whole.
             stayed_whole = found is not q and isinstance(expected, Split) and found.shape == expected.shape
             if not stayed_whole:
-                _check(found, mine(expected))
+                check(found, mine(expected))
             forms.append(None if stayed_whole else _form(expected))
         if mask is not None or attended.mask is not None:
-            _check(mask, None if attended.mask is None else mine(attended.mask))
+            check(mask, None if attended.mask is None else mine(attended.mask))
             if isinstance(attended.mask, Split) != all(form and form.rows.stop == 1 for form in forms):
                 raise RuntimeError("the mask and the keys are not cut alike")
         recipe.attentions.append(forms)
@@ -237,7 +239,7 @@ def _try(recipe: Recipe, part: Part, ways: Ways, arguments: Positionals, plain: 
     expected = tensors_in(seen.result)
     after = recipe.cut(seen.after, recipe.plain(seen.after), part)
     for found, wanted in zip([*tensors_in(result), *plain], [*map(mine, expected), *after], strict=True):
-        _check(found, wanted)
+        check(found, wanted)
     if waiting or any(_is_view_of_any(output, seen.after) for output in expected):
         raise RuntimeError("the block skipped an attention, or gave a view of an argument")
 
@@ -249,12 +251,13 @@ def _is_view_of_any(output: Tensor, arguments: list[Tensor]) -> bool:
     return any(own(argument).untyped_storage() is memory for argument in arguments)
 
 
-def _check(found: Tensor | None, expected: Tensor | None) -> None:
-    """Raises unless they are equal but for rounding, which may depend on how a tensor lies in memory."""
+def _check(found: Tensor | None, expected: Tensor | None, is_same_size: bool) -> None:
+    """Raises unless they are equal but for rounding, which may depend on a tensor's strides and its size."""
     assert found is not None and expected is not None
     if found.shape != expected.shape or found.dtype != expected.dtype:
         raise RuntimeError("the block gave another shape")
     if not torch.equal(found, expected):
         rounding = 4 * torch.finfo(found.dtype).eps * expected.abs().amax()
-        if not (found - expected).abs().amax() <= rounding or error_of(found, expected) > rounding_of(found.dtype) / 2:
+        is_far = is_same_size and not (found - expected).abs().amax() <= rounding
+        if is_far or error_of(found, expected) > rounding_of(found.dtype) / 2:
             raise RuntimeError("the block gave other values")

@@ -45,7 +45,7 @@ class Witness(TorchDispatchMode):
         self.has_objection |= op in _READING or crossings != [scope.crossings for scope in self._scopes]
         if Split in types:
             operands = [leaf for leaf in tree_leaves([args, kwargs]) if isinstance(leaf, Tensor)]
-            for made in tree_leaves(result):
+            for made in tree_leaves(operands[0] if result is None else result):
                 if isinstance(made, Split) and not self._is_on_a_segment(op, args, operands, made.form.rows):
                     self._judge(op, operands, made.form.rows)
         return result

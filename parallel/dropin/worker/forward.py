@@ -19,7 +19,7 @@ from ...context.compiling import Compiler
 from ...context.exchange import Team
 from ...context.split.model import ForwardKind, Layer, Outputs, Splitter, Tally
 from ...context.split.recipe import tensors_in
-from ...context.split.tensor import Split, call_with, gathered
+from ...context.split.tensor import Split, gathered
 from ...context.step_cache import BlockPlace
 from ...pool.worker.rank import Rank
 from ..changes.code import Edit, describe
@@ -161,8 +161,7 @@ class ForwardRunner:
             if call.autocast:
                 stack.enter_context(torch.autocast(self._device.type, call.autocast))
             function = call.function or self.model.patcher.model.diffusion_model
-            with self.splitter.cutting_items((*call.args, *call.kwargs.values()), [], ndim=3) as arguments:
-                output = tree_map_only(Split, gathered, call_with(function, arguments, tuple(call.kwargs)))
+            output = tree_map_only(Split, gathered, function(*call.args, **call.kwargs))
         kernels.CHOICES.override = override.kind if override else kernels.CHOICES.override
         if not isinstance(output, Tensor):
             output = list(output)

@@ -230,7 +230,8 @@ def one_card_in_all():
 def one_card_is_fastest():
     """Every split that the planner could choose has been seen to take an hour."""
     Timing = ours("parallel.pool.client.planner.timings").Timing
-    splits = dict.fromkeys([f"{name} 2, replicate" for name in ("ulysses", "ring", "keys", "cfg")], Timing(3600, 1))
+    names = "ulysses 2", "ring 2", "keys 2", "keys 2 in turns", "cfg 2"
+    splits = dict.fromkeys([f"{name}, replicate" for name in names], Timing(3600, 1))
     with (
         mock.patch.object(ENGINE.timings, "of", lambda case: splits),
         mock.patch.object(ENGINE.timings, "learn") as learn,

@@ -45,6 +45,7 @@ SCENARIOS = {
     "again a weight with a LoRA": partial(_wan, _LATER(awkward.scale_a_weight), prepare=with_lora),
     "again a weight with a LoRA, at the start": partial(_wan, _FIRST(awkward.scale_a_weight), prepare=with_lora),
     "again blocks with LoRAs change places": partial(_wan, _LATER(awkward.swap_blocks), prepare=with_lora),
+    "again a late write": partial(_wan, awkward.writing_late),
     "stays a running average": partial(_wan, awkward.averaging(None)),
     "stays a weight beside a LoRA": partial(_wan, _LATER(awkward.scale_a_weight), prepare=_on_another_layer),
     "stays a choice of kernel": partial(_wan, awkward.choosing_a_kernel),

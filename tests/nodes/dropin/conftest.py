@@ -11,6 +11,8 @@ LONG = f"family .* [12]$|family ({'|'.join(DROP_IN_VARIANTS)}) 3|pack 3|pack 2 .
 LONG += "|bands (2|3 .* (one|row|rows)$|3 HunyuanVideo 1.5)|unet 2"
 QUICK = f"^(?!{LONG})"
 FP8_PRODUCTS = "--supports-fp8-compute"
+# As on an NVIDIA card. Its bits do not depend on how the heads are divided, which int8 would magnify.
+DYNAMIC = f"{comfy_copy.DYNAMIC} --use-pytorch-cross-attention"
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +35,7 @@ def dynamic_comfyui(tmp_path_factory):
 
     @contextmanager
     def start(resident, arguments="", **variables):
-        arguments = f"{comfy_copy.DYNAMIC} {arguments}"
+        arguments = f"{DYNAMIC} {arguments}"
         with scenarios(QUICK, "cpu", arguments, copy, RESIDENT_SHARE=str(resident), **variables) as found:
             yield found
 
@@ -61,5 +63,5 @@ def each_mode(request, dynamic_comfyui):
 def newer(tmp_path_factory):
     """As most users have it: with the changes of later versions, and dynamic VRAM on a card that is too small."""
     copy = comfy_copy.dynamic(tmp_path_factory.mktemp("newer"), is_newer=True)
-    with scenarios(arguments=comfy_copy.DYNAMIC, comfyui=copy, RESIDENT_SHARE=str(1 / 3)) as found:
+    with scenarios(arguments=DYNAMIC, comfyui=copy, RESIDENT_SHARE=str(1 / 3)) as found:
         yield found

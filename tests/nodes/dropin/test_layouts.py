@@ -58,6 +58,37 @@ def test_what_cannot_go_apart_has_its_tokens_split(each_mode):
     assert each_mode("split odd window")["layouts"][0] == "cfg 2"
 
 
+@pytest.mark.parametrize(
+    ("patch", "most"),
+    [
+        ("each prompt in its own way", 0.1),
+        ("FreeU and an image prompt", 0.1),
+        ("prompts mixed", 0.1),
+        ("a kernel that tells the prompts apart", 2),
+        pytest.param("code that stays changed", 0.1, marks=pytest.mark.long),
+    ],
+)
+def test_a_patched_model_keeps_a_prompt_on_each_rank_and_the_patch_sees_both(each_mode, patch, most):
+    """`most` is the part of the token split's bytes that it may send."""
+    found = each_mode(f"items {patch}")
+    assert on_workers(found)
+    assert found["difference"] < 1e-4 < 0.02 < found["effect"]
+    assert found["layouts"] == found["plain afterwards"] == ["cfg 2"]
+    assert found["bytes"] < most
+
+
+@pytest.mark.parametrize(
+    "name", ["flux", "minimax_h3", *(pytest.param(x, marks=pytest.mark.long) for x in ("wan", "qwen", "z_image"))]
+)
+def test_blocks_that_run_in_turns_give_stocks_result_and_the_same_bits_each_time(each_mode, name):
+    found = each_mode(f"turns {name}")
+    assert on_workers(found)
+    assert found["layouts"] == ["keys 2 in turns"]
+    assert found["more exchanges a block"] > 0.5
+    assert found["difference"] < 1e-4
+    assert found["cold against warm"] == 0
+
+
 def test_gathering_keys_is_exact_and_the_8_bit_wire_is_close(results):
     for name, found in results.all("keys", 3).items():
         assert found["difference"] < 1e-4, name
@@ -90,7 +121,7 @@ def test_where_one_card_is_fastest_comfyui_runs_the_model_and_the_planner_learns
     found = results("one card is fastest")
     assert "no faster" in found["why"]
     assert found["stages"] == found["difference"] == len(found["notes"]) == 0
-    assert found["learnt"] == ["one rank, replicate"] * 2
+    assert found["learnt"] == ["one rank, replicate"]
 
 
 def test_a_kernel_that_gives_no_log_sum_exp_gets_no_ring(results):

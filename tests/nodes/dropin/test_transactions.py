@@ -33,6 +33,11 @@ def test_so_does_an_edit_to_a_weight_that_stock_has_merged_a_lora_into(each_mode
         assert "a node changes its weights" in found["notes"][0]
 
 
+def test_so_does_a_late_write_to_the_workers_weights(results):
+    check(results("again a late write"))
+    assert "a node changes its weights" in results("again a late write")["notes"][0]
+
+
 def test_an_edit_to_another_weight_does_not(results):
     check(results("stays a weight beside a LoRA"))
     assert on_workers(results("stays a weight beside a LoRA"))

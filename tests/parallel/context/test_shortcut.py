@@ -2,6 +2,7 @@
 
 import copy
 import weakref
+from contextlib import suppress
 
 import pytest
 import torch
@@ -60,8 +61,9 @@ EXTRAS = {
 
 
 @pytest.mark.parametrize("shares", [(1, 1), (1, 0.5, 0.8)])
+@pytest.mark.parametrize("turns", [1, 3])
 @pytest.mark.parametrize("name", EXTRAS)
-def test_a_block_gives_the_one_rank_result(name, shares):
+def test_a_block_gives_the_one_rank_result(name, shares, turns):
     extra, may = EXTRAS[name]
     torch.manual_seed(0)
     blocks = nn.ModuleList([Block(extra), Block(extra)])
@@ -72,13 +74,13 @@ def test_a_block_gives_the_one_rank_result(name, shares):
         x = given = start.clone()
         for block in blocks:
             x = call(block, (x, 0.5, table, prompt))
-        return gathered(x), given
+        return gathered(x), gathered(given)
 
     def run(scope):
         own = copy.deepcopy(blocks)
         splitter = Splitter(own, lambda layer, forward, x: forward)
         for table in tables:
-            with splitter.running(scope, ForwardKind("a size", "the same")) as tally:
+            with splitter.running(scope, ForwardKind("a size", "the same", turns=turns)) as tally:
                 found = forward(own, table, lambda block, arguments: splitter.block(block, block, arguments, {}))
         return found, tally
 
@@ -112,6 +114,39 @@ def test_ranks_that_would_choose_differently_still_make_the_same_exchanges(diffe
     for found, shortcuts in on_ranks((1, 1), run):
         torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-5)
         assert shortcuts == (difference == "one has learnt nothing")  # both then try it anew
+
+
+@pytest.mark.parametrize("meddling", ["reads the result", "changes an argument", "changes the input", "raises"])
+def test_a_block_in_turns_ends_as_if_at_once_whatever_the_model_does_next(meddling):
+    torch.manual_seed(0)
+    blocks = nn.ModuleList([Block(lambda block, x, table, prompt: x * prompt) for _ in range(3)])
+    start = torch.randn(1, TOKENS, WIDTH)
+
+    def forward(blocks, call):
+        gains = torch.full((1, 1, WIDTH), 0.7)
+        first = call(blocks[0], (start.clone(), 0.5, None, gains)) + 0
+        second = call(blocks[1], (first, 0.5, None, gains))
+        if meddling == "raises":
+            raise KeyError
+        changed = {"reads the result": second, "changes an argument": gains, "changes the input": first}[meddling]
+        changed.mul_(3)
+        return gathered(call(blocks[2], (second, 0.5, None, gains)))
+
+    def run(scope):
+        own, put_off = copy.deepcopy(blocks), []
+        splitter = Splitter(own, lambda layer, forward, x: forward)
+
+        def call(block, arguments):
+            result = splitter.block(block, block, arguments, {})
+            put_off.append(scope.unfinished is not None)
+            return result
+
+        for _ in range(2):  # the second needs the first one's threads
+            with suppress(KeyError), splitter.running(scope, ForwardKind("a size", "the same", turns=2)):
+                torch.testing.assert_close(forward(own, call), forward(blocks, lambda block, given: block(*given)))
+        return put_off[-2 if meddling == "raises" else -3 :][1], scope.unfinished
+
+    assert on_ranks((1, 1), run) == [(True, None)] * 2
 
 
 def test_a_first_forward_takes_the_way_that_later_ones_do_and_none_keeps_a_blocks_input():

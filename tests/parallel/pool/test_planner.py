@@ -61,6 +61,62 @@ def test_one_card_gets_a_turn_when_two_may_be_no_faster_and_the_faster_stays(tmp
     assert len(plan(timings=timings).layouts[0].ranks) == ranks
 
 
+def jobs_in_a_row(timings, count, seconds, job=JOB, link=12e9):
+    """The layouts that they take, if `seconds` gives a step's time from the job's number and its layout."""
+    taken = []
+    for number in range(count):
+        planned = plan(link, timings=timings, job=job)
+        (layout,) = planned.layouts
+        took = seconds(number, layout)
+        timings.learn(*planned.costs.timed(layout, job.works[0], took, took))
+        taken.append(str(layout))
+    return taken
+
+
+@pytest.mark.parametrize(("calls", "alone", "split"), [(1, 0.002, 0.015), (2, 0.004, 0.02), (20, 0.1, 0.25)])
+def test_a_small_job_is_left_to_one_card_from_its_second_run(tmp_path, calls, alone, split):
+    job = replace(JOB, shape=Shape(4, 32, 4, 12, 22, host=9e-4), works=[Work("sample", 256, min(calls, 3), 200)])
+    seconds = lambda _, layout: alone if len(layout.ranks) == 1 else split  # noqa: E731
+    assert set(jobs_in_a_row(Timings(tmp_path / "timings.json"), 9, seconds, job)[1:]) == {"one rank"}
+
+
+def test_a_long_job_whose_split_does_about_as_promised_never_goes_to_one_card(tmp_path):
+    job = replace(JOB, shape=replace(JOB.shape, host=9e-4), works=[replace(WORK, tokens=32760)])
+    first = plan(job=job)
+    step = 2 * first.costs.step_seconds(first.layouts[0], job.works[0])
+    assert len(set(jobs_in_a_row(Timings(tmp_path / "timings.json"), 40, lambda *_: step, job))) == 1
+
+
+def test_one_noisy_job_does_not_ban_a_layout(tmp_path):
+    job = replace(JOB, works=[replace(WORK, branches=2)])
+    true = {"cfg 2": 0.7, "one rank": 1.4}
+    seconds = lambda number, layout: 5 if number == 0 else true.get(str(layout), 1.0)  # noqa: E731
+    timings = Timings(tmp_path / "timings.json")
+    timings.learn(*plan(job=job).costs.timed(plan(job=job, ulysses=2).layouts[0], job.works[0], 1.0, 1.0))
+    taken = jobs_in_a_row(timings, 20, seconds, job)
+    assert taken[0] == "cfg 2" != taken[1]
+    assert set(taken[10:]) == {"cfg 2"}
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+def test_a_job_keeps_its_layout_unless_another_is_clearly_faster(tmp_path, is_saved):
+    timings = Timings(tmp_path / "timings.json" if is_saved else None)
+    job = replace(JOB, works=[replace(WORK, may_take_turns=True)])
+    links = [1e9 * 1.04**power for power in range(120)]
+    fresh = [str(plan(link, job=job).layouts[0]) for link in links]
+    edge = max(place for place in range(1, len(links)) if fresh[place] != fresh[place - 1])
+    first = plan(links[edge], job=job)
+    estimate = first.costs.step_seconds(first.layouts[0], job.works[0])
+    timings.learn(*first.costs.timed(first.layouts[0], job.works[0], estimate, estimate))
+    assert str(plan(links[edge - 1], timings=timings, job=job).layouts[0]) == fresh[edge]
+
+
+def test_blocks_take_turns_where_the_link_is_slow_and_the_weights_stay_on_the_card():
+    job = replace(JOB, works=[replace(WORK, may_take_turns=True)])
+    assert plan(4e9, job=job).layouts[0].turns > 1
+    assert plan(100e9, job=job).layouts[0].turns == plan(4e9, job=job, weights="offload").layouts[0].turns == 1
+
+
 def test_a_job_stays_on_both_cards_if_one_alone_has_no_room_for_its_tokens():
     alone, both = plan(1e8), plan(1e8, ulysses=2)
     assert alone.layouts[0].ranks == (0,)

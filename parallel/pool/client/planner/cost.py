@@ -121,8 +121,10 @@ class Costs:
         if timing := known.get(self._name(layout)):
             return timing.seconds
         fastest = min(known, key=known.__getitem__)
-        hardware = replace(self.hardware, flops=tuple(flops / known[fastest].slowness for flops in self.hardware.flops))
-        estimate = replace(self, hardware=hardware).step_seconds(layout, work)
+        slowness = known[fastest].slowness
+        hardware = replace(self.hardware, flops=tuple(flops / slowness for flops in self.hardware.flops))
+        shape = replace(self.shape, host=slowness * self.shape.host)
+        estimate = replace(self, hardware=hardware, shape=shape).step_seconds(layout, work)
         if len(layout.ranks) == 1:
             return _UNTRIED_ALONE * estimate - (_DOUBTED_SECONDS * work.branches if self.shape.host else 0)
         has_lost = fastest.startswith(ONE_RANK) and len(known) > 1

@@ -41,6 +41,8 @@ def _steady(choices: list[list[Layout]], works: Sequence[Work], costs: Costs) ->
     """Another split rounds otherwise, so a job keeps its last one unless another, or one card, is clearly faster."""
     for choice in takewhile(lambda choice: len(choice[0].ranks) > 1, choices):
         if costs.was_last(choice[0], works[0]):
+            if choice[0].ring * choice[0].ulysses > choices[0][0].ring * choices[0][0].ulysses:
+                break  # one that sends less, or nothing, also rounds more as one card does
             last, fastest = (costs.job_seconds(each, works, trusted=True) for each in (choice, choices[0]))
             return choices[0] if last > _CLEARLY * fastest else choice
     return choices[0]
