@@ -94,7 +94,8 @@ class ForwardSender:
         with self.remote.run.timed("load"):
             sent = self.transaction.open()
             memory = host.memory_module() if self.transaction.is_dynamic else None
-            pinnable = memory.lend_pinning(self._patcher.model_size()) if memory else 0
+            sizes = self.remote.job.sizes["replicate"]  # off its card, the patcher says that it has next to none
+            pinnable = memory.lend_pinning(sizes.outside + sizes.blocks) if memory else 0
             self.remote.place(sent.deliver_patches(), sent.edits_alone(), pinnable)
         return sent
 
