@@ -59,6 +59,7 @@ benchmark: .venv/installed
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --vae-memory
 	$(COMFYUI_PYTHON) benchmarks/dropin.py --one-rank
 	$(COMFYUI_PYTHON) benchmarks/host_time.py
+	$(COMFYUI_PYTHON) benchmarks/small_jobs.py
 	$(COMFYUI_PYTHON) benchmarks/ram.py
 	$(BIN)/python benchmarks/speed.py
 

@@ -1,12 +1,14 @@
 """The drop-in route against stock ComfyUI on the same file, interleaved in one run. Run it with ComfyUI's Python.
 
     python benchmarks/dropin.py [--ranks 2] [--repeats 7] [--models wan "wan int8" ...] [--guided] [--batch 2]
-        [--link-rate 31e6] [--wire 8-bit] [--one-rank] [--vae-memory]
+        [--link-rate 31e6 | --exchange 0.5] [--wire 8-bit] [--one-rank] [--vae-memory]
 
 Each contender is a ComfyUI in a process of its own. A whole KSampler node is timed, or a VAE's node: plain VAE Decode
 and VAE Encode of a picture (FLUX) and a video (Wan), and for `vae` a video's VAE Decode (Tiled). On CPU ranks (one
 thread each) the models are mid-size; on GPUs they have their full width. Weights are random and blocks are few.
-`wan_long` has four times the tokens, and runs only when it is named. COMFYUI_ARGUMENTS holds arguments for all
+`flux_deep` has 30 narrower blocks. These run only when named: `wan_long`, with four times the tokens; `wan patched`,
+with a patch on every block; and `sdxl patched`, with FreeU and an image prompt.
+ COMFYUI_ARGUMENTS holds arguments for all
 contenders, such as "--fast --use-sage-attention".
 """
 
@@ -25,20 +27,23 @@ import torch
 from figures import ratio, ratios
 
 CUDA = torch.cuda.is_available()
-MODELS = ("wan", "wan int8", "flux", "flux int8", "flux2", "qwen", "z_image", "ltx2", "minimax_h3", "sdxl", "vae")
+MODELS = ("wan", "wan int8", "flux", "flux int8", "flux_deep", "flux2", "qwen", "z_image", "ltx2", "minimax_h3", "sdxl")
+NAMED = ("wan_long", "wan patched", "sdxl patched")
 PLAIN_VAES = ("picture decode", "picture encode", "video decode", "video encode")
+USUAL = (*MODELS, "vae", *PLAIN_VAES)
 
 
 class Contender:
     """One or more ComfyUIs that run a job at the same time. With no ranks, they run it as stock ComfyUI does."""
 
-    def __init__(self, folder, limit, ranks=0, copies=1, weighing=False):
+    def __init__(self, folder, limit, ranks=0, copies=1, weighing=False, rate=0):
         self.limit, self._threads = limit, ThreadPoolExecutor(copies)
         command = [sys.executable, Path(__file__).with_name("dropin_job.py"), folder, str(ranks)]
         self.processes = []
         for copy in range(copies):
             environment = os.environ | {"OMP_NUM_THREADS": "1", "LOCKSTEP_TEST_DEVICE": "cuda" if CUDA else "cpu"}
-            environment["LOCKSTEP_TIMINGS"] = str(Path(folder) / f"timings {ranks}.json")
+            environment["LOCKSTEP_TIMINGS"] = str(Path(folder) / f"timings {ranks} {rate}.json")
+            environment["LOCKSTEP_LINK_RATE"] = str(rate)
             # As in a CPU rank, or stock ComfyUI's time would depend on what it happened to allocate before.
             environment |= {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(512 * 2**20)}
             if weighing:  # freed memory then goes back at once, so the process holds only what is in use
@@ -69,10 +74,23 @@ def processor():
     return names[0].partition(": ")[2] if names else platform.processor()
 
 
-def row(contenders, job, arguments):
+def slow_the_link(contenders, job, folder, arguments):
+    """Gives the contenders, with new ranks. A rank's work is its share of stock's step."""
+    work = min(contenders["stock"](job)["seconds"] for _ in range(2)) / job["steps"] / arguments.ranks
+    rate = contenders["all"](job)["sent"] / (arguments.exchange * work)
+    return contenders | {"all": Contender(folder, arguments.limit, arguments.ranks, rate=rate)}
+
+
+def row(contenders, job, folder, arguments):
     for contender in contenders.values():  # to write the file, load and warm up
-        contender(job)
+        contender(job | {"steps": 1})
+    if arguments.exchange:
+        contenders = slow_the_link(contenders, job, folder, arguments)
+    for _ in range(2):  # `auto` may try two ways
+        contenders["all"](job)
     rounds = [{name: contender(job) for name, contender in contenders.items()} for _ in range(arguments.repeats)]
+    if arguments.exchange:
+        contenders["all"].close()
     seconds = {name: [found[name]["seconds"] for found in rounds] for name in contenders}
     speeds = {name: ratios(seconds["stock"], seconds[name]) for name in contenders}
     ceiling = [arguments.ranks * speed for speed in speeds["ceiling"]]
@@ -103,17 +121,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--ranks", type=int, default=max(2, torch.cuda.device_count()))
     parser.add_argument("--repeats", type=int, default=7)
-    parser.add_argument("--models", nargs="+", choices=(*MODELS, *PLAIN_VAES, "wan_long"), default=MODELS + PLAIN_VAES)
+    parser.add_argument("--models", nargs="+", choices=(*USUAL, *NAMED), default=USUAL)
     parser.add_argument("--steps", type=int, default=8 if CUDA else 4)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--guided", action="store_true")
     parser.add_argument("--wire", default="exact")
     parser.add_argument("--link-rate", type=float, default=0, help="bytes a second to slow shared memory down to")
+    parser.add_argument("--exchange", type=float, help="slow it so that exchanging takes this part of a rank's work")
     parser.add_argument("--one-rank", action="store_true", help="also time a pool of one rank")
     parser.add_argument("--vae-memory", action="store_true", help="weigh the plain VAEs on CPU ranks, on Linux")
     parser.add_argument("--limit", type=float, default=180, help="seconds that one job may take")
     arguments = parser.parse_args()
-    os.environ["LOCKSTEP_LINK_RATE"] = str(arguments.link_rate)
     print(f"{processor()}, torch {torch.__version__}\n")
     if arguments.vae_memory:
         return weigh(arguments)
@@ -123,7 +141,7 @@ def main():
     with tempfile.TemporaryDirectory() as folder:
         contenders = {
             "stock": Contender(folder, arguments.limit),
-            "all": Contender(folder, arguments.limit, ranks=arguments.ranks),
+            "all": Contender(folder, arguments.limit, ranks=arguments.ranks, rate=arguments.link_rate),
             "ceiling": Contender(folder, arguments.limit, copies=arguments.ranks),
         }
         if arguments.one_rank:
@@ -131,7 +149,7 @@ def main():
         try:
             for model in arguments.models:
                 job = {"model": model, "steps": arguments.steps, "batch": arguments.batch, "wire": arguments.wire}
-                print(row(contenders, job | {"cfg": 3.0 if arguments.guided else 1.0}, arguments), flush=True)
+                print(row(contenders, job | {"cfg": 3.0 if arguments.guided else 1.0}, folder, arguments), flush=True)
         except TimeoutError:
             sys.exit(f"{model} did not finish in {arguments.limit:.0f} s. Leave it out, or raise --limit.")
         finally:

@@ -3,6 +3,7 @@
 python dropin_job.py FOLDER RANKS
 """
 
+import importlib
 import json
 import os
 import sys
@@ -13,7 +14,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "host"))
 
-from comfyui import DEVICE, ENGINE, config, pack, spread
+from comfyui import DEVICE, ENGINE, ROOT, config, load_pack, pack, spread
 
 # isort: split
 import comfy.model_management
@@ -22,6 +23,7 @@ import core_files
 import torch
 import vaes
 from comfy.nested_tensor import NestedTensor
+from comfy_extras import nodes_freelunch
 from figures import short
 from safetensors.torch import save_file
 from zoo import CASES
@@ -29,6 +31,8 @@ from zoo.case import Case, build, random, random_weights
 
 import nodes
 
+load_pack("stand ins", ROOT / "tests" / "stand_ins")
+items = importlib.import_module("stand ins.items")
 CUDA = DEVICE != "cpu"
 
 
@@ -63,6 +67,8 @@ FILES = {
     "wan": Case("WAN21_T2V", core_files.WAN | WAN, (1, 16, FRAMES, 36, 36), (pick(64, 512), 32)),
     "flux": Case("Flux", FLUX, (1, 16, SIDE, SIDE), (pick(64, 512), 32), {"pooled_output": random(1, 16)}),
 }
+DEEP = {"hidden_size": WIDTH * 2 // 3, "num_heads": HEADS * 2 // 3, "depth": 10, "depth_single_blocks": 20}
+FILES["flux_deep"] = replace(FILES["flux"], config=FLUX | DEEP, latent=(1, 16, SIDE, SIDE * 3 // 4))
 FILES["wan_long"] = replace(FILES["wan"], latent=(1, 16, 4 * FRAMES, 36, 36))
 # ComfyUI's loader takes some of these to be full size.
 BUILT = {
@@ -96,9 +102,18 @@ BUILT = {
 }
 
 
+PATCHES = {
+    "wan": items.by_prompt,
+    "sdxl": lambda model: nodes_freelunch.FreeU_V2.execute(items.image_prompt(model), 1.3, 1.4, 0.9, 0.2)[0],
+}
+
+
 @lru_cache(maxsize=1)
 def load(folder, model):
     name, _, form = model.partition(" ")
+    if form == "patched":
+        case, patcher = load.__wrapped__(folder, name)
+        return case, PATCHES[name](patcher)
     if name in BUILT:
         return BUILT[name], BUILT[name].load()
     case, path = FILES[name], Path(folder) / f"{model}.safetensors"

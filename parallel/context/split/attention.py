@@ -88,7 +88,7 @@ def _own_queries(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: K
     alike = q.shape[:2] == k.shape[:2] and k.shape == v.shape
     if mask is None and alike and _by_tokens(k) and _by_tokens(v) and k.form.rows == v.form.rows:
         if q.form.rows == k.form.rows:
-            return _self_attention(q, k, v, kernels)
+            return _like_queries(self_attention(q.local, k.local, v.local, q.form.rows, kernels, q.scope.team), q)
         if kernels.merging and _are_few(q, k, v):
             return _few_queries(q, k, v, kernels.merging, kernels)
     if mask is not None and mask.ndim > 1 and mask.shape[-2] == q.shape[_TOKENS]:
@@ -104,7 +104,8 @@ def _are_few(q: Tensor, k: Split, v: Split) -> bool:
 
 
 def _few_queries(q: Tensor, k: Split, v: Split, merging: Kernel, kernels: Kernels) -> Tensor:
-    return _attention(k.scope.team, merging, k, kernels).whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
+    attention = _attention(k.scope.team, merging, k.form.rows, q, kernels)
+    return attention.whole_queries(gathered(q), k.local, v.local).transpose(1, 2)
 
 
 def _by_tokens(x: Tensor) -> TypeGuard[Split]:
@@ -148,9 +149,8 @@ def _alone(q: Split, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels
     return _like_queries(out.transpose(1, 2).contiguous(), q)
 
 
-def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
-    team = q.scope.team
-    rows = q.form.rows
+def self_attention(q: Tensor, k: Tensor, v: Tensor, rows: Rows, kernels: Kernels, team: Team) -> Tensor:
+    """On plain tensors of this rank's tokens. The result is [batch, tokens, heads, width]."""
     gathers_all_keys = team.layout.gather and team.ulysses.size == 1 and not kernels.ordered
     if kernels.merging is None and team.ring.size > 1 and not gathers_all_keys:
         alone = Group(1, 0, team.ring.traffic)
@@ -163,7 +163,7 @@ def _self_attention(q: Split, k: Split, v: Split, kernels: Kernels) -> Split:
             return _in_order(kernels, rows, q, k, v), None
         return kernels.plain(q, k, v, None), None
 
-    return _like_queries(_attention(team, kernel, k, kernels).sharded(q.local, k.local, v.local), q)
+    return _attention(team, kernel, rows, q, kernels).sharded(q, k, v)
 
 
 def _in_order(kernels: Kernels, rows: Rows, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -174,8 +174,8 @@ def _in_order(kernels: Kernels, rows: Rows, q: Tensor, k: Tensor, v: Tensor) -> 
     return out.index_select(_TOKENS, by_member)
 
 
-def _attention(team: Team, kernel: Kernel, k: Split, kernels: Kernels) -> Attention:
-    return Attention(team, kernel, k.form.rows.sizes, None, kernels.scale or k.shape[-1] ** -0.5)
+def _attention(team: Team, kernel: Kernel, keys: Rows, q: Tensor, kernels: Kernels) -> Attention:
+    return Attention(team, kernel, keys.sizes, None, kernels.scale or q.shape[-1] ** -0.5)
 
 
 def _like_queries(out: Tensor, q: Split) -> Split:

@@ -20,7 +20,8 @@ from ...common.aliases import Positionals
 from ...common.closeness import error_of, rounding_of
 from ...common.swapping import swapped
 from ..exchange import Team
-from .attention import DETOUR, Kernels, attend
+from .attention import DETOUR, Kernels, attend, self_attention
+from .bare import bare
 from .recipe import ALL, Multiplications, Part, Recipe, Ways, describe, own, replace_tensors, tensors_in
 from .tensor import Form, Scope, Split, contiguous_form, wrap
 from .turns import in_turns
@@ -93,7 +94,8 @@ def _follow(recipe: Recipe, ways: Ways, arguments: Positionals, tensors: list[Te
             if part is not whole and part.storage_offset() and place not in recipe.written:
                 plain[place] = part.clone()
     arguments = recipe.arguments(arguments, plain)
-    with DETOUR.through(partial(_attend_plain, iter(recipe.attentions), scope)), ways.on_the_shortcut(arguments):
+    attend = _attend_uncompiled if ways.is_compiled else _attend_plain
+    with DETOUR.through(partial(attend, iter(recipe.attentions), scope)), ways.on_the_shortcut(arguments):
         result = ways.plain(arguments)
     outputs = tensors_in(result)
     for place, (output, form) in enumerate(zip(outputs, recipe.outputs, strict=True)):
@@ -104,7 +106,6 @@ def _follow(recipe: Recipe, ways: Ways, arguments: Positionals, tensors: list[Te
     return replace_tensors(result, iter(outputs))
 
 
-@torch.compiler.disable
 def _attend_plain(
     forms: Iterator[list[Form | None]],
     scope: Scope,
@@ -117,8 +118,15 @@ def _attend_plain(
     known = next(forms)
     if all(form and form.rows.stop == 1 for form in known):  # this rank has whole items
         return kernels.plain(q, k, v, mask)
+    first = known[0]
+    is_among_themselves = first and first is known[1] is known[2] and (first.rows.start, first.rows.stop) == (2, 3)
+    if first and is_among_themselves and mask is None and not scope.sample_proof:  # spares the host the usual way
+        return self_attention(bare(q), bare(k), bare(v), first.rows, kernels, scope.team).transpose(1, 2)
     q, k, v = (wrap(x, form, scope) if form else x for x, form in zip((q, k, v), known, strict=True))
     return own(attend(q, k, v, mask, kernels, scope))
+
+
+_attend_uncompiled = torch.compiler.disable(_attend_plain)
 
 
 def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Scope, turns: int) -> Recipe | None:

@@ -22,6 +22,7 @@ from ...common.aliases import Positionals
 from ...common.layout import split
 from ..attention import gather
 from .attention import DETOUR, Kernels
+from .bare import bare
 from .recipe import Part, Recipe, Ways, replace_tensors, tensors_in
 from .tensor import Form, Scope, Split, wrap
 
@@ -68,7 +69,7 @@ class _PartsRun:
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, kernels: Kernels) -> Tensor:
         if next(self.forms)[1] is None:  # the keys are a prompt's
             return kernels.plain(q, k, v, mask)
-        self.from_it.put((q, k, v, kernels))
+        self.from_it.put((bare(q), bare(k), bare(v), kernels))
         out = self.to_it.get()
         if out is None:
             raise _Abandoned
@@ -96,7 +97,7 @@ class Unfinished:
             assert isinstance(output, Split)
             place = run.part.of(output.local, output.form.rows)
             if place.data_ptr() != result.data_ptr():
-                place.copy_(result)
+                place.copy_(bare(result))
 
     def abandon(self) -> None:
         for run in self.runs:

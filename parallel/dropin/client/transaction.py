@@ -19,6 +19,7 @@ from torch import Tensor, nn
 
 from ...common.aliases import Patcher
 from ...common.errors import Trouble
+from ...common.heap import paused_collector
 from ..changes.contents import Holder, holder_of
 from ..changes.snapshots import Snapshot, generators, reachable
 from ..changes.writes import ChangeReader, Description, UnsendableChange
@@ -51,6 +52,7 @@ class Transaction:
         self._is_spoilt = False
         self._is_unchecked = False  # whether a patch may have written to the workers' weights unnoticed
 
+    @paused_collector()
     def remember(self, roots: Iterable[Any]) -> None:
         """For a run in which nodes get a turn. They may change the model, its code, and what the roots lead to."""
         self._backup = WeightBackup(self._patcher.model, self.parts)

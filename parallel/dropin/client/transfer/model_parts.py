@@ -44,6 +44,7 @@ _HISTORIES: weakref.WeakKeyDictionary[nn.Module, History] = weakref.WeakKeyDicti
 
 
 class ModelParts:
+    @paused_collector()
     def __init__(self, model: nn.Module, patcher: Patcher | None, role: str, device: torch.device) -> None:
         """Without a patcher, the workers get the weights as they are now."""
         if patcher and not patcher.is_dynamic():
@@ -57,7 +58,7 @@ class ModelParts:
         self.storages = Storages(get_attr(model, key) for key in loaded_anew)
         self._device = device
         self._skeleton = self._skeleton_of(patcher, children)
-        with packing("the model"), paused_collector():
+        with packing("the model"):
             outline = self._outline()
             places = self.storages.settle()
         self.weights = WeightWatch(self.layers, self.storages.writable, self.storages.on_cards)
