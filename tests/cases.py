@@ -82,6 +82,7 @@ DROP_IN_BASE = (
     *("flux", "flux2", "qwen", "z_image", "krea2", "chroma", "sdxl"),
     *("wan", "wan_causal", "ltx23", "minimax_h3", "hunyuan_video15"),
 )
+DROP_IN_FROM_IMAGES = ("flux", "qwen", "z_image")
 DROP_IN_VARIANTS = (
     *("schnell", "kontext", "flux2_edit", "qwen_edit", "qwen_edit_2511", "anima", "sd15"),
     *("chronoedit", "wan22_i2v", "wan22_5b", "wan_vace", "wan_animate", "wan_first_last"),

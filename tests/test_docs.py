@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
-from cases import CASES, DROP_IN_BASE, DROP_IN_VARIANTS, LAYOUTS, MATRIX
+from cases import CASES, DROP_IN_BASE, DROP_IN_FROM_IMAGES, DROP_IN_VARIANTS, LAYOUTS, MATRIX
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
@@ -20,7 +20,7 @@ ROWS = {
     "Z-Image Turbo, base": (["z_image-turbo", "z_image-masked"], ["z_image"]),
     "Image-to-image with FLUX.1, Qwen-Image, Z-Image": (
         ["flux-img2img", "qwen-img2img", "z_image-img2img"],
-        ["flux"],
+        ["flux from an image", "qwen from an image", "z_image from an image"],
     ),
     "ChronoEdit": (["chronoedit", "chronoedit-reasoning"], ["chronoedit"]),
     "LTX-2 with audio, from text or an image": (
@@ -36,7 +36,7 @@ ROWS = {
 def backed(column, cases, jobs):
     layouts = {case: [LAYOUTS[layout][1] for tested, layout in MATRIX if tested == case] for case in cases}
     if column == "Drop-in":
-        return set(jobs) <= {*DROP_IN_BASE, *DROP_IN_VARIANTS}
+        return set(jobs) <= {*DROP_IN_BASE, *DROP_IN_VARIANTS, *(f"{x} from an image" for x in DROP_IN_FROM_IMAGES)}
     if column == "CFG parallel":
         guided = [case for case in cases if CASES[case][2].get("cfg", 1) != 1]
         return guided and all(any(x.get("cfg_parallel") == "on" for x in layouts[case]) for case in guided)

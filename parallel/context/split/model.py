@@ -90,7 +90,8 @@ class _CutArgument:
         split = self.split
         if not split.written:
             return
-        is_known_elsewhere = self._has_views or whole._use_count() > 1 or bool(weakref.getweakrefs(whole))
+        is_held_by_torch = whole._use_count() > 1  # type: ignore[attr-defined]
+        is_known_elsewhere = self._has_views or is_held_by_torch or bool(weakref.getweakrefs(whole))
         if split.scope.team.agree([is_known_elsewhere])[0]:
             whole.copy_(split)
         else:

@@ -2,8 +2,10 @@
 
 from functools import cache, partial
 
-from bench import JOBS, how_it_ran, with_lora
+from bench import JOBS, compare, how_it_ran, with_lora
 from comfyui import difference, spread
+
+import nodes
 
 
 @cache
@@ -28,5 +30,21 @@ def matches(name, ranks):
     }
 
 
+def from_an_image(name, ranks):
+    """`effect` is how far another image moves stock's result."""
+    job = JOBS[name]
+
+    def run(model, gain=1):
+        image = {"samples": gain * job.start()["samples"]}
+        prompts = job.conditioning(1), job.conditioning(2)
+        return nodes.KSampler().sample(model, 1, 3, 2.0, "euler", "simple", *prompts, image, denoise=0.5)[0]
+
+    model = job.load()
+    return compare(model, run, ranks) | {"effect": difference(run(model, -1), run(model))}
+
+
 def on(ranks):
-    return {f"family {name} {ranks}": partial(matches, name, ranks) for name in JOBS}
+    from_images = {
+        f"image to image {name} {ranks}": partial(from_an_image, name, ranks) for name in ("flux", "qwen", "z_image")
+    }
+    return {f"family {name} {ranks}": partial(matches, name, ranks) for name in JOBS} | from_images

@@ -3,7 +3,7 @@
 import itertools
 
 import pytest
-from cases import DROP_IN_BASE, DROP_IN_VARIANTS
+from cases import DROP_IN_BASE, DROP_IN_FROM_IMAGES, DROP_IN_VARIANTS
 from comfy_home import needs_comfy
 from host_results import on_workers
 
@@ -48,6 +48,13 @@ def test_a_family_matches_stock_with_and_without_a_lora(each_mode, job):
 @pytest.mark.parametrize(("job", "ranks"), OTHERS)
 def test_so_do_its_variants_and_fewer_ranks(long_results, job, ranks):
     check_family(long_results(f"family {job} {ranks}"), job, ranks)
+
+
+@pytest.mark.parametrize("job", DROP_IN_FROM_IMAGES)
+def test_image_to_image_matches_stock(results, job):
+    found = results(f"image to image {job} 2")
+    assert on_workers(found)
+    assert found["difference"] < 1e-4 < 0.05 < found["effect"]
 
 
 @pytest.mark.long
