@@ -31,7 +31,7 @@ def kernel_by_prompt(model, undo):
     def override(attention, q, k, v, *args, **kwargs):
         q.data_ptr()
         gains = torch.tensor([1.0 if prompt else 3.0 for prompt in kwargs["transformer_options"]["cond_or_uncond"]])
-        return attention(q, k, v * gains.view(-1, 1, 1), *args, **kwargs)
+        return attention(q, k, v * gains.view(-1, *[1] * (v.ndim - 1)), *args, **kwargs)
 
     model = by_prompt(model)
     model.model_options["transformer_options"]["optimized_attention_override"] = override

@@ -127,7 +127,7 @@ def _own_items(q: Split, k: Tensor, v: Tensor, mask: Tensor | None) -> tuple[Ten
         taker = rows.taker(tuple(x.shape), x.ndim) if len(x) == len(q) else None
         return taker(gathered(x)) if taker else gathered(x)
 
-    if mask is not None and len(mask) > 1 and not (mask.ndim == 4 or (mask.ndim == 3 and len(mask) != q.shape[1])):
+    if mask is not None and len(mask) == len(q) and (mask.ndim < 3 or (mask.ndim == 3 and len(q) == q.shape[1])):
         return None
     return take(k), take(v), None if mask is None else take(settled(mask))
 

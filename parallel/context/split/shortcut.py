@@ -237,7 +237,10 @@ def _try(recipe: Recipe, part: Part, ways: Ways, arguments: Positionals, plain: 
             forms.append(None if stayed_whole else _form(expected))
         if mask is not None or attended.mask is not None:
             check(mask, None if attended.mask is None else mine(attended.mask))
-            if isinstance(attended.mask, Split) != all(form and form.rows.stop == 1 for form in forms):
+            has_items = isinstance(attended.mask, Split) or (
+                mask is not None and len(mask) == len(attended.inputs[0]) > 1
+            )
+            if has_items and isinstance(attended.mask, Split) != all(form and form.rows.stop == 1 for form in forms):
                 raise RuntimeError("the mask and the keys are not cut alike")
         recipe.attentions.append(forms)
         return mine(attended.output).clone()

@@ -19,7 +19,7 @@ _OWN = "comfy_extras"
 def as_trouble(error: Exception) -> Trouble:
     """Raises the error itself if it must end the job: a cancel, Stop, or a wrong setting."""
     if isinstance(error, Trouble):
-        return error
+        return error.with_traceback(None)  # whose frames would keep the model alive in a cycle
     if isinstance(error, Cancelled | InputError) or ENGINE.stopping or "Interrupt" in type(error).__name__:
         raise error
     if isinstance(error, WorkerError):

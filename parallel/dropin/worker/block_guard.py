@@ -16,7 +16,7 @@ from torch import nn
 
 from ...common.aliases import Positionals
 from ..changes.code import names_in
-from ..changes.contents import LayerHolder, same_objects
+from ..changes.contents import same_objects
 from ..changes.snapshots import Snapshot
 
 OVERRIDE = "optimized_attention_override"
@@ -67,12 +67,13 @@ class BlockCode:
 
 
 class BlockGuard:
-    """For one run. Make it as a forward begins whose blocks are as they were sent."""
+    """For one forward. It remembers the blocks' code as it is before any patch has run."""
 
-    def __init__(self, code: Mapping[nn.Module, BlockCode]) -> None:
+    def __init__(self, code: Mapping[nn.Module, BlockCode], layers: Mapping[nn.Module, Snapshot]) -> None:
+        """`layers` has each block as it was sent."""
         self._code = code
+        self._layers = layers
         self._marks = {own: own.marks() for own in set(code.values())}
-        self._layers = {block: Snapshot(enumerate(map(LayerHolder, block.modules()))) for block in code}
         self._modes = _modes()
 
     def is_untouched(self, block: nn.Module, arguments: Positionals) -> bool:

@@ -23,7 +23,8 @@ from ...context.split.tensor import Split, gathered
 from ...context.step_cache import BlockPlace
 from ...pool.worker.rank import Rank
 from ..changes.code import Edit, describe
-from ..changes.contents import CALL_OVERRIDE, is_sent
+from ..changes.contents import CALL_OVERRIDE, LayerHolder, is_sent
+from ..changes.snapshots import Snapshot
 from ..changes.writes import Description
 from . import free_memory, kernels, streaming
 from .block_cache import BlockCache, cached_places
@@ -87,7 +88,7 @@ class ForwardRunner:
         self.splitter = Splitter(model.patcher.model.diffusion_model, self._prepare_linear, self._is_setting)
         self.compiler = Compiler(rank.device)
         self._blocks: dict[nn.Module, BlockCode] = {}
-        self._guard: BlockGuard | None = None
+        self._as_sent: dict[nn.Module, Snapshot] = {}  # each block, in this run
         self._digest = ""
         self._places: dict[str, BlockPlace] = {}
         self._in_blocks: set[int] = set()
@@ -97,7 +98,7 @@ class ForwardRunner:
     def survey(self) -> None:
         """Call it once the layers have their attributes, which may have changed their classes."""
         model = self.model
-        self._guard = None
+        self._as_sent = {}
         if model.digest == self._digest:
             return
         self._digest = model.digest
@@ -149,9 +150,7 @@ class ForwardRunner:
                 kind = replace(kind, turns=1)  # a block's end must run as its beginning did
             tally = stack.enter_context(self.splitter.running(scope if splitting else None, kind))
             stack.enter_context(free_memory.agreeing(self.splitter))
-            guard = None
-            if has_any_patch and kind and kind.setting is not None:
-                guard = self._guard = self._guard or BlockGuard(self._blocks)
+            guard = self._guard() if has_any_patch and kind and kind.setting is not None else None
             now = _ForwardState(meeting, cache, _Abridging() if abridged else None, guard)
             stack.enter_context(self._running(now, call.compile_options))
             in_turns = kind and kind.turns > 1
@@ -168,6 +167,11 @@ class ForwardRunner:
             if not all(isinstance(item, Tensor) for item in output):
                 raise TypeError("the model's result is not made of tensors")
         return Outcome(output, tally, scope.gathers)
+
+    def _guard(self) -> BlockGuard:
+        for block in self._blocks.keys() - self._as_sent.keys():
+            self._as_sent[block] = Snapshot(enumerate(map(LayerHolder, block.modules())))
+        return BlockGuard(self._blocks, self._as_sent)
 
     def _kind_of_forward(
         self, call: Invocation, unpacked: UnpackedCall, received: ReceivedObjects, team: Team

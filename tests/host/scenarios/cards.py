@@ -124,6 +124,7 @@ def small():
 
 def room_beside_shards():
     """ComfyUI asks for one byte, as for a VAE that nearly fits."""
+    ENGINE.unload()
     model = with_lora(core("flux"))
     sharded = split_on(model, 2, weights="shard")
     sample(sharded, "flux")

@@ -43,7 +43,7 @@ def traffic():
     positive = text(7, 1, **pooled) + text(9, 3, area=(6, 8, 0, 0), **pooled) + text(11, 4, area=(4, 4, 2, 2), **pooled)
     with _calls() as calls:
         sample(with_lora(model), "flux", steps=3, positive=positive)
-    kept = [len(call.keep) for call in calls if type(call).__name__ == "Forward"]
+    kept = [len(call.new_conditioning) for call in calls if type(call).__name__ == "Forward"]
     return how_it_ran() | {"calls": Counter(type(call).__name__ for call in calls), "kept": kept}
 
 

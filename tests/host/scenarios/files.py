@@ -130,6 +130,17 @@ def replaced_on_disk():
     return found
 
 
+def without_diffusers(imported):
+    earlier = sys.modules.get("diffusers")
+    sys.modules["diffusers"] = None  # so that importing it fails
+    try:
+        (model,) = pack.NODE_CLASS_MAPPINGS["LockstepLoadDiffusionModel"]().load(path("wan").name, "default", config(2))
+        sample(model, "wan")
+    finally:
+        sys.modules.update({"diffusers": earlier}) if earlier else sys.modules.pop("diffusers")
+    return how_it_ran() | {"imported with the pack": imported}
+
+
 SCENARIOS = {f"products {form}": partial(products, form) for form in ("int8_tensorwise", "float8_e4m3fn")}
 SCENARIOS |= {f"products {form}": partial(products, form) for form in ("fp8_e4m3fn", "fp8_e4m3fn_fast")}
 SCENARIOS |= {
@@ -138,7 +149,9 @@ SCENARIOS |= {
     "gguf replicate": gguf,
     "gguf shard": partial(gguf, weights="shard"),
     "checkpoint": checkpoint,
-    "diffusers imported": lambda: "diffusers" in sys.modules,
+    "without diffusers": partial(without_diffusers, "diffusers" in sys.modules),
     "replaced on disk": replaced_on_disk,
 }
-SCENARIOS |= {f"odd {damage.__name__}": partial(odd, damage) for damage in (trailing_bytes, truncated, not_a_model)}
+SCENARIOS |= {
+    f"odd file {damage.__name__}": partial(odd, damage) for damage in (trailing_bytes, truncated, not_a_model)
+}

@@ -118,7 +118,7 @@ def test_an_all_in_one_file(each_mode):
 
 def test_an_odd_file_gives_what_stock_gives_and_keeps_the_pool(results):
     """But where stock passes on the reader's own error, our loader names the file."""
-    for name, found in results.all("odd", 3).items():
+    for name, found in results.all("odd file", 3).items():
         stock, ours = found["outcomes"]
         if name == "not_a_model":
             assert ours == stock
@@ -139,4 +139,5 @@ def test_a_file_replaced_on_disk_never_gives_other_weights(each_mode):
 
 def test_comfyui_never_imports_diffusers_for_safetensors(results):
     results("checkpoint")
-    assert results("diffusers imported") is False
+    assert on_workers(results("without diffusers"))
+    assert results("without diffusers")["imported with the pack"] is False

@@ -38,6 +38,7 @@ class Obstacle(Enum):
 
     INSEPARABLE = auto()
     PARTS_MIX = auto()  # the model gives a batch another result than it gives its parts
+    PROMPTS_MIX = auto()
     STATE = auto()  # the calls have changed something, so they must run one after another
     WEIGHTS = auto()  # a node had changed them
 
@@ -93,7 +94,7 @@ class ParallelCalls:
         self._constants = _constants([condition for conditions in conds for condition in conditions or ()])
         self._kinds = kinds
         self._known_to_mix = sender.transaction.parts.history.mixes
-        self._mixing = Obstacle.PARTS_MIX if layout else Obstacle.INSEPARABLE
+        self._mixing = Obstacle.PARTS_MIX if layout else Obstacle.PROMPTS_MIX
         self._packed: dict[Hashable, PackedCall] = {}
         self._outputs: dict[Hashable, Output] | None = None  # None during the rehearsal
         self._key: Hashable = None  # of the call that is being made

@@ -162,7 +162,7 @@ class ForwardSender:
         try:
             replies = remote.workers.run_model(forward, "sample")
         except Trouble as failure:
-            trouble = failure
+            trouble = failure.with_traceback(None)
         if changed and changed.result():  # the forward may also have failed for that
             self._weights_change = True
             return WeightsChanged()

@@ -115,7 +115,8 @@ class Steps:
         layout = self._layout
         if layout is None or layout.cfg * layout.batch == 1:
             return layout
-        if layout.ring * layout.ulysses == 1 and call.batch % len(layout.ranks) == 0:
+        mixes = self._obstacles.keys() & {Obstacle.PARTS_MIX, Obstacle.PROMPTS_MIX}  # it would gather in every block
+        if layout.ring * layout.ulysses == 1 and call.batch % len(layout.ranks) == 0 and not mixes:
             return replace(layout, by_items=True)
         run = self._remote.run
         if run.parallel.cfg_parallel == "on":
@@ -170,7 +171,8 @@ class Steps:
         """Whether the step's calls may leave ComfyUI's batches, without a patch or the model noticing."""
         options = model_options["transformer_options"]
         keeps_state = self._obstacles[Obstacle.STATE] > 1  # many models only fill a cache in their first call
-        if keeps_state or self._transaction.patch_tensors.keys or Obstacle.INSEPARABLE in self._obstacles:
+        is_ruled_out = self._obstacles.keys() & {Obstacle.INSEPARABLE, Obstacle.PROMPTS_MIX}
+        if keeps_state or is_ruled_out or self._transaction.patch_tensors.keys:
             return False
         return not (options.get("callbacks", {}).get(CallbacksMP.ON_PREPARE_STATE) or self._is_watched(options))
 
