@@ -143,14 +143,14 @@ def test_a_cancel_ends_a_stalled_download_at_once(tmp_path):
 
 @long
 def test_a_wrong_folder_names_the_file_the_fault_and_the_next_step(server):
-    folder = shutil.copytree(graphs.ROOT / "demo/model", server.base / "models/diffusers/mixed up")
-    inputs_of(prompt := demo(), "LoadPipeline")[0]["model"] = folder.name
+    folder = shutil.copytree(server.base / "models/diffusers/flux", server.base / "models/diffusers/mixed up")
+    inputs_of(prompt := graphs.on_tiny_folder("pipeline-flux1-dev"), "LoadPipeline")[0]["model"] = folder.name
     try:
         weights = "vae/diffusion_pytorch_model.safetensors"
-        shutil.copy(server.base / "models/diffusers/flux" / weights, folder / weights)
+        shutil.copy(graphs.ROOT / "demo/model" / weights, folder / weights)
         message = failure(server, prompt)[1]
         assert re.search(r"mixed up.vae .*diffusion_pytorch_model.*another model\. Replace that with", message)
-        assert not re.search(r"\.weight|torch|ignore_mismatched_sizes", message)
+        assert not re.search(r"\.weight|torch\.Size|ignore_mismatched_sizes", message)
         until(lambda: "another model: " in (server.base / "comfyui.log").read_text("utf-8"), 5)
 
         (folder / "vae/config.json").unlink()

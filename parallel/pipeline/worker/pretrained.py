@@ -34,7 +34,7 @@ def load_part(folder: Folder, name: str, dtype: torch.dtype) -> "ModelMixin":
     path = folder.path / name
     kind = _find_class(folder, name)
     has_weights = issubclass(kind, nn.Module)
-    with blame(path, folder.index.path):
+    with blame(path) if has_weights else blame(path, folder.index.path):
         if name == "scheduler":
             check_types(kind, folder.config(name))
             return kind.from_config(dict(folder.config(name)))
