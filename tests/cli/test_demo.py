@@ -71,6 +71,7 @@ def lockstep(pools, monkeypatch, capsys, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_demo_saves_its_sheet(lockstep):
     assert "2 ranks differ from one by at most" in lockstep("demo", "--devices", "cpu,cpu")
     with PIL.Image.open("out/demo.png") as sheet:
@@ -103,6 +104,7 @@ def test_generate_saves_a_picture(lockstep):
     assert judge(pixels / 255) == "a blue square"
 
 
+@pytest.mark.long
 def test_generate_saves_a_video_with_sound(lockstep, models, make_lora):
     settings = (
         "--size",

@@ -151,6 +151,7 @@ def test_ranks_that_ignore_a_cancel_are_killed_after_the_grace_period(frail, fau
     assert not any(psutil.pid_exists(pid) for pid in before)
 
 
+@long
 def test_an_error_in_stage_two_leaves_no_lora_behind(frail, faults):
     faults.arm("sample", 0, *[None] * 26, "raise")
     with pytest.raises(WorkerError):
@@ -159,6 +160,7 @@ def test_an_error_in_stage_two_leaves_no_lora_behind(frail, faults):
     frail.check("ltx2", 2, SPLIT)
 
 
+@long
 def test_start_up_falls_back_after_a_hang_and_a_wrong_value(frail, faults, monkeypatch):
     on_gloo = [replace(transport, backend="gloo") for transport in (NCCL, NCCL_NO_P2P, GLOO)]
     monkeypatch.setattr(startup, "transports", lambda *_: on_gloo)

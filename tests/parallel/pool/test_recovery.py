@@ -59,7 +59,8 @@ def test_any_other_pool_stays_stopped(engine, how):
     assert engine.state == "stopped"
 
 
-@pytest.mark.parametrize("place", ["start", pytest.param("link", marks=long)])
+@long
+@pytest.mark.parametrize("place", ["start", "link"])
 def test_a_start_in_the_background_is_tried_again_after_a_kill(engine, faults, place):
     faults.arm(place, 1, "kill")
     start_ahead(engine)
