@@ -7,7 +7,7 @@ import pytest
 from comfy_home import needs_comfy
 from comfy_server import until
 from graphs import inputs_of
-from plain_graphs import PAIR, latent, plain, with_real_vae
+from plain_graphs import PAIR, latent, plain, with_node_before_the_sampler, with_real_vae
 from playwright.sync_api import expect
 from visitor import Visit, demo, held, in_steps, open_page, open_sidebar
 
@@ -247,6 +247,18 @@ def test_it_says_so_when_a_worker_is_killed(visit):
     assert measurement(server) == earlier
     server.wait_for_start()
     assert len(server.workers()) == 2
+
+
+@long
+def test_it_names_a_layout_that_the_job_cannot_take(visit):
+    server = visit.server
+    visit.switch_on(cfg_parallel="off")
+    prompt = with_node_before_the_sampler(sized(plain(cfg=3.0), 304), "StandInCache")
+    latent(server, server.queue(prompt))
+    visit.press("Measure")
+    visit.shows(".verdict").to_contain_text("304 × 64", timeout=120_000)
+    visit.shows(".measurement .note").to_contain_text(["cfg 2 was not timed, because this model, or a patch on it"])
+    assert "2 CPUs: cfg 2" not in [row["label"] for row in measurement(server)["rows"]]
 
 
 @long
