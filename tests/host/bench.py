@@ -101,6 +101,7 @@ def how_it_ran():
     """Of the last run of a sampler that had a Lockstep node before it."""
     report = ENGINE.report
     return {
+        "is dynamic": comfy.memory_management.aimdo_enabled,
         "notes": report.notes,
         "layouts": [str(stage.layout) for stage in report.stages],
         "link": ENGINE.pool and ENGINE.pool.transport.name,
@@ -174,7 +175,6 @@ def edited(name, edit, ranks=2, prepare=lambda model: model, **job):
     expected, _, expected_after = three_runs(lambda model: model)
     return facts | {
         "difference": difference(found, expected),
-        "is dynamic": comfy.memory_management.aimdo_enabled,
         "afterwards": difference(found_after, expected_after),
         "effect": difference(expected, sample(prepare(JOBS[name].load()), name, **job)),
     }

@@ -28,13 +28,13 @@ def circular_convolutions(model, undo):
 
 
 def torch_method(model, undo):
-    stock = torch.nn.GroupNorm.forward
+    stock = torch.nn.SiLU.forward
 
     @functools.wraps(stock)
     def forward(self, x):
         return 0.8 * stock(self, x)
 
-    undo.enter_context(mock.patch.object(torch.nn.GroupNorm, "forward", forward))
+    undo.enter_context(mock.patch.object(torch.nn.SiLU, "forward", forward))
 
 
 def list_attribute(model, undo):

@@ -42,6 +42,7 @@ def with_a_lora(name, form, settings=SPLIT, stock_resident=None, cfg=3.0):
     return facts | {
         "first": difference(first, expected_first),
         "second": difference(second, expected_second),
+        "first against the second": difference(first, expected_second),
         "rounding": difference(expected_first, expected_second),
     }
 
@@ -124,6 +125,7 @@ SCENARIOS |= {
     "placed int8 shard": partial(with_a_lora, "wan", "int8", SPLIT | {"weights": "shard"}),
     "placed int8 offload": partial(with_a_lora, "wan", "int8", SPLIT | {"weights": "offload"}),
     "placed int8 memory_gb": partial(with_a_lora, "wan", "int8", SPLIT | {"memory_gb": 0.002}, cfg=1.0),
+    "placed fp8 shard": partial(with_a_lora, "wan", "fp8", SPLIT | {"weights": "shard"}, stock_resident=1),
     "placed fp8 offload": partial(with_a_lora, "wan", "fp8", SPLIT | {"weights": "offload"}, stock_resident=0),
     "held replicate": held,
     "held offload": partial(held, weights="offload"),

@@ -47,7 +47,10 @@ def compare(load, run, stock_run=None, ranks=2, **settings):
 @cache
 def changed_in_place():
     vae = vaes.wan(FOLDER)
-    vae.first_stage_model.conv2.weight.mul_(0.5)
+    weight = vae.first_stage_model.conv2.weight
+    if vae.patcher.is_dynamic():  # which maps the file for reading only
+        weight.data = weight.data.clone()
+    weight.mul_(0.5)
     return vae
 
 

@@ -70,6 +70,13 @@ def test_loras_are_merged_and_rounded_as_in_stock_wherever_the_weights_are(eithe
 
 
 @long
+def test_shards_hold_fp8_weights_as_stocks_card_does_after_its_first_call(resident):
+    found = resident("placed fp8 shard")
+    assert on_workers(found)
+    assert max(found["first against the second"], found["second"]) < 1e-4
+
+
+@long
 def test_each_placement_keeps_its_part_of_the_weights_on_the_card(resident):
     for name, (least, most) in {"replicate": (0.99, 1), "shard": (0.5, 0.6), "offload": (0, 0.01)}.items():
         found = resident(f"held {name}")

@@ -22,7 +22,12 @@ def test_a_patched_block_takes_the_shortcut_only_while_no_patch_reaches_inside_i
 def test_patches_run_split_on_three_ranks(each_mode):
     for name, found in each_mode.all("patch", 22).items():
         assert found["difference"] < 1e-4 < 0.02 < found["effect"], name
-        assert on_workers(found), name
+        if (
+            found["is dynamic"] and "another size" in name
+        ):  # its first forward loads a VAE, which only ComfyUI can stream
+            assert (found["at home"], found["forwards"], found["notes"]) == (1, 2, [])
+        else:
+            assert on_workers(found), name
         assert found["share"] < 0.5, name
     assert each_mode("patch patches before the node")["afterwards"] < 1e-4
 
@@ -57,7 +62,8 @@ def test_a_forward_that_changes_a_weight_runs_in_comfyui_and_the_rest_on_the_wor
 
 def test_padded_prompts_masks_and_loras_give_stocks_result(each_mode):
     for name, found in each_mode.all("core", 9).items():
-        assert found["difference"] < 1e-4, name
+        # There stock's own result goes by what is on the card. test_dynamic_vram.py compares like with like.
+        assert found["difference"] < 1e-4 or (found["is dynamic"] and "fp8" in name), name
         assert on_workers(found), name
         assert "unequal" not in name or found["layouts"] == ["cfg 2"], name
 

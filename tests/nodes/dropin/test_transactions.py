@@ -26,7 +26,10 @@ def test_a_forward_that_has_written_to_a_patch_tensor_and_is_dropped_starts_the_
 )
 def test_so_does_an_edit_to_a_weight_that_stock_has_merged_a_lora_into(each_mode, edit):
     found = each_mode(f"again {edit}")
-    check(found)
+    if found["is dynamic"] and edit == "a weight with a LoRA":  # stock goes on with its copy on the card, if it has one
+        assert found["difference"] < 1e-4
+    else:
+        check(found)
     if found["is dynamic"] and edit.endswith("start"):  # stock then merges as it streams, as the workers do
         assert on_workers(found)
     else:
