@@ -112,6 +112,7 @@ def ltx2(noisy=False, width=8):
 
 
 def _ltx(config):
-    model = ltx_vae.VideoVAE(config=config)
+    with with_weights():
+        model = ltx_vae.VideoVAE(config=config)
     statistics = {key: torch.ones(128) for key in model.state_dict() if key.startswith("per_channel_statistics")}
     return comfy.sd.VAE(random_weights(model) | statistics, metadata={"config": json.dumps({"vae": config})})

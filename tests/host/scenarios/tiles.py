@@ -71,6 +71,12 @@ def with_patches():
     return vae
 
 
+def after_a_patched_clone():
+    """ComfyUI has loaded that, with its patches merged into the weights that both share."""
+    decode_tiled(with_patches())
+    return compare(wan, decode_tiled)
+
+
 def usual_tiles(vae):
     return nodes.VAEDecodeTiled().decode(vae, {"samples": random(1, 16, 1, 2, 70)}, 512)[0]
 
@@ -86,6 +92,7 @@ SCENARIOS = {
     "tiles changed in place": partial(compare, changed_in_place, decode_tiled),
     "tiles seamless": partial(compare, seamless, decode_tiled),
     "tiles with patches": partial(compare, with_patches, decode_tiled),
+    "tiles after a patched clone": after_a_patched_clone,
     "tiles LTX": partial(compare, cache(partial(vaes.ltx, noisy=False)), decode_ltx),
     "unshared noise": partial(compare, cache(partial(vaes.ltx, noisy=True)), decode_ltx),
 }

@@ -49,9 +49,12 @@ def check_edit(found, name):
 
 def test_the_workers_run_the_model_as_a_node_has_edited_it(each_mode):
     for name, found in each_mode.all("edit", 12).items():
-        check_edit(found, name)
-        starts_again = found["is dynamic"] and name == "weights in each step"
-        assert on_workers(found) != starts_again, name
+        if found["is dynamic"] and name == "weights in each step":  # which stock's copy on the card hides
+            assert found["difference"] < 1e-4
+            assert "a node changes its weights" in found["notes"][0]
+        else:
+            check_edit(found, name)
+            assert on_workers(found), name
 
 
 def test_a_forward_that_changes_a_weight_runs_in_comfyui_and_the_rest_on_the_workers(each_mode):

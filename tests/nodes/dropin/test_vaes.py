@@ -9,7 +9,7 @@ pytestmark = [pytest.mark.host, needs_comfy]
 
 
 def test_a_vaes_tiles_run_on_both_ranks_and_give_stocks_tiled_result(each_mode):
-    for name, found in each_mode.all("tiles", 9).items():
+    for name, found in each_mode.all("tiles", 10).items():
         assert found["difference"] < 1e-5 < 0.01 < found["spread"], name
         assert min(found["tiles"]) > 0, name
         assert found["notes"] == [], name

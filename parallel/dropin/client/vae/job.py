@@ -107,6 +107,8 @@ class VaeJob(ExitStack):
 @contextmanager
 def _with_its_object_patches(patcher: Patcher) -> Iterator[None]:
     """As loading would put them on, in the place of those of any clone that is loaded."""
+    if patcher.model.current_weight_patches_uuid not in (None, patcher.patches_uuid):  # a clone's are in the weights
+        management.unload_model_and_clones(patcher)
     loaded = [other for other in management.loaded_models() if patcher.is_clone(other)]
     for other in [*loaded, patcher]:
         other.unpatch_model(unpatch_weights=False)
