@@ -52,6 +52,7 @@ soak: .venv/installed
 sweep:
 	$(COMFYUI_PYTHON) tests/host/sweep.py
 	$(COMFYUI_PYTHON) tests/host/sweep.py --batch
+	$(COMFYUI_PYTHON) tests/host/sweep.py --ways
 
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/whole_job.py

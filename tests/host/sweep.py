@@ -1,15 +1,17 @@
 """Runs a small version of every class in `comfy.supported_models` with and without Lockstep, and writes the table.
 
-    python tests/host/sweep.py [--ranks 3] [--output docs/models.md] [--batch] [CLASS ...]
+    python tests/host/sweep.py [--ranks 3] [--output docs/models.md] [--batch | --ways] [CLASS ...]
 
 Run it with ComfyUI's Python, or by `make sweep`. It fails if a result differs, or if fewer than 90% are split.
 With --batch it writes nothing, and checks that a batch of two, and guidance, give stock's result on two ranks.
+With --ways it checks the same of a batch that is cut under a patch, and of blocks that run in turns.
 """
 
 import argparse
 import logging
 import sys
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from comfyui import ENGINE, ROOT, difference, spread
@@ -18,7 +20,7 @@ from comfyui import ENGINE, ROOT, difference, spread
 import comfy.supported_models
 import torch
 from comfyui_version import __version__
-from scenarios.apart import batched
+from scenarios.apart import batched, in_layout
 from zoo import CASES, UNBUILT
 
 MARK = "<!-- tests/host/sweep.py writes all that follows -->"
@@ -65,6 +67,25 @@ def differs_apart(name, guided):
     return found > EXACT
 
 
+def differs_in_a_batch(name):
+    return differs_apart(name, guided=False) or differs_apart(name, guided=True)
+
+
+@torch.inference_mode()
+def differs_in_other_ways(name):
+    case = CASES[name]
+    model = case.load()
+    wrapped = model.clone()
+    wrapped.set_model_unet_function_wrapper(lambda run, given: run(given["input"], given["timestep"], **given["c"]))
+    found = {
+        "in turns": in_layout("keys 2 in turns", name, model, partial(case.sample, steps=1)),
+        "by items": in_layout("cfg 2", name, wrapped, partial(case.sample, cfg=1.5, steps=1)),
+    }
+    for way, facts in found.items():
+        print(f"{name}, {way}: {facts['difference']:.0e}", *facts["layouts"], *facts["notes"], flush=True)
+    return any(facts["difference"] > EXACT for facts in found.values())
+
+
 def page(rows, unbuilt, ranks):
     split = sum(row.share >= MOSTLY for row in rows)
     lines = [
@@ -87,13 +108,14 @@ def main():
     parser.add_argument("--ranks", type=int, default=3)
     parser.add_argument("--output", type=Path, default=ROOT / "docs" / "models.md")
     parser.add_argument("--batch", action="store_true")
+    parser.add_argument("--ways", action="store_true")
     parser.add_argument("classes", nargs="*", help="only these, and write nothing")
     arguments = parser.parse_args()
     logging.disable(logging.INFO)
     names = arguments.classes or sorted((kind.__name__ for kind in comfy.supported_models.models), key=str.lower)
-    if arguments.batch:
+    if arguments.batch or arguments.ways:
         built = filter(CASES.__contains__, names)
-        wrong = [name for name in built if differs_apart(name, guided=False) or differs_apart(name, guided=True)]
+        wrong = list(filter(differs_in_other_ways if arguments.ways else differs_in_a_batch, built))
         sys.exit(f"These differ from stock ComfyUI: {', '.join(wrong)}" if wrong else 0)
     rows = []
     for name in filter(CASES.__contains__, names):
