@@ -147,7 +147,7 @@ class SampleProof:
             expected = call_with(op, [gathered(x[:, :size]), 1, *others], keywords)
             return _channels_last(result[:, :size]), _channels_last(expected)
 
-        if type(x) is Split and name in ("convolution", "cudnn_convolution"):
+        if type(x) is Split and name in ("convolution", "cudnn_convolution") and x.ndim > 3:  # a sound has no strip
             self._check("a convolution", (x.form, rest[0].shape), on_a_strip)
         elif type(x) is Split and name == "group_norm":
             self._check("a group norm", x.form, on_a_group)
