@@ -27,6 +27,7 @@ class Feature(Enum):
     VAE = "VAEs run on one GPU"
     MEMORY = "the workers unload their models after every job"
     MEASURE = "Measure and Check do not work"
+    AHEAD = "waiting jobs run one at a time"
     GGUF = "Lockstep's loader reads no GGUF files"
 
 
@@ -120,6 +121,18 @@ class Seam(Enum):
 
     RUN_NODE = Feature.MEASURE, "execution", "get_output_data", "prompt_id unique_id obj input_data_all"
     SAMPLE = Feature.MEASURE, "comfy.samplers:CFGGuider", "sample", "self noise latent_image sampler sigmas"
+
+    # Working ahead also wraps RUN_PROMPT and RUN_NODE
+    SET_FLAG = Feature.AHEAD, "execution:PromptQueue", "set_flag", "self name data"
+    WAITING = Feature.AHEAD, "execution:PromptQueue", "get_current_queue_volatile", "self"
+    PROVIDER = Feature.AHEAD, "comfy_execution.cache_provider:CacheProvider", "on_lookup", "self context"
+    CACHED = Feature.AHEAD, "comfy_execution.caching:BasicCache", "get_local", "self node_id"
+
+    # In the helpers
+    VALIDATE = Feature.AHEAD, "execution", "validate_inputs", "prompt_id prompt item validated"
+    PROGRESS_HOOK = Feature.AHEAD, "comfy.utils", "set_progress_bar_global_hook", "function"
+    SAVE_PATH = Feature.AHEAD, "folder_paths", "get_save_image_path", "filename_prefix output_dir"
+    MODEL_PATH = Feature.AHEAD, "folder_paths", "get_full_path"
 
     # The GGUF loader's subclasses
     GGUF_LINEAR = Feature.GGUF, "comfy.ops:manual_cast.Linear", "forward_comfy_cast_weights", "self input"

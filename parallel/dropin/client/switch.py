@@ -12,7 +12,7 @@ import nodes
 
 from ...common.aliases import Config, Function, Options
 from ...common.specs import Parallel
-from ...pool.client.comfyui import features, host, prompts
+from ...pool.client.comfyui import features, host, other_cards, prompts
 from ...pool.client.devices import is_one_card, resolve_devices, why_one_card
 from ...pool.seams import VAE_METHODS, Feature, Seam
 from ..patcher import Patcher
@@ -66,14 +66,15 @@ def _prepare(
 
     prepared = stock(model, conds, model_options, *args, **kwargs)
     with features.guarded(Feature.SAMPLER):
-        add_to_options(Spread(parallel, waits=False), model_options)
+        if other_cards.now().may_split():
+            add_to_options(Spread(parallel, waits=False), model_options)
     return prepared
 
 
 def _vae_called(parallel: Parallel, name: str, stock: Function, vae: Any, *args: Any, **kwargs: Any) -> Any:
     from .vae.calls import call_on_ranks
 
-    if is_one_card(resolve_devices(parallel)):
+    if is_one_card(resolve_devices(parallel)) or not other_cards.now().may_split():
         return stock(vae, *args, **kwargs)
     return call_on_ranks(vae, parallel, False, partial(stock, vae), name, *args, **kwargs)
 

@@ -1,0 +1,1 @@
+"""The half in a helper's process."""
