@@ -8,9 +8,8 @@ from .messages import Graph
 
 def sources(graph: Graph, node: str) -> dict[str, str]:
     """The nodes that its inputs are linked to, by the input's name."""
-    links = {
-        name: value for name, value in graph[node]["inputs"].items() if isinstance(value, list) and len(value) == 2
-    }
+    inputs = graph[node]["inputs"]
+    links = {name: value for name, value in inputs.items() if isinstance(value, list) and len(value) == 2}
     return {name: source for name, (source, _) in links.items() if isinstance(source, str) and source in graph}
 
 

@@ -3,7 +3,6 @@
 A helper imports only the packs that it needs. One that has changed ComfyUI is needed even without a node in the graph.
 """
 
-import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -23,7 +22,7 @@ _LONG = 256  # items. A longer list is no table of functions
 @cache
 def _packs() -> dict[Path, str]:
     """Their names, by each path that their files may have."""
-    found = {}
+    found: dict[Path, str] = {}
     for folder in sys.modules["folder_paths"].get_folder_paths("custom_nodes"):
         with suppress(OSError):
             for path in Path(folder).iterdir():
@@ -35,8 +34,9 @@ def _packs() -> dict[Path, str]:
 def _pack_at(file: str) -> str:
     path = Path(file)
     pack = next((folder for folder in (path, *path.parents) if folder in _packs()), None)
-    is_needless = pack is None or os.path.realpath(pack) == os.path.realpath(ROOT) or pack.name.lower() == _MANAGER
-    return "" if pack is None or is_needless else _packs()[pack]
+    if pack is None or pack.resolve() == ROOT.resolve() or pack.name.lower() == _MANAGER:
+        return ""
+    return _packs()[pack]
 
 
 def pack_of(value: Any) -> str:

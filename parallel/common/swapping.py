@@ -1,6 +1,7 @@
 """Replaces an attribute for a while, in a way that other node packs may do too."""
 
 import functools
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FunctionType
@@ -46,6 +47,12 @@ def wrapped(owner: Any, name: str, wrapper: Function) -> Iterator[None]:
             yield
     finally:
         wrappers.clear()
+        while _is_spent(vars(owner).get(name)):  # one of ours that ended while this one lay over it
+            setattr(owner, name, vars(owner)[name].__wrapped__)
+
+
+def _is_spent(value: Any) -> bool:
+    return is_our_wrapper(value) and not inspect.getclosurevars(value).nonlocals["wrappers"]
 
 
 def is_our_wrapper(value: Any) -> bool:

@@ -59,6 +59,5 @@ def choose(helper: int, jobs: Sequence[Estimate], own: float, helpers: Sequence[
     soonest = min(ends.values(), default=math.inf)
     if soonest * _AS_GOOD >= splitting + sum(job.split for job in jobs):
         return None
-    return min(
-        (place for place in ends if ends[place] <= soonest * _AS_GOOD), key=lambda place: abs(place - _LEAD - 0.1)
-    )
+    best = [place for place, end in ends.items() if end <= soonest * _AS_GOOD]
+    return next((place for place in best if place >= _LEAD), best[-1])

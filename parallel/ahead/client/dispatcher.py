@@ -172,12 +172,12 @@ class Dispatcher:
             self.reason = next(filter(None, map(self._known_trouble, jobs)), self.reason)
             return
         helper = self.helpers.get(place)
+        outlasts_a_start = self._count * sum(estimate.split for estimate in estimates) / len(jobs) > START_SECONDS
         if helper and chosen.packs <= helper.packs:
             if not turn.has_cards and self._has_room(chosen, turn, helper):
                 self.assignments[chosen.id] = helper.take(chosen)
-        elif self._count * sum(estimate.split for estimate in estimates) / len(jobs) > START_SECONDS:
-            if self._has_room(chosen, turn, None):
-                self._start(place, jobs, turn)
+        elif outlasts_a_start and self._has_room(chosen, turn, None):
+            self._start(place, jobs, turn)
 
     def _open_jobs(self) -> list[QueuedJob]:
         """Those that no helper has, up to the first that needs all cards."""
@@ -190,7 +190,7 @@ class Dispatcher:
         return jobs[:HORIZON]
 
     def _known_trouble(self, job: QueuedJob) -> str:
-        troubles = self._troubles.get(job.form, ())
+        troubles = self._troubles.get(job.form, [])
         return troubles[-1] if len(troubles) >= _TRIES else ""
 
     def _estimate(self, job: QueuedJob, turn: Turn) -> Estimate:

@@ -16,7 +16,8 @@ _RUNNING = "The running job"
 def _line(place: Place, doing: str, job: QueuedJob | None = None, step: Progress | None = None) -> Json:
     node, done, total = step or Progress()
     title = GraphNode(job.id, job.graph, node).title if job and node in job.graph else ""
-    return {"card": place.label, "doing": doing, "job": job and job.id, "node": title, "done": done, "total": total}
+    prompt_id = job.id if job else None
+    return {"card": place.label, "doing": doing, "job": prompt_id, "node": title, "done": done, "total": total}
 
 
 def _own_step() -> Progress:

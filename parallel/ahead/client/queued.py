@@ -12,6 +12,7 @@ from comfy_execution.graph import get_input_info
 
 import nodes
 
+from ...common.cards import GB
 from ...pool.client.comfyui.prompts import BUTTON_MARK
 from ..links import sources, with_downstream, with_upstream
 from ..messages import Graph, WorkAhead
@@ -54,10 +55,8 @@ class QueuedJob:
     @cached_property
     def size(self) -> tuple[int, ...]:
         """Its steps, sides and so on. Jobs of one form and size take about the same time."""
-        return (
-            sum(self.files.values()) >> 30,
-            *(v for name, v in self._inputs if type(v) is int and "seed" not in name),
-        )
+        numbers = [value for name, value in self._inputs if type(value) is int and "seed" not in name]
+        return sum(self.files.values()) // GB, *numbers
 
     @cached_property
     def in_turn(self) -> list[str]:
@@ -74,10 +73,8 @@ class QueuedJob:
         """The bytes of each model's file that it names."""
         folders = [folder for paths, _ in list(folder_paths.folder_names_and_paths.values()) for folder in paths]
         names = [text for text in self._texts if text.lower().endswith(_MODEL_SUFFIXES)]
-        paths = {
-            name: path for name in names for folder in folders if os.path.isfile(path := os.path.join(folder, name))
-        }
-        return {name: os.path.getsize(path) for name, path in paths.items()}
+        paths = [(name, os.path.join(folder, name)) for name in names for folder in folders]
+        return {name: os.path.getsize(path) for name, path in paths if os.path.isfile(path)}
 
     @cached_property
     def has_sampler(self) -> bool:

@@ -59,8 +59,8 @@ class Times:
         ratios = {ALONE: 1.0, **dict.fromkeys(helpers, 1.0), SPLIT: 1.0}
         if job.has_sampler:
             ratios[SPLIT] /= _USUAL_EFFICIENCY * (1 + len(helpers))
-        ratios = {way: self._usual((job.form, way)) or usual for way, usual in ratios.items()}
-        known = {way: seconds for way in ratios if (seconds := self._usual((job.form, job.size, way)))}
+        ratios = {way: self._usual((job.form, way)) or ratio for way, ratio in ratios.items()}
+        known = {way: usual for way in ratios if (usual := self._usual((job.form, job.size, way)))}
         rough = self._usual((job.form, _ROUGH)) or unknown
         alone = next((seconds / ratios[way] for way, seconds in known.items()), rough)
         seconds = {way: known.get(way, alone * ratio) for way, ratio in ratios.items()}

@@ -11,7 +11,7 @@ from ..messages import StartComfyUI
 from .closed import stay_closed
 
 # By the names of any version. One that this ComfyUI does not know does no harm.
-_CLOSED = {
+_CLOSED: dict[str, object] = {
     **dict.fromkeys(("enable_manager", "enable_assets", "enable_agent", "auto_launch", "multi_user"), False),
     **dict.fromkeys(("disable_assets", "disable_api_nodes", "disable_partner_nodes", "disable_all_custom_nodes"), True),
     "database_url": "sqlite:///:memory:",

@@ -1,3 +1,4 @@
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 from comfyui_lockstep.parallel.common.swapping import is_our_wrapper, wrapped
@@ -25,3 +26,13 @@ def test_a_pack_that_has_wrapped_ours_keeps_its_wrapper_and_ours_does_nothing():
         Owner.value = lambda self: ours(self) + 10
         assert Owner().value() == 12
     assert Owner().value() == 11
+
+
+def test_two_of_ours_that_end_in_the_order_in_which_they_began_leave_nothing():
+    owner = SimpleNamespace(one=(one := lambda: 1))
+    with ExitStack() as first:
+        first.enter_context(wrapped(owner, "one", doubling))
+        with wrapped(owner, "one", doubling):
+            first.close()
+            assert owner.one() == 2
+    assert owner.one is one
