@@ -6,12 +6,14 @@ BIN := .venv/bin
 COMFYUI_DIR ?= $(HOME)/comfy/ComfyUI
 COMFYUI_PYTHON ?= $(COMFYUI_DIR)/.venv/bin/python
 
-# That many jobs in each of the first two.
-SOAK := tests/nodes/test_server_soak.py tests/parallel/pool/test_soak.py tests/parallel/pipeline/files/test_damage.py
+# That many jobs in each of the first three.
+SOAK := tests/nodes/test_server_soak.py tests/parallel/pool/test_soak.py tests/parallel/ahead/test_queue_soak.py
+SOAK += tests/parallel/pipeline/files/test_damage.py
 
-# The link, the weights' pages, the cards, the pool's start and stop, and a job of the switch. Windows cannot fork.
+# The link, the weights' pages, the cards, the pool's start and stop, a job of the switch, and a queue. Windows cannot fork.
 PORTABLE := tests/parallel/context/test_links.py tests/parallel/dropin/test_weights.py tests/parallel/pool/test_devices.py
 PORTABLE += tests/test_portable.py
+PORTABLE += tests/parallel/ahead/test_elsewhere.py::test_three_ranks_give_stocks_files_and_history_and_the_helpers_die_with_comfyui
 
 # Or each of the many processes that the tests start would compile ComfyUI and Lockstep anew.
 unexport PYTHONDONTWRITEBYTECODE

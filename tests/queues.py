@@ -93,6 +93,13 @@ def helpers(server):
     return found
 
 
+def is_gone(process):
+    try:
+        return not process.is_running() or process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def shown(server):
     return server.status()["queue"] or {"cards": [], "ready": 0, "note": ""}
 

@@ -7,8 +7,10 @@ import socket
 import sys
 import time
 import webbrowser
+from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import comfy.model_management
 import comfy.utils
@@ -30,11 +32,8 @@ def note(what, tag=""):
 if IS_HELPER:  # as some packs do when they are imported
     with suppress(OSError):
         LISTENER = socket.create_server(("127.0.0.1", 0))
-    with suppress(OSError):
-        webbrowser.register(
-            "noting", None, type("Browser", (), {"open": lambda *_: note("browser") or True})(), preferred=True
-        )
-        webbrowser.open("about:blank")
+    webbrowser.register("noting", None, SimpleNamespace(open=lambda *_: note("browser") or True), preferred=True)
+    webbrowser.open("about:blank")
 
 
 class Chore:
@@ -104,9 +103,12 @@ class NeverCached(Chore):
 
 
 class AlwaysChanged(Chore):
+    asked = Counter()  # noqa: RUF012
+
     @classmethod
-    def IS_CHANGED(cls, **_):
-        return os.urandom(8).hex()
+    def IS_CHANGED(cls, tag, **_):
+        cls.asked[tag] += 1
+        return cls.asked[tag]
 
 
 class WritesNote(Chore):

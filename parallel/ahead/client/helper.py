@@ -105,11 +105,9 @@ class Helper(Watcher):
                 assignment.size = _bytes_in([worked.outputs, worked.previews])
                 assignment.worked = worked
                 self.loaded = job.files
-            except Cancelled:
-                pass
             except Exception as error:
-                is_refusal = isinstance(error, InputError)
-                assignment.trouble = str(error) if is_refusal else f"the helper on {self.place.label} {_failure(error)}"
+                if not assignment.cancelled():
+                    assignment.trouble = str(error) if isinstance(error, InputError) else self._failure(error)
             finally:
                 assignment.seconds = time.monotonic() - assignment.began
                 assignment.ended.set()
@@ -172,14 +170,13 @@ class Helper(Watcher):
             with suppress(Cancelled):
                 self._supervisor.call(start, self)
         except Exception as error:
-            self.failed_start = "" if self._has_ended else f"the helper on {self.place.label} {_failure(error)}"
+            self.failed_start = "" if self._has_ended else self._failure(error)
             raise
 
-
-def _failure(error: Exception) -> str:
-    """The supervisor's words are for a rank of the pool."""
-    cause = str(error).partition(": ")[2] or str(error)
-    return f"has failed: {cause.rstrip('.')}"
+    def _failure(self, error: Exception) -> str:
+        """The supervisor's first words name a rank of the pool."""
+        cause = (str(error).partition(": ")[2] or str(error)).partition(". Its last output")[0]
+        return f"the helper on {self.place.label} has failed: {cause.rstrip('.')}"
 
 
 def _wait_for_workers_to_leave(assignment: Assignment) -> None:

@@ -65,9 +65,8 @@ class Results(CacheProvider):
 
     def add_to_history(self) -> None:
         history = self._executor.history_result
-        for node, ui in self._shown.items():
-            history["outputs"].setdefault(node, ui["output"])
-            history["meta"].setdefault(node, ui["meta"])
+        for part, key in (("outputs", "output"), ("meta", "meta")):
+            history[part] = {node: ui[key] for node, ui in self._shown.items()} | history[part]
 
     def _receive(self) -> Worked | None:
         assignment = self.assignment

@@ -2,7 +2,6 @@
 
 import signal
 
-import psutil
 import pytest
 from comfy_server import until
 from plain_graphs import plain, with_node_before_the_sampler
@@ -11,6 +10,7 @@ from queues import (
     comfyui_busy,
     helpers,
     holding,
+    is_gone,
     job,
     notes,
     queue,
@@ -39,13 +39,6 @@ def on_the_helper(server, graph):
 
 def events(server, prompt_ids):
     return [server.outcome(prompt_id)[0] for prompt_id in prompt_ids]
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def test_a_helper_is_closed(ours):
