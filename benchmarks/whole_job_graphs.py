@@ -1,4 +1,7 @@
-"""The graphs of whole_job.py: the nodes of ComfyUI's Wan 2.2 and Z-Image templates, with four steps and a picture."""
+"""The graphs of whole_job.py: the nodes of ComfyUI's Wan 2.2 and Z-Image templates, with four steps and a picture.
+
+The queues have smaller jobs on a CPU, and also SDXL with an upscaler, and a pack's own loop.
+"""
 
 import torch
 
@@ -26,8 +29,7 @@ def _inputs(encoder, number, longer):
     }
 
 
-def z_image(number, longer=0):
-    side = 1024 if CUDA else 512
+def z_image(number, longer=0, side=1024 if CUDA else 512):
     scaling = {"upscale_method": "bilinear", "width": side, "height": side, "crop": "center"}
     given = {"model": out("shift"), "positive": out("positive"), "negative": out("zero"), "latent_image": out("encode")}
     return _inputs("qwen3_4b", number, longer) | {
@@ -76,4 +78,41 @@ def wan(number, strength=1.0):
     }
 
 
+def queued_z_image(number, steps=4):
+    graph = z_image(number, side=1024 if CUDA else 320)
+    graph["sample"]["inputs"]["steps"] = steps
+    return graph
+
+
+def sdxl(number, steps=4):
+    side = 1024 if CUDA else 320
+    given = {"model": out("model"), "positive": out("pooled"), "negative": out("zero"), "latent_image": out("empty")}
+    sampling = _SAMPLING | {"steps": 4 * steps, "cfg": 6.0, "sampler_name": "euler", "denoise": 1.0}
+    return _inputs("qwen3_4b", number, 0) | {
+        "model": node("NarrowSDXL", name="sdxl.safetensors"),
+        "vae": node("NarrowVAE", name="sdxl"),
+        "pooled": node("Pooled", conditioning=out("positive")),
+        "zero": node("ConditioningZeroOut", conditioning=out("pooled")),
+        "empty": node("EmptyLatentImage", width=side, height=side, batch_size=1),
+        "sample": node("KSampler", **given, **sampling, seed=number),
+        "decode": node("VAEDecode", samples=out("sample"), vae=out("vae")),
+        "upscaler": node("UpscaleModelLoader", model_name="compact.safetensors"),
+        "upscale": node("ImageUpscaleWithModel", upscale_model=out("upscaler"), image=out("decode")),
+        "save": node("SaveImage", images=out("upscale"), filename_prefix="sdxl"),
+    }
+
+
+def own_loop(number, steps=4):
+    size = {"side": 640, "frames": 81} if CUDA else {"side": 128, "frames": 5}
+    return _inputs("umt5xxl", number, 0) | {
+        "model": node("OwnLoader", name="high.safetensors"),
+        "vae": node("NarrowVAE", name="wan"),
+        "sample": node("OwnLoop", network=out("model"), text=out("positive"), **size, steps=steps, seed=number),
+        "decode": node("VAEDecode", samples=out("sample"), vae=out("vae")),
+        "video": node("CreateVideo", images=out("decode"), fps=16),
+        "save": node("SaveVideo", video=out("video"), filename_prefix="own", format="auto", codec="auto"),
+    }
+
+
 GRAPHS = {"wan": wan, "z_image": z_image}
+QUEUED_GRAPHS = {"z_image": queued_z_image, "sdxl": sdxl, "own_loop": own_loop}

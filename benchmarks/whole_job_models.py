@@ -2,7 +2,8 @@
 
     python whole_job_models.py MODELS_FOLDER     writes the files, with ComfyUI's Python
 
-As a node pack it has loaders for the text encoders and the VAEs, which ComfyUI's own take to be full size.
+As a node pack it has loaders for the text encoders, the VAEs and SDXL, which ComfyUI's own take to be full size. It
+also has a sampler with a loop of its own, as WanVideoWrapper has.
 """
 
 import io
@@ -18,11 +19,17 @@ if __name__ == "__main__":
     import comfyui  # noqa: F401
     import core_files
     import sentencepiece
+    import spandrel.architectures.Compact
     import vaes
     from safetensors.torch import save_file
     from zoo.case import build, random, random_weights
+    from zoo.unets import XL
 
+import comfy.memory_management
+import comfy.model_management
+import comfy.model_patcher
 import comfy.sd
+import comfy.supported_models
 import comfy.utils
 import folder_paths
 import torch
@@ -32,7 +39,7 @@ CUDA = torch.cuda.is_available()
 HEADS = 6
 WIDTH = 128 * HEADS
 TEXT_WIDTH = 2048 if CUDA else 256
-VAES = {"flux": "comfy.sd.AutoencodingEngine", "wan": "comfy.ldm.wan.vae.WanVAE"}
+VAES = {"flux": "comfy.sd.AutoencodingEngine", "sdxl": "comfy.sd.AutoencoderKL", "wan": "comfy.ldm.wan.vae.WanVAE"}
 LORA_RANK = 16
 # On a card the transformers have their released sizes, and Wan is in fp8 as in its template.
 WAN = {"in_dim": 36} | ({} if CUDA else {"dim": WIDTH, "num_heads": HEADS, "ffn_dim": 3 * WIDTH, "num_layers": 12})
@@ -86,7 +93,80 @@ class NarrowVAE:
             return (comfy.sd.VAE(weights),)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (NarrowTextEncoder, NarrowVAE)}
+def sdxl(config):
+    supported = comfy.supported_models.SDXL(config)
+    supported.unet_config |= config
+    supported.set_inference_dtype(torch.float16 if CUDA else torch.float32, None)
+    return supported.get_model({})
+
+
+class NarrowSDXL:
+    RETURN_TYPES = ("MODEL",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": (["sdxl.safetensors"],)}}
+
+    def load(self, name):
+        path = folder_paths.get_full_path("diffusion_models", name)
+        weights, metadata = comfy.utils.load_torch_file(path, return_metadata=True)
+        model = sdxl(json.loads(metadata["config"]))
+        model.load_model_weights(weights, assign=comfy.memory_management.aimdo_enabled)
+        devices = comfy.model_management.get_torch_device(), comfy.model_management.unet_offload_device()
+        return (comfy.model_patcher.CoreModelPatcher(model, *devices),)
+
+
+class Pooled:
+    """Adds the vector that SDXL's own text encoders give."""
+
+    RETURN_TYPES = ("CONDITIONING",)
+    FUNCTION = "add"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"conditioning": ("CONDITIONING",)}}
+
+    def add(self, conditioning):
+        return ([[text, {"pooled_output": text.mean(1)[:, :16]}] for text, _ in conditioning],)
+
+
+class OwnLoader:
+    RETURN_TYPES = ("OWN_MODEL",)
+    FUNCTION = "load"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        return {"required": {"name": (["high.safetensors"],)}}
+
+    def load(self, name):
+        return (comfy.sd.load_diffusion_model(folder_paths.get_full_path("diffusion_models", name)),)
+
+
+class OwnLoop:
+    RETURN_TYPES = ("LATENT",)
+    FUNCTION = "sample"
+
+    @classmethod
+    def INPUT_TYPES(cls):
+        numbers = dict.fromkeys(("side", "frames", "steps", "seed"), ("INT", {"max": 2**32}))
+        return {"required": {"network": ("OWN_MODEL",), "text": ("CONDITIONING",), **numbers}}
+
+    def sample(self, network, text, side, frames, steps, seed):
+        comfy.model_management.load_models_gpu([network])
+        shape = 1, 36, (frames + 3) // 4, side // 8, side // 8
+        like = {"device": network.load_device, "dtype": network.model.get_dtype_inference()}
+        latents = torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(**like)
+        bar = comfy.utils.ProgressBar(steps)
+        for step in range(steps):
+            timestep = torch.tensor([1000 * (1 - step / steps)], device=network.load_device)
+            latents[:, :16] -= network.model.diffusion_model(latents, timestep, text[0][0].to(**like)) / steps
+            bar.update(1)
+        return ({"samples": latents[:, :16].float().cpu()},)
+
+
+NODES = NarrowTextEncoder, NarrowVAE, NarrowSDXL, Pooled, OwnLoader, OwnLoop
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in NODES}
 
 
 def stored_weights(network, seed=0):
@@ -146,9 +226,21 @@ def write_vaes(folder):
     save_file(video.get_sd(), folder / "vae/wan.safetensors", {"arguments": json.dumps(arguments)})
 
 
+def write_sdxl(folder):
+    """With its VAE and an upscaler."""
+    config = XL | {"model_channels": 320 if CUDA else 64, "context_dim": TEXT_WIDTH, "num_head_channels": 64}
+    weights = stored_weights(sdxl(config).diffusion_model)
+    save_file(weights, folder / "diffusion_models/sdxl.safetensors", {"config": json.dumps(config)})
+    arguments = {"ddconfig": vaes._autoencoder(4, 128 if CUDA else 32), "embed_dim": 4}
+    vae = vaes.loaded(comfy.sd.AutoencoderKL(**arguments), VAES["sdxl"])
+    save_file(vae.get_sd(), folder / "vae/sdxl.safetensors", {"arguments": json.dumps(arguments)})
+    upscaler = spandrel.architectures.Compact.Compact(num_feat=64 if CUDA else 32, num_conv=16, upscale=2)
+    save_file(upscaler.state_dict(), folder / "upscale_models/compact.safetensors")
+
+
 if __name__ == "__main__":
     models = Path(sys.argv[1])
-    for kind in ("diffusion_models", "loras", "text_encoders", "vae"):
+    for kind in ("diffusion_models", "loras", "text_encoders", "upscale_models", "vae"):
         (models / kind).mkdir(parents=True)
-    for write in (write_transformers, write_text_encoders, write_vaes):
+    for write in (write_transformers, write_text_encoders, write_vaes, write_sdxl):
         write(models)
