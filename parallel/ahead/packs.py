@@ -9,12 +9,12 @@ from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from types import FunctionType, MethodType
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..common.package import ROOT
 
 _COMPUTING = ("nodes", "node_helpers", "folder_paths", "torch", "torch.nn.functional")  # and all of `comfy`
-_NOT_CODE = ("PROGRESS_BAR_HOOK", "NODE_CLASS_MAPPINGS")
+_NOT_CODE = ("PROGRESS_BAR_HOOK", "NODE_CLASS_MAPPINGS", "__builtins__", "__annotations__", "__all__")
 _MANAGER = "comfyui-manager"  # its import installs and updates other packs
 _LONG = 256  # items. A longer list is no table of functions
 
@@ -73,13 +73,38 @@ def _owners() -> Iterator[tuple[str, Any]]:
             yield name, kind
 
 
+def _is_table(value: Any) -> bool:
+    return type(value) in (list, dict) and len(value) <= _LONG
+
+
+def _items(table: Any) -> list:
+    return list(table.values() if isinstance(table, dict) else table)
+
+
+class _Seen(NamedTuple):
+    """What a module or class held when it was last looked through. That takes too long to do for every job."""
+
+    ids: tuple[int, ...]
+    tables: list[str]  # which may change without getting another id
+    edits: dict[str, str]
+
+
+_SEEN: dict[str, _Seen] = {}
+
+
+def _edits_of(address: str, members: dict[str, Any]) -> dict[str, str]:
+    ids = tuple(map(object.__hash__, members.values()))  # `id` would call a helper's audit hooks each time
+    if address not in _SEEN or _SEEN[address].ids != ids:
+        code = {name: value for name, value in members.items() if name not in _NOT_CODE}
+        found = {f"{address}.{name} by {pack}": pack for name, value in code.items() if (pack := pack_of(value))}
+        _SEEN[address] = _Seen(ids, [name for name, value in code.items() if _is_table(value)], found)
+    _, tables, found = _SEEN[address]
+    for name in tables:
+        if _is_table(table := members.get(name)):
+            found = found | {f"{address}.{name} by {pack}": pack for pack in map(pack_of, _items(table)) if pack}
+    return found
+
+
 def edits() -> dict[str, str]:
     """The pack whose code stands under a name of ComfyUI's or torch's, by that name."""
-    found = {}
-    for address, owner in _owners():
-        for name, value in list(vars(owner).items()):
-            is_table = type(value) in (list, dict) and len(value) <= _LONG
-            for item in list(value.values() if type(value) is dict else value) if is_table else (value,):
-                if (pack := pack_of(item)) and name not in _NOT_CODE:
-                    found[f"{address}.{name} by {pack}"] = pack
-    return found
+    return {edit: pack for name, owner in _owners() for edit, pack in _edits_of(name, vars(owner).copy()).items()}

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 HORIZON = 12  # jobs that are looked at
-_LEAD = 2  # jobs that a helper likes to leave to ComfyUI
+LEAD = 2  # jobs that a helper likes to leave to ComfyUI
 _CANDIDATES = 6
 _AS_GOOD = 1.02
 
@@ -60,4 +60,4 @@ def choose(helper: int, jobs: Sequence[Estimate], own: float, helpers: Sequence[
     if soonest * _AS_GOOD >= splitting + sum(job.split for job in jobs):
         return None
     best = [place for place, end in ends.items() if end <= soonest * _AS_GOOD]
-    return next((place for place in best if place >= _LEAD), best[-1])
+    return next((place for place in best if place >= LEAD), best[-1])

@@ -20,7 +20,7 @@ from .. import packs
 from ..messages import StartComfyUI
 from . import cards
 from .cards import Place
-from .choice import HORIZON, Estimate, choose
+from .choice import HORIZON, LEAD, Estimate, choose
 from .helper import Assignment, Helper, workers_hold_models
 from .queued import QueuedJob
 from .times import Times, load_seconds, new_bytes
@@ -28,6 +28,7 @@ from .times import Times, load_seconds, new_bytes
 log = logging.getLogger(__name__)
 
 _LOOK_SECONDS = 0.1
+_FILLING_SECONDS = 0.2  # between the jobs that one press of Run queues, at the most
 _REST_SECONDS = 5  # between looks while the queue is empty
 _IDLE_SECONDS = 600  # after which a helper gives its RAM back
 _TRIES = 2  # jobs of one form that may fail on helpers in a row
@@ -58,6 +59,7 @@ class Dispatcher:
         self._times = times
         self._after_look = after_look
         self._count = 0  # of all waiting jobs
+        self._grown = 0.0  # when that last rose
         self._troubles: dict[Hashable, list[str]] = {}  # by form, since its last success
         self._halt = ""  # a reason that lasts until the queue is empty
         self._freeing: dict[Place, bool] = {}  # whether with the cache
@@ -122,12 +124,15 @@ class Dispatcher:
                 self.look()
                 self._after_look()
 
-    def look(self) -> None:
+    def look(self, can_wait: bool = True) -> None:
+        """If it `can_wait` for a queue that is being filled, the very next jobs are left to ComfyUI."""
         with self.lock:
             self._follow_queue()
             self._look_after_helpers()
             turn = self.turn
             if turn is None or self._is_closed or self.needs_all_cards(turn.job):
+                return
+            if can_wait and self._count <= LEAD and time.monotonic() - self._grown < _FILLING_SECONDS:
                 return
             self.reason = self._halt
             for place in self.places:
@@ -145,6 +150,8 @@ class Dispatcher:
         known = {id(job.graph): job for job in self.waiting}
         first = heapq.nsmallest(HORIZON + len(self.assignments), waiting, key=lambda item: item[:2])
         self.waiting = [known.get(id(item[2])) or QueuedJob(item) for item in first]
+        if len(waiting) > self._count:
+            self._grown = time.monotonic()
         self._count = len(waiting)
         if not present:
             self._halt = self.reason = ""

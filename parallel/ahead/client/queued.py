@@ -1,6 +1,7 @@
 """What can be told of a job in ComfyUI's queue before it runs."""
 
 import copy
+import math
 import os
 import re
 from collections.abc import Sequence
@@ -21,6 +22,7 @@ from ..values import runs_in_turn
 
 _SHARED_EXTRAS = ("extra_pnginfo", "preview_method")
 _MODEL_SUFFIXES = (".safetensors", ".sft", ".gguf", ".ckpt", ".pt", ".pth", ".bin")
+_DIMENSIONS = ("steps", "width", "height", "length", "frames", "num_frames", "batch_size")
 _NAMES_A_CARD = re.compile(r"(cuda|gpu):[1-9]\d*")
 
 
@@ -57,6 +59,12 @@ class QueuedJob:
         """Its steps, sides and so on. Jobs of one form and size take about the same time."""
         numbers = [value for name, value in self._inputs if type(value) is int and "seed" not in name]
         return sum(self.files.values()) // GB, *numbers
+
+    @cached_property
+    def bulk(self) -> int:
+        """What its time is guessed to be in proportion to, among jobs of one form."""
+        numbers = [(name, value) for name, value in self._inputs if name in _DIMENSIONS and type(value) is int]
+        return math.prod(max(1, value) for value in dict(sorted(numbers)).values())  # the largest of each name
 
     @cached_property
     def in_turn(self) -> list[str]:

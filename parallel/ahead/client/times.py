@@ -11,7 +11,7 @@ from .queued import QueuedJob
 ALONE = "alone"
 SPLIT = "split"
 REST = "rest"
-_ROUGH = "rough"  # any of them, with loading
+_ROUGH = "rough"  # any of them, with loading, for each unit of a job's bulk
 
 _RECENT = 5
 _MAX_CASES = 2000
@@ -48,7 +48,7 @@ class Times:
         """A time that includes loading says nothing of which way is faster."""
         seconds = max(seconds, 1e-3)
         if way != REST:
-            self._add((job.form, _ROUGH), seconds)
+            self._add((job.form, _ROUGH), seconds / job.bulk)
         if is_warm:
             self._add((job.form, job.size, way), seconds)
             if way != ALONE and (alone := self._usual((job.form, job.size, ALONE))):
@@ -61,7 +61,7 @@ class Times:
             ratios[SPLIT] /= _USUAL_EFFICIENCY * (1 + len(helpers))
         ratios = {way: self._usual((job.form, way)) or ratio for way, ratio in ratios.items()}
         known = {way: usual for way in ratios if (usual := self._usual((job.form, job.size, way)))}
-        rough = self._usual((job.form, _ROUGH)) or unknown
+        rough = job.bulk * (self._usual((job.form, _ROUGH)) or 0) or unknown
         alone = next((seconds / ratios[way] for way, seconds in known.items()), rough)
         seconds = {way: known.get(way, alone * ratio) for way, ratio in ratios.items()}
         rest = self._usual((job.form, job.size, REST)) or 0.0

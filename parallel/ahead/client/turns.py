@@ -55,7 +55,7 @@ class Turns:
             turn = dispatcher.turn
             if turn is None or turn.has_cards:
                 return True
-            dispatcher.look()
+            dispatcher.look(can_wait=False)
             if turn.is_kept or dispatcher.is_working():
                 self._refusals += 1
                 turn.is_kept = True
