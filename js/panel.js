@@ -1,6 +1,7 @@
 // Puts the sidebar together from the status that nodes/sidebar/state.py sends.
 import { box, button, clock, section, slot, text, write } from "./elements.js";
 import { drawMeasurement } from "./measurement.js";
+import { drawQueue } from "./queue.js";
 import { drawJob, drawWorkers } from "./status.js";
 
 const BUTTONS = {
@@ -25,6 +26,7 @@ export function createPanel(press, settings) {
   const loss = text("p.loss");
   const message = text("p.message");
   const notices = slot(drawNotices);
+  const queue = slot(drawQueue);
   const job = slot(drawJob);
   const tasks = slot((pressed) => Object.entries(pressed).map(drawTask));
   const measurement = slot(drawMeasurement);
@@ -39,6 +41,7 @@ export function createPanel(press, settings) {
     loss,
     settings.element,
     notices.element,
+    queue.element,
     job.element,
     controls,
     [measurement, check, workers].map((part) => part.element),
@@ -55,6 +58,7 @@ export function createPanel(press, settings) {
     write(loss, status.loss);
     settings.show(status.settings, status.refused, status.prompt?.overruled ?? "");
     notices.show(status.notices.length > 0 && status.notices);
+    queue.show(status.queue);
     job.show(status.prompt);
     for (const [name, pressable] of buttons) pressable.disabled = name in status.buttons;
     busy.hidden = Object.keys(status.buttons).length === 0;

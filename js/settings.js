@@ -3,6 +3,7 @@ import { box, fold, text, write } from "./elements.js";
 
 const SWITCH = ["BOOLEAN", { tooltip: "Run every graph on all GPUs, as it is." }];
 const START = ["BOOLEAN", { tooltip: "Start the workers with ComfyUI even while Use all GPUs is off." }];
+const ONE_JOB = ["BOOLEAN", { tooltip: "Never give waiting jobs a card each. Every job is then split." }];
 
 /** Numbers are typed as text, for a browser's field for numbers drops what it cannot read. */
 function createInput([kind]) {
@@ -61,6 +62,7 @@ export function createSettings(declared, send) {
   main.input.setAttribute("role", "switch");
   const others = [
     createField("start_with_comfyui", "Start with ComfyUI", START, send),
+    createField("one_job_at_a_time", "Always one job at a time", ONE_JOB, send),
     ...Object.entries(declared).map(([name, declaration]) => createField(name, name, declaration, send)),
   ];
   const more = fold("more", "Settings", others.map((field) => field.element));

@@ -1,7 +1,7 @@
 // Draws the last job and the workers.
 import { bar, box, fold, row, section, size, text } from "./elements.js";
 
-function inColour(element, rank) {
+export function inColour(element, rank) {
   element.style.setProperty("--rank", `hsl(${205 + rank * 137} 60% 50%)`);
   return element;
 }

@@ -11,7 +11,7 @@ from ...parallel.common.dependencies import DROP_IN, check_dependencies
 from ...parallel.common.errors import Cancelled, InputError, LockstepError
 from ...parallel.common.report import Report
 from ...parallel.common.specs import Parallel
-from ...parallel.pool.client.comfyui import host, prompts
+from ...parallel.pool.client.comfyui import host, other_cards, prompts
 from ...parallel.pool.client.comfyui.jobs import JOBS
 from ...parallel.pool.client.devices import why_one_card
 from ...parallel.pool.client.engine import ENGINE
@@ -99,6 +99,7 @@ class Buttons:
         if stop_workers:
             job = prompts.running()
             JOBS.stopped = job.id if job else ""
+            await asyncio.to_thread(other_cards.now().stop)
             await asyncio.to_thread(ENGINE.stop)
         ENGINE.changed()
 
@@ -149,4 +150,5 @@ class Buttons:
 
     async def _unload(self, task: ButtonTask) -> str:
         await task.after_the_queue("freeing the workers' weights", ENGINE.unload)
+        other_cards.now().unload()
         return ""

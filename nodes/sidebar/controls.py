@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ...parallel.common.dependencies import DROP_IN, check_dependencies
 from ...parallel.common.errors import InputError, LockstepError
 from ...parallel.common.specs import Parallel
-from ...parallel.pool.client.comfyui import host, notices
+from ...parallel.pool.client.comfyui import host, notices, other_cards
 from ...parallel.pool.client.comfyui.between_prompts import BetweenPrompts
 from ...parallel.pool.client.config_check import checked
 from ...parallel.pool.client.devices import why_one_card
@@ -118,7 +118,7 @@ class Controls:
             notices.withdraw(Settings)
         self._switch.close()
         if settings.enabled:
-            self._turn_on(settings.parallel)
+            self._turn_on(settings.parallel, settings.one_job_at_a_time)
         if settings.enabled != self.was_on(time.time()):
             self._flips.append(time.time())
         if self.settings.enabled and not settings.enabled:
@@ -129,12 +129,14 @@ class Controls:
             _start_workers(settings.parallel)
         self.settings = settings
 
-    def _turn_on(self, parallel: Parallel) -> None:
+    def _turn_on(self, parallel: Parallel, one_job_at_a_time: bool) -> None:
         from ...parallel.dropin.client.spread import load_feature
 
         config.note_giver(config.SIDEBAR, parallel)
         if switch := load_feature(Feature.SWITCH):
             self._switch.enter_context(switch.switched_on(parallel))
+            if not one_job_at_a_time:
+                self._switch.enter_context(other_cards.working_ahead(parallel))
 
     def _leave(self) -> None:
         if not self.settings.enabled:  # it may be on again by now

@@ -1,4 +1,4 @@
-"""The sidebar's settings: the switch, whether the workers start with ComfyUI, and the config that both use."""
+"""The sidebar's settings: the switch, two flags beside it, and the config that the workers use."""
 
 import json
 from dataclasses import asdict, dataclass, field, fields, replace
@@ -11,13 +11,14 @@ from ...parallel.common.specs import Parallel, shown
 from ...parallel.pool.protocol import Json
 
 MAX_BYTES = 16 * 1024  # of all settings as JSON
-_FLAGS = ("enabled", "start_with_comfyui")
+_FLAGS = ("enabled", "start_with_comfyui", "one_job_at_a_time")
 
 
 @dataclass(frozen=True)
 class Settings:
     enabled: bool = False
     start_with_comfyui: bool = False
+    one_job_at_a_time: bool = False
     parallel: Parallel = field(default_factory=Parallel)
 
     def as_json(self) -> Config:

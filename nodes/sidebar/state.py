@@ -3,7 +3,7 @@
 import time
 
 from ...parallel.common.report import Report, StageReport
-from ...parallel.pool.client.comfyui import notices, prompts
+from ...parallel.pool.client.comfyui import notices, other_cards, prompts
 from ...parallel.pool.client.comfyui.jobs import JOBS, NodeRun
 from ...parallel.pool.client.comfyui.prompts import UserJob
 from ...parallel.pool.client.engine import ENGINE
@@ -67,7 +67,9 @@ def _run(run: NodeRun) -> Json:
 
 def job(prompt_id: str) -> dict[str, Json]:
     runs = JOBS.of(prompt_id)
+    ran = other_cards.ran(prompt_id)
     return {
+        "card": ran._asdict() if ran else None,
         "runs": [_run(run) for run in runs if run.report.kind == "sampler"],
         "vaes": [_run(run) for run in runs if run.report.kind == "vae"],
     }
@@ -196,6 +198,7 @@ def status(controls: Controls, buttons: Buttons) -> dict[str, Json]:
         "ranks": [_rank(number, about) for number, about in enumerate(pool.ranks if pool else ())],
         "job": _report(report) if report and report.kind != "start" else None,
         "prompt": prompt,
+        "queue": other_cards.now().status(),
         "loss": _loss(state, told),
         "error": job.error if job else ENGINE.error,
         "notices": [*notices.texts()],

@@ -6,7 +6,7 @@ from dataclasses import fields
 
 from ...parallel.common.report import Report, StageReport, count_cards, name_cards
 from ...parallel.common.specs import Parallel
-from ...parallel.pool.client.comfyui import host
+from ...parallel.pool.client.comfyui import host, other_cards
 from ...parallel.pool.client.comfyui.prompts import UserJob
 from ...parallel.pool.protocol import Json
 from .. import config
@@ -94,6 +94,8 @@ def headline(job: UserJob, reports: Sequence[Report], was_on: bool, remark: str)
         return with_place(text, job, alone[0])
     if job.outcome == "running":
         return f"Running on {name_cards(cards)}." if cards else "Running."
+    if not cards and (ran := other_cards.ran(job.id)):
+        return f"Ran on {ran.card}{' ahead of its turn' if ran.ahead else ''}, while other cards ran other jobs."
     if not cards:
         return f"Ran without Lockstep, because {why_bypassed(job, was_on)}."
     if all(report.kind != "sampler" for report in reports) and (reason := own_sampler(job)):

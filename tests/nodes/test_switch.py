@@ -94,7 +94,7 @@ def test_a_lockstep_node_takes_precedence(server):
 )
 def test_a_wrong_setting_is_refused_with_its_cause_and_changes_nothing(server, body, cause):
     before = server.call("/lockstep/settings")
-    assert before == {"enabled": False, "start_with_comfyui": False, **vars(Parallel())}
+    assert before == {"enabled": False, "start_with_comfyui": False, "one_job_at_a_time": False, **vars(Parallel())}
     with pytest.raises(HTTPError) as refusal:
         urlopen(f"{server.url}/lockstep/settings", body)
     assert refusal.value.code == 400

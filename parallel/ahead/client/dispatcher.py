@@ -43,6 +43,7 @@ class Turn:
     began: float = field(default_factory=time.monotonic)
     has_cards: bool = False  # for the workers, now
     is_kept: bool = False  # on ComfyUI's own card, from the first time that the others were taken
+    had_company: bool = False  # whether a helper has worked meanwhile
 
 
 class Dispatcher:
@@ -139,6 +140,7 @@ class Dispatcher:
                 helper = self.helpers.get(place)
                 if not (self._halt or (helper and helper.doing)):
                     self._employ(place, turn)
+            turn.had_company |= self.is_working()
 
     def _follow_queue(self) -> None:
         running, waiting = prompt_server().prompt_queue.get_current_queue_volatile()

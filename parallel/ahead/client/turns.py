@@ -59,7 +59,6 @@ class Turns:
             if turn.is_kept or dispatcher.is_working():
                 self._refusals += 1
                 turn.is_kept = True
-                other_cards.note(turn.job.id, Ran(dispatcher.own.label, ahead=False))
                 return False
             turn.has_cards = True
         dispatcher.take_cards(turn)
@@ -132,7 +131,10 @@ class Turns:
                 dispatcher.judge(assignment, is_used=bool(results and results.given_at))
             if results and results.given_at:
                 self._end_after_helper(turn, results, results.given_at)
-            elif turn.executor.success and assignment is None:
+                return
+            if turn.is_kept or (turn.had_company and not JOBS.of(turn.job.id)):
+                other_cards.note(turn.job.id, Ran(dispatcher.own.label, ahead=False))
+            if turn.executor.success and assignment is None:
                 self._learn(turn)
 
     def _end_after_helper(self, turn: Turn, results: Results, given_at: float) -> None:
