@@ -71,10 +71,14 @@ class QueuedJob:
         return with_downstream(self.graph, [node for node in self._needed if runs_in_turn(self._class(node))])
 
     @cached_property
+    def ahead(self) -> frozenset[str]:
+        """The nodes that a helper may run, as far as their classes tell."""
+        return frozenset(self._needed).difference(self.in_turn)
+
+    @cached_property
     def packs(self) -> frozenset[str]:
         """Those that a helper needs for it."""
-        ahead = {self._class(node) for node in set(self._needed).difference(self.in_turn)}
-        return frozenset(filter(None, map(pack_of_node, ahead)))
+        return frozenset(filter(None, (pack_of_node(self._class(node)) for node in self.ahead)))
 
     @cached_property
     def files(self) -> dict[str, int]:

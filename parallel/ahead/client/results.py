@@ -1,7 +1,8 @@
 """Gives ComfyUI a helper's results when their job's turn has come, as a provider of its cache.
 
-ComfyUI asks for every node that it has not cached itself, before it runs any. The first question waits for the helper,
-while the page sees its progress. If there are no results, or they are no longer right, ComfyUI just runs the job.
+ComfyUI asks for every node that it has not cached itself, before it runs any. The first question about a node of the
+helper's waits for it, while the page sees its progress. If there are no results, or they are no longer right, ComfyUI
+just runs the job.
 """
 
 import os
@@ -40,11 +41,11 @@ class Results(CacheProvider):
         self._shown: dict[str, Config] = {}  # the `ui` of nodes that ComfyUI has skipped
 
     async def on_lookup(self, context: Any) -> CacheValue | None:
-        if not self._is_asked:
+        node = context.node_id
+        if not self._is_asked and node in self.assignment.job.ahead:
             self._is_asked = True
             self._worked = self._receive()
         worked = self._worked
-        node = context.node_id
         if worked is None:
             return None
         if node in worked.ui and node not in self._shown:
