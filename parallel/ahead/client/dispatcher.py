@@ -24,6 +24,7 @@ from .choice import HORIZON, LEAD, Estimate, choose
 from .helper import Assignment, Helper, workers_hold_models
 from .queued import QueuedJob
 from .times import Times, load_seconds, new_bytes
+from .troubles import Troubles
 
 log = logging.getLogger(__name__)
 
@@ -31,7 +32,6 @@ _LOOK_SECONDS = 0.1
 _FILLING_SECONDS = 0.2  # between the jobs that one press of Run queues, at the most
 _REST_SECONDS = 5  # between looks while the queue is empty
 _IDLE_SECONDS = 600  # after which a helper gives its RAM back
-_TRIES = 2  # jobs of one form that may fail on helpers in a row
 
 
 @dataclass
@@ -61,7 +61,7 @@ class Dispatcher:
         self._after_look = after_look
         self._count = 0  # of all waiting jobs
         self._grown = 0.0  # when that last rose
-        self._troubles: dict[Hashable, list[str]] = {}  # by form, since its last success
+        self._troubles = Troubles()  # of jobs by their form, and of starts by their place
         self._halt = ""  # a reason that lasts until the queue is empty
         self._freeing: dict[Place, bool] = {}  # whether with the cache
         self._is_closed = False
@@ -111,11 +111,10 @@ class Dispatcher:
         """Hears of how a job has ended. Each trouble counts once."""
         form = assignment.job.form
         if is_used:
-            self._troubles.pop(form, None)
+            self._troubles.forget(form)
         elif assignment.trouble and not assignment.is_judged:
             assignment.is_judged = True
-            self._troubles.setdefault(form, []).append(assignment.trouble)
-            log.info("Lockstep leaves a job to ComfyUI, because %s.", assignment.trouble)
+            self._troubles.add(form, assignment.trouble)
 
     def _watch(self) -> None:
         while not self._is_closed:
@@ -138,7 +137,9 @@ class Dispatcher:
             self.reason = self._halt
             for place in self.places:
                 helper = self.helpers.get(place)
-                if not (self._halt or (helper and helper.doing)):
+                if trouble := self._troubles.against(place):
+                    self.reason = trouble
+                elif not (self._halt or (helper and helper.doing)):
                     self._employ(place, turn)
             turn.had_company |= self.is_working()
 
@@ -164,8 +165,9 @@ class Dispatcher:
             if helper.doing:
                 continue
             if helper.failed_start:
-                log.info("Lockstep runs jobs one at a time, because %s.", helper.failed_start)
-                self._halt = helper.failed_start
+                self._troubles.add(place, helper.failed_start)
+            else:
+                self._troubles.forget(place)
             if helper.has_ended or time.monotonic() - helper.idle_since > _IDLE_SECONDS:
                 self.helpers.pop(place).end()
             elif place in self._freeing and not (self.turn and self.turn.has_cards and helper.uses_card):
@@ -178,7 +180,7 @@ class Dispatcher:
         estimates = [self._estimate(job, turn) for job in jobs]
         chosen = self._choose(place, jobs, estimates, turn)
         if chosen is None:
-            self.reason = next(filter(None, map(self._known_trouble, jobs)), self.reason)
+            self.reason = next(filter(None, (self._troubles.against(job.form) for job in jobs)), self.reason)
             return
         helper = self.helpers.get(place)
         outlasts_a_start = self._count * sum(estimate.split for estimate in estimates) / len(jobs) > START_SECONDS
@@ -198,12 +200,8 @@ class Dispatcher:
                 jobs.append(job)
         return jobs[:HORIZON]
 
-    def _known_trouble(self, job: QueuedJob) -> str:
-        troubles = self._troubles.get(job.form, [])
-        return troubles[-1] if len(troubles) >= _TRIES else ""
-
     def _estimate(self, job: QueuedJob, turn: Turn) -> Estimate:
-        can_go = job.id not in self.assignments and not self._known_trouble(job)
+        can_go = job.id not in self.assignments and not self._troubles.against(job.form)
         unknown = max(1.0, 2 * (time.monotonic() - turn.began))
         return self._times.estimate(job, [place.label for place in self.places], can_go, unknown)
 

@@ -38,7 +38,7 @@ class Mischief:
         working = [line["job"] for line in queues.shown(self.server)["cards"][1:] if line["job"]]
         pending = self.server.call("/queue")
         luck = self.chance.random()
-        if working and sum(self.done[blow] for blow in ("kill", "suspend")) < step // 45:
+        if working and sum(self.done[blow] for blow in ("kill", "suspend")) < step // 35:
             self.strike(min(("kill", "suspend"), key=self.done.__getitem__))
         elif luck < 0.05 and pending["queue_pending"]:
             self.delete(self.chance.choice(working * 2 + [pending["queue_pending"][0][1]]))
@@ -121,4 +121,4 @@ def test_no_job_is_lost_no_output_node_runs_twice_and_no_process_is_left(tmp_pat
 
     print(f"{len(graphs)} jobs, {len(done)} done, by card {dict(cards)}, after {dict(mischief.done)}")
     assert min(mischief.done[what] for what in ("kill", "suspend", "delete", "cancel", "front")) > 0
-    assert min(cards["CPU 1"], cards["CPU 2"]) > JOBS / 20
+    assert min(cards["CPU 1"], cards["CPU 2"]) > JOBS / 10
