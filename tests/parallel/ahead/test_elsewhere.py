@@ -57,7 +57,10 @@ def test_under_dynamic_vram_a_helper_maps_comfyuis_file_and_gives_stocks_files(t
         ours.wait_for_start()
         queues.start_helpers(ours, plain())
         found, cards = run_whole(ours, graphs)
-        mapped = [part.path for helper in helpers(ours) for part in helper.memory_maps()]
+        with comfyui_busy(ours):
+            queue(ours, plain())
+            until(lambda: shown(ours)["ready"])
+            mapped = [part.path for helper in helpers(ours) for part in helper.memory_maps()]
     assert "DynamicVRAM support detected and enabled" in (ours.base / "comfyui.log").read_text()
     assert found == expected
     assert any(cards[::2])
