@@ -81,7 +81,7 @@ def _items(table: Any) -> list:
     return list(table.values() if isinstance(table, dict) else table)
 
 
-class _Seen(NamedTuple):
+class _Survey(NamedTuple):
     """What a module or class held when it was last looked through. That takes too long to do for every job."""
 
     ids: tuple[int, ...]
@@ -89,16 +89,16 @@ class _Seen(NamedTuple):
     edits: dict[str, str]
 
 
-_SEEN: dict[str, _Seen] = {}
+_SURVEYS: dict[str, _Survey] = {}
 
 
 def _edits_of(address: str, members: dict[str, Any]) -> dict[str, str]:
     ids = tuple(map(object.__hash__, members.values()))  # `id` would call a helper's audit hooks each time
-    if address not in _SEEN or _SEEN[address].ids != ids:
+    if address not in _SURVEYS or _SURVEYS[address].ids != ids:
         code = {name: value for name, value in members.items() if name not in _NOT_CODE}
         found = {f"{address}.{name} by {pack}": pack for name, value in code.items() if (pack := pack_of(value))}
-        _SEEN[address] = _Seen(ids, [name for name, value in code.items() if _is_table(value)], found)
-    _, tables, found = _SEEN[address]
+        _SURVEYS[address] = _Survey(ids, [name for name, value in code.items() if _is_table(value)], found)
+    _, tables, found = _SURVEYS[address]
     for name in tables:
         if _is_table(table := members.get(name)):
             found = found | {f"{address}.{name} by {pack}": pack for pack in map(pack_of, _items(table)) if pack}

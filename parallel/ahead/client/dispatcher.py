@@ -60,6 +60,7 @@ class Dispatcher:
         self._times = times
         self._after_look = after_look
         self._count = 0  # of all waiting jobs
+        self._is_empty = True  # the queue, at the last look
         self._grown = 0.0  # when that last rose
         self._troubles = Troubles()  # of jobs by their form, and of starts by their place
         self._halt = ""  # a reason that lasts until the queue is empty
@@ -118,7 +119,7 @@ class Dispatcher:
 
     def _watch(self) -> None:
         while not self._is_closed:
-            self._wake.wait(_LOOK_SECONDS if self.turn or self.waiting else _REST_SECONDS)
+            self._wake.wait(_LOOK_SECONDS if self.turn or not self._is_empty else _REST_SECONDS)
             self._wake.clear()
             with sparing_the_queue("work ahead in the queue"):
                 self.look()
@@ -156,7 +157,8 @@ class Dispatcher:
         if len(waiting) > self._count:
             self._grown = time.monotonic()
         self._count = len(waiting)
-        if not present:
+        self._is_empty = not present
+        if self._is_empty:
             self._halt = self.reason = ""
             self._troubles.clear()
 
