@@ -125,15 +125,24 @@ class Dispatcher:
                 self.look()
                 self._after_look()
 
-    def look(self, can_wait: bool = True) -> None:
-        """If it `can_wait` for a queue that is being filled, the very next jobs are left to ComfyUI."""
+    def _is_filling(self) -> bool:
+        """Whether more jobs may be just about to come, so that a helper need not take one of the very next."""
+        return 0 < self._count <= LEAD and time.monotonic() - self._grown < _FILLING_SECONDS
+
+    def look_once_filled(self) -> None:
+        self.look()
+        while self.helpers and self._is_filling():
+            time.sleep(_FILLING_SECONDS / 10)
+            self.look()
+
+    def look(self) -> None:
         with self.lock:
             self._follow_queue()
             self._look_after_helpers()
             turn = self.turn
             if turn is None or self._is_closed or self.needs_all_cards(turn.job):
                 return
-            if can_wait and self._count <= LEAD and time.monotonic() - self._grown < _FILLING_SECONDS:
+            if self._is_filling():
                 return
             self.reason = self._halt
             for place in self.places:

@@ -51,11 +51,13 @@ class Turns:
 
     def may_split(self) -> bool:
         dispatcher = self._dispatcher
+        turn = dispatcher.turn
+        if turn is None or turn.has_cards:
+            return True
+        if not turn.is_kept:
+            dispatcher.look_once_filled()
         with dispatcher.lock:
-            turn = dispatcher.turn
-            if turn is None or turn.has_cards:
-                return True
-            dispatcher.look(can_wait=False)
+            dispatcher.look()
             if turn.is_kept or dispatcher.is_working():
                 self._refusals += 1
                 turn.is_kept = True
