@@ -17,7 +17,7 @@ _EFFICIENCY = 0.75
 # Packing and unpacking for Ulysses, or merging a hop of the ring, costs about this many operations for each element.
 _PASSES = 400
 # A block reads its weights however few tokens it gets, which takes as long as this many more would.
-_READING_TOKENS = 80
+_READING_TOKENS = 40
 _RANKS_HOST = 1.3  # times stock's
 _ROUND_TRIP = 0.004  # seconds, from ComfyUI to the workers and back
 _START = 3  # a run's, in forwards of the host
