@@ -21,11 +21,8 @@ CARDS = {
     "2 × RTX 5060 Ti, PCIe 4 x8": (95e12, LinkSpeed(11e9, 100e-6)),
     "2 × RTX 5060 Ti, PCIe 3 x8": (95e12, LinkSpeed(5.5e9, 100e-6)),
 }
-# Seconds of the host. A card waits if its host needs longer for a step than it does.
-STOCK_BLOCK = 0.050 / 57
-RANK_BLOCK = 0.088 / 57
-ROUND_TRIP = 0.015  # of each step, in which the cards are idle
-RUN_START = 0.07  # of each sampler
+STOCK_BLOCK = 0.050 / 57  # seconds of the host. The cost model has a card wait if it needs less than its host
+RUN_START = 0.07  # seconds, for each sampler
 OUTSIDE_THE_BLOCKS = 0.01  # of one card's step. Every rank runs those layers whole
 
 
@@ -61,13 +58,13 @@ def hardware_of(flops, link):
 
 def sampling(job, flops, link, wire):
     """This and the next give stock's seconds and ours. Where two cards are no faster, ComfyUI does the work."""
-    work = job.work
-    costs = Costs(job.shape, 2, hardware_of(flops, link))
+    work = replace(job.work, may_take_turns=True)
+    costs = Costs(replace(job.shape, host=STOCK_BLOCK), 2, hardware_of(flops, link))
     (layout,) = choose_layouts(Parallel(wire=wire), [work], costs, fewer=True)
     alone = costs.step_seconds(Layout((0,)), work)
     outside = OUTSIDE_THE_BLOCKS * alone
-    stock = work.steps * max(alone + outside, STOCK_BLOCK * job.shape.blocks)
-    step = max(costs.step_seconds(layout, work) + outside / layout.cfg, RANK_BLOCK * job.shape.blocks) + ROUND_TRIP
+    stock = work.steps * (alone + outside)
+    step = costs.step_seconds(layout, work) + outside / layout.cfg
     return stock, min(stock, job.samplers * RUN_START + work.steps * step)
 
 

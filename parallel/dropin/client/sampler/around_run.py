@@ -115,7 +115,9 @@ def _work(guider: CFGGuider, sampler: Sampler, parallel: Parallel, steps: int, b
     wrappers = {key for by_key in options.get("wrappers", {}).values() for key in by_key} - {KEY}
     has_control = any("control" in condition for condition in conditions)
     solver = getattr(sampler, "sampler_function", sampler)
-    kind = repr((len(conditions), has_any_patch, len(wrappers), has_control, getattr(solver, "__name__", "")))
+    kind = repr(
+        (len(conditions), has_any_patch, len(wrappers), has_control, getattr(solver, "__name__", ""), steps == 1)
+    )
     is_plain = not (has_any_patch or parallel.compile or parallel.step_cache or COMPILE_KEY in wrappers)
     return Work("sample", 1, _branches(guider, parallel), steps, batch, kind=kind, may_take_turns=is_plain)
 

@@ -18,8 +18,11 @@ class StepTimes:
         self._device = device
         self._ends = [self._now()]
 
-    def _now(self) -> float:
-        return time.perf_counter() - self._run.report.seconds.get("load", 0)
+    def _now(self) -> tuple[float, float]:
+        """The seconds but for loading, and how many of them the busiest rank has spent waiting."""
+        report = self._run.report
+        waited = report.seconds.get("sample", 0) - sum(stage.busy_seconds for stage in report.stages)
+        return time.perf_counter() - report.seconds.get("load", 0), waited
 
     def note_a_step(self) -> None:
         if self._device.type == "cuda":
@@ -27,11 +30,9 @@ class StepTimes:
         self._ends.append(self._now())
 
     def teach(self) -> None:
-        """The first step is slow, and counts only if it is the only one."""
+        """The first step is slow, and counts only if it is the only one. Such jobs are a kind of their own."""
         report = self._run.report
         ends = self._ends[1:] if len(self._ends) > 2 else self._ends
         if len(ends) > 1 and not (report.fallback or report.at_home):
-            seconds = (ends[-1] - ends[0]) / (len(ends) - 1)
-            waited = report.seconds.get("sample", 0) - sum(stage.busy_seconds for stage in report.stages)
-            busy = seconds * (1 - waited / (self._ends[-1] - self._ends[0]))
-            self._run.learn(self._run.plan.layouts[0], self._work, seconds, max(busy, seconds / 100))
+            seconds, waited = ((last - first) / (len(ends) - 1) for first, last in zip(ends[0], ends[-1], strict=True))
+            self._run.learn(self._run.plan.layouts[0], self._work, seconds, max(seconds - waited, seconds / 100))
