@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from ..common.layout import Layout
 from ..common.report import Counts
 from ..common.specs import Parallel
-from ..pool.messages import Call, Phase, Record, Reply
+from ..pool.messages import Call, Phase, Record
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -205,8 +205,7 @@ class TilesDone(Record):
     outputs: list[Pixels] = field(default_factory=list)  # of its own tiles, in order
 
 
-class _RunVae(Call[Reply]):
-    phase = Phase.DECODE
+class _VaeWork(Record):
     patches: str  # the key of a delivered pickle
     pickled: Pickled  # what has changed in the VAE and its code, and the method's keywords
     working: float  # bytes that a rank needs beside the weights
@@ -215,9 +214,10 @@ class _RunVae(Call[Reply]):
     is_near: bool  # whether all ranks are on ComfyUI's machine
 
 
-class RunTiles(_RunVae[TilesDone]):
+class RunTiles(_VaeWork, Call[TilesDone]):
     """To every rank: run one of the VAE's methods on this rank's tiles."""
 
+    phase = Phase.DECODE
     tiles: list[Pixels]
     owners: list[int]  # the rank for each tile
 
@@ -232,9 +232,10 @@ class BandDone(Record):
     draws: list[Any] = field(default_factory=list)  # the generators' new states, as changes/writes.py describes them
 
 
-class RunBands(_RunVae[BandDone]):
+class RunBands(_VaeWork, Call[BandDone]):
     """To every rank: run one of the VAE's methods on its band of one picture or video. Uses collectives."""
 
+    phase = Phase.DECODE
     layout: Layout
     source: Pixels  # the method's first argument, with its dimensions as they lie in memory
     order: list[int]  # which dimension each of those is

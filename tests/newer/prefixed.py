@@ -55,6 +55,14 @@ def _after_the_prefix(kept, q, k, v, **options):
     return attention.optimized_attention(q, keys, values, HEADS, **options)
 
 
+class Keeper(Block):
+    """Keeps its attention's result, for the network to use after the last block."""
+
+    def forward(self, x, gates, attend, prefix, transformer_options):
+        self.seen = attention.optimized_attention(*self.qkv(self.norm(x)).chunk(3, -1), HEADS)
+        return x + self.out(self.seen)
+
+
 class Cache:
     def __init__(self):
         self.slots = []
@@ -76,6 +84,12 @@ class Network(nn.Module):
         self.blocks = nn.ModuleList(Block(operations) for _ in range(3))
         self.needs = 0  # bytes of free memory for the cache
         self.hits = 0
+        self.keeps = False
+
+    def use_keepers(self):
+        self.keeps = True
+        for block in self.blocks:
+            block.__class__ = Keeper
 
     def reset_prefix_cache(self, enabled):
         self.prefix_cache, self.prefix_cache_enabled = None, enabled
@@ -99,7 +113,9 @@ class Network(nn.Module):
         for place, block in enumerate(self.blocks):
             keep = partial(kept.__setitem__, place)
             attend = partial(_after_the_prefix, kept[place]) if is_filled else partial(_in_segments, prefix, keep)
-            tokens = block(tokens, gates, attend, prefix, transformer_options)
+            tokens = block(tokens, gates, None if self.keeps else attend, prefix, transformer_options)
+        if self.keeps:
+            tokens = tokens + sum(vars(block).pop("seen").mean(1, keepdim=True) for block in self.blocks)
         return self.last(tokens[:, prefix:]).mT.reshape(x.shape)
 
 

@@ -441,15 +441,15 @@ class _BlockWays:
         return self.on_plain != self.block._call_impl
 
     @contextmanager
-    def checking(self, arguments: Positionals) -> Iterator[None]:
+    def checking(self, arguments: Positionals) -> Iterator[Any]:
         splitter = self.splitter
         assert splitter.scope
         with (
-            splitter.kind.checking(self.block, arguments),
+            splitter.kind.checking(self.block, arguments) as undone,
             swapped(splitter, "tally", replace(splitter.tally)),
             swapped(splitter.scope, "sample_proof", None),
         ):
-            yield
+            yield undone
 
     def split(self, arguments: Positionals) -> Outputs:
         tally = self.splitter.tally

@@ -32,7 +32,7 @@ class Ways(Protocol):
     def is_compiled(self) -> bool: ...
 
     def checking(self, arguments: Positionals) -> AbstractContextManager:
-        """Surrounds a run that is thrown away."""
+        """Surrounds a run that is thrown away. What it gives is true afterwards if the run had changed an object."""
 
     def split(self, arguments: Positionals) -> Any: ...
 

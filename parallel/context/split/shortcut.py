@@ -73,6 +73,9 @@ class Shortcuts:
         if key not in self._recipes:
             # A card takes so long over a block that it has no room to repeat that the host's time is no matter.
             may_learn = any(isinstance(x, Split) for x in tensors) and has_room(self._room, tensors, scope)
+            may_learn = may_learn and not any(
+                map(callable, arguments)
+            )  # it could hold split tensors, or keep plain ones
             self._recipes[key] = _learn(ways, arguments, tensors, scope, turns) if may_learn else None
         recipe = self._recipes[key]
         if recipe is None:
@@ -142,10 +145,12 @@ def _learn(ways: Ways, arguments: Positionals, tensors: list[Tensor], scope: Sco
         return output
 
     copies = replace_tensors(arguments, iter(watched))
-    with ways.checking(copies), DETOUR.through(record), Witness(copies, watched) as witness:
+    with ways.checking(copies) as has_state, DETOUR.through(record), Witness(copies, watched) as witness:
         result = ways.split(copies)
     seen = _Seen(tensors, watched, attended, result)
-    recipe = _recipe_of(seen, witness) if not witness.has_objection and scope.gathers == gathers else None
+    # On plain tensors, a block with state would keep this rank's tokens as if they were all.
+    has_objection = witness.has_objection or has_state or scope.gathers != gathers
+    recipe = None if has_objection else _recipe_of(seen, witness)
     scope.gathers = gathers
     works = recipe is not None and _passes(recipe, [ALL], ways, arguments, seen, scope)
     if scope.team.agree([not (recipe and works) or _repeats_much(recipe.work, scope)])[0]:

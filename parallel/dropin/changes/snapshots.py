@@ -70,11 +70,12 @@ class Snapshot:
     def changes(self) -> dict[int, Change]:
         return {number: change for number, _, change in self._changed()}
 
-    def restore(self, numbers: Iterable[int] | None = None) -> None:
-        """Puts the objects of those numbers back as they were, or all of them."""
+    def restore(self, numbers: Iterable[int] | None = None) -> list[int]:
+        """Puts the objects of those numbers back as they were, or all of them. Gives those that had changed."""
         changed = self._changed() if numbers is None else list(self._changed_among(numbers))
         for number, now, _ in changed:
             self.holders[number].write(Change.between(now, self.contents[number]))
+        return [number for number, _, _ in changed]
 
     def _changed(self) -> list[tuple[int, Contents, Change]]:
         found = list(self._changed_among(self._single))

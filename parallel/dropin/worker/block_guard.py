@@ -77,7 +77,7 @@ class BlockGuard:
         self._modes = _modes()
 
     def is_untouched(self, block: nn.Module, arguments: Positionals) -> bool:
-        if any(callable(x) or (type(x) is dict and OVERRIDE in x) for x in arguments) or _modes() != self._modes:
+        if any(type(x) is dict and OVERRIDE in x for x in arguments) or _modes() != self._modes:
             return False
         code = self._code[block]
         return same_objects(code.marks(), self._marks[code]) and not self._layers[block].changes()

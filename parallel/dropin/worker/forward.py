@@ -201,15 +201,15 @@ class ForwardRunner:
     @contextmanager
     def _checking(
         self, unpacked: UnpackedCall, received: ReceivedObjects, block: nn.Module, arguments: Positionals
-    ) -> Iterator[None]:
+    ) -> Iterator[list[int]]:
         """Around a run of a block that is thrown away. It is not compiled, for a graph has its place in a forward."""
         streaming.drop_prefetched(block)
         with (
             self._repeating(block),
-            received.undoing(unpacked, [block, arguments]),
+            received.undoing(unpacked, [block, arguments]) as undone,
             swapped(self, "_compile_options", None),
         ):
-            yield
+            yield undone
 
     def _repeating(self, block: nn.Module) -> streaming.FirstCalls:
         return streaming.FirstCalls(block.modules() if self.model.patcher.patches else ())

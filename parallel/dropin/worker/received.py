@@ -132,8 +132,11 @@ class ReceivedObjects:
         return ChangeDescriber(lambda x: known.get(id(x), own.get(id(x))), store, self.around.device).changes(writes)
 
     @contextmanager
-    def undoing(self, unpacked: UnpackedCall, roots: Sequence[Any]) -> Iterator[None]:
-        """Whatever code that is given the roots changes within this, other than tensors among them, is put back."""
+    def undoing(self, unpacked: UnpackedCall, roots: Sequence[Any]) -> Iterator[list[int]]:
+        """Whatever code that is given the roots changes within this, other than tensors among them, is put back.
+
+        The list that it gives then has a number for each such object.
+        """
         given = set(map(id, tensors_in(roots)))
         holders = self._baseline.holders | unpacked.before.holders
         changes = [*self._baseline.changes().values(), *unpacked.before.changes().values()]
@@ -141,10 +144,11 @@ class ReceivedObjects:
         watched = {id(holder.value) for holder in holders.values()}
         found = reachable([*roots, *attached, *self.around.patch_tensors.values()], watched | given, with_tensors=True)
         snapshot = Snapshot(enumerate([*holders.values(), *found]))
+        undone = list[int]()
         try:
-            yield
+            yield undone
         finally:
-            snapshot.restore()
+            undone += snapshot.restore()
 
     def _known_numbers(self) -> dict[int, int]:
         known = self.around.known

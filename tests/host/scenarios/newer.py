@@ -47,6 +47,12 @@ def prefixed(cfg=1.0, needs=0, product="fp16_linear", **settings):
     return compare(model, run, 2, **settings) | {"hits": hits, "gathers": gathers[0]}
 
 
+def keeping_blocks():
+    model = _PREFIXED.load()
+    model.model.diffusion_model.use_keepers()
+    return compare(model, _PREFIXED.sample, 2)
+
+
 def own_kernel(**settings):
     job = replace(_PREFIXED, latent=(1, 16, 1, 6, 8))
     model = job.load()
@@ -64,6 +70,7 @@ def minimax(noncausal):
 
 
 SCENARIOS = {
+    "newer blocks that keep their tokens": keeping_blocks,
     "newer prefix cache": prefixed,
     "newer prefix cache, guided": partial(prefixed, 3.0, ulysses=0, cfg_parallel="auto"),
     "newer prefix cache that one rank has no room for": partial(prefixed, needs=2**32 + 1),

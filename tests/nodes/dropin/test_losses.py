@@ -76,6 +76,12 @@ def test_a_model_like_qwen_image_21_keeps_its_prefix_on_the_workers(newer):
         assert found["gathers"] <= 4 * found["forwards"], "none of its nine products in a forward gathers"
 
 
+def test_a_block_that_keeps_its_tokens_keeps_those_of_all_ranks(newer):
+    found = newer("newer blocks that keep their tokens")
+    assert on_workers(found)
+    assert found["difference"] < 1e-4
+
+
 def test_a_choice_by_free_memory_goes_by_the_fullest_card(newer):
     found = newer("newer prefix cache that one rank has no room for")
     assert on_workers(found)

@@ -24,7 +24,7 @@ from ....common.aliases import Options
 from ....common.closeness import error_of, rounding_of
 from ....common.errors import LockstepError, Trouble
 from ....common.layout import Layout
-from .sending import ForwardSender, ModelCall, Output, PackedCall, Result, WeightsChanged
+from .sending import ForwardSender, ModelCall, Output, PackedCall, Prediction, WeightsChanged
 
 Conditions = list[Options]  # those of one prompt
 Conds = Sequence[Conditions | None]  # by the prompt
@@ -135,7 +135,7 @@ class ParallelCalls:
             outcome = self._sender.send(group, in_parts, abridged)
             if isinstance(outcome, WeightsChanged):
                 return Obstacle.WEIGHTS
-            if not isinstance(outcome, Result):
+            if not isinstance(outcome, Prediction):
                 return outcome
             if outcome.writes:
                 return Obstacle.STATE

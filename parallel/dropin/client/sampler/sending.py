@@ -51,7 +51,7 @@ class PackedCall:
 
 
 @dataclass(frozen=True)
-class Result:
+class Prediction:
     outputs: list[Output]  # of the calls, in their order
     layout: Layout
     replies: list[Forwarded]
@@ -71,7 +71,7 @@ class WeightsChanged:
     """The workers had weights that a node has changed since. Pack the calls again."""
 
 
-Outcome = Result | Unsendable | WeightsChanged | Trouble
+Outcome = Prediction | Unsendable | WeightsChanged | Trouble
 
 
 class ForwardSender:
@@ -173,11 +173,11 @@ class ForwardSender:
         writes = [write for reply in replies for write in reply.writes]
         outputs = {number: output for reply in replies for number, output in reply.outputs.items()}
         here = tree_map_only(Tensor, lambda x: x.to(self._patcher.load_device), [outputs[x] for x in sorted(outputs)])
-        return Result(
+        return Prediction(
             here, layout, replies, calls[0].state, writes if sent.writes_matter(writes, calls[0].state) else []
         )
 
-    def commit(self, result: Result) -> Unsendable | None:
+    def commit(self, result: Prediction) -> Unsendable | None:
         if change := self.transaction.commit(result.writes, result.state):
             return Unsendable(change, self.sent.packs)
         self.remote.count(result.layout, result.replies)

@@ -21,7 +21,7 @@ from ....common.swapping import swapped
 from ..falling_back import as_trouble
 from ..transaction import Transaction
 from .parallel_calls import Conds, Obstacle, ParallelCalls, Step, active
-from .sending import ForwardSender, ModelCall, Outcome, Output, PackedCall, Result, Unsendable, WeightsChanged
+from .sending import ForwardSender, ModelCall, Outcome, Output, PackedCall, Prediction, Unsendable, WeightsChanged
 
 KEY = "lockstep"  # of our wrappers
 COMPILE_KEY = "torch.compile"  # of TorchCompileModel's
@@ -84,7 +84,7 @@ class Steps:
         report = self._remote.run.report
         while not self._home.is_comfyuis:
             outcome = self._send(call)
-            if isinstance(outcome, Result):
+            if isinstance(outcome, Prediction):
                 unsendable = self._sender.commit(outcome)
                 if unsendable is None:
                     return outcome.outputs[0]

@@ -39,7 +39,7 @@ def warm(jobs):
         (
             "flux",
             {"parallel": {"ulysses": 3}},
-            "among 2 devices by ulysses 3.*Parallel Config.*set ulysses to 0, 1 or 2",
+            "among 2 devices by ulysses 3.*Set ulysses to 0, 1 or 2",
         ),
         ("schnell", {"guidance": 2.0}, "no embedded guidance"),
         ("kontext", {"images": [PHOTO] * 2}, "takes 1 image"),
