@@ -34,7 +34,8 @@ HAS_TWO = torch.cuda.device_count() != 1
 def idle_share(server, shares):
     """Adds the part of the time in which the first card ran no kernel. A CPU is idle while no process of ours runs."""
     ended = threading.Event()
-    processes = [psutil.Process(pid) for pid in (server.pid, min(server.workers()))]
+    comfyui = psutil.Process(server.pid)
+    processes = [comfyui, *(child for child in comfyui.children() if child.environ().get("RANK") == "0")]
     samples = []
 
     def sample():
