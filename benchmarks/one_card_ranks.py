@@ -60,7 +60,10 @@ def _exchange_with_itself(service_class):
 
 
 def _answer_at_once(service_class):
+    from comfyui_lockstep.parallel.dropin.lending import Lender
+
     answer, replies = service_class.answer, {}
+    lend, lent = Lender.lend, []
 
     def at_once(self, call):
         kind = type(call).__name__
@@ -76,7 +79,13 @@ def _answer_at_once(service_class):
             return replace(reply, free=reply.total, ours=0)
         return reply
 
-    service_class.answer = at_once
+    def lend_for_good(self, *args):
+        """A reply that is repeated names this memory."""
+        pixels = lend(self, *args)
+        lent.append(self._memory)
+        return pixels
+
+    service_class.answer, Lender.lend = at_once, lend_for_good
 
 
 def _as_a_worker():

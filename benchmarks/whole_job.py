@@ -115,7 +115,7 @@ def where(server, job):
     ways = [f"{run['node']}: bands" for run in runs["vaes"] if run["stages"]]
     for run in runs["runs"]:
         ways.append(f"{run['node']}: {run['stages'][-1]['layout'] if run['stages'] else 'ComfyUI'}")
-    return ", ".join(ways)
+    return ", ".join([*ways, *(note for run in runs["vaes"] + runs["runs"] for note in run["notes"])])
 
 
 def drop_from_ram(folder):
