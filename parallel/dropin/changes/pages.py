@@ -10,6 +10,7 @@ import mmap
 import os
 import secrets
 import sys
+import weakref
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,7 @@ from ..messages import MemorySource
 Span = tuple[int, int]  # of addresses, from the first up to the one after the last
 _ALIGNMENT = 64  # bytes
 _GAP = 2**20  # spans that are nearer than this are looked at together
+_VIEWS = weakref.WeakKeyDictionary[mmap.mmap, range]()  # the addresses of those that `map_source` has made
 
 
 @dataclass(frozen=True)
@@ -188,7 +190,14 @@ def map_source(source: MemorySource) -> mmap.mmap:
     view = map_file(source.name, source.is_writable) if source.is_file else map_shared(source.name, source.size)
     if len(view) != source.size:
         raise OSError(f"{source.name} has been replaced")
+    start = np.frombuffer(view, np.uint8).ctypes.data
+    _VIEWS[view] = range(start, start + len(view))
     return view
+
+
+def is_in_a_view(address: int) -> bool:
+    """One of `map_source`, which is copy-on-write also where it is no file's."""
+    return any(address in addresses for addresses in _VIEWS.values())
 
 
 @cache

@@ -80,9 +80,9 @@ class WeightWatch:
         others = [storage for storage in storages if storage.device.type != "cpu"]
         mapped = []
         for storage, mapping in zip(in_ram, pages.mappings_at([x.data_ptr() for x in in_ram]), strict=True):
-            if mapping is None:
+            if mapping is None and not pages.is_in_a_view(storage.data_ptr()):
                 others.append(storage)
-            elif mapping.writable:
+            elif mapping is None or mapping.writable:
                 mapped.append(storage)
         dirty = pages.written([span_of(storage) for storage in mapped])
         others += [storage for storage, is_dirty in zip(mapped, dirty, strict=True) if is_dirty]

@@ -48,14 +48,20 @@ def test_only_the_pages_that_were_written_to_count(file):
     assert pages.written(halves) == [False, True]
 
 
-@pytest.mark.parametrize("where", ["file", "RAM", "a file whose writes do not show"])
+@pytest.mark.parametrize("where", ["file", "RAM", "shared memory", "a file whose writes do not show"])
 @pytest.mark.parametrize("edit", EDITS)
 def test_any_edit_to_a_weight_is_noticed(file, edit, where, monkeypatch):
     if "do not show" in where:
         monkeypatch.setattr(pages, "shows_writes", lambda: False)
     layer = nn.Module()
-    layer.weight = nn.Parameter(mapped(file) if "file" in where else mapped(file).clone(), requires_grad=False)
+    values = mapped(file) if "file" in where else mapped(file).clone()
+    if where == "shared memory":
+        memory = pages.SharedMemory(values.nbytes)
+        memory.write(0, memoryview(file.read_bytes()))
+        values = torch.frombuffer(pages.map_source(memory.source), dtype=torch.float32)
+    layer.weight = nn.Parameter(values, requires_grad=False)
     watch = WeightWatch.of([layer])
+    assert bool(watch.checksum) == (where == "RAM" or not pages.shows_writes()), "only those need to be read"
     assert layer.weight.sum() > 0
     assert not watch.changed()
     EDITS[edit](layer)
