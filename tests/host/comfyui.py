@@ -72,6 +72,11 @@ def keep_pools():
     ENGINE._start = start_or_recall
 
 
+def always_share_a_first_job():
+    """A tiny model would be left to one rank on a fast machine and split on a slow one. Timings still overrule this."""
+    sys.modules["a pack.parallel.pool.client.planner.layouts"]._WORTH_SECONDS_A_STEP = 60
+
+
 def _device_of(rank):
     """The cards take turns."""
     return DEVICE if DEVICE == "cpu" else str(rank % sys.modules["torch"].cuda.device_count())

@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 
-from comfyui import keep_pools
+from comfyui import always_share_a_first_job, keep_pools
 
 # isort: split
 import torch
@@ -67,6 +67,7 @@ def serve():
 
 if __name__ == "__main__":
     keep_pools()
+    always_share_a_first_job()
     if sys.argv[1:]:
         for name in filter(re.compile(sys.argv[1]).search, SCENARIOS):
             run(name)
