@@ -122,6 +122,7 @@ class Components:
     def rehearse(self, request: Request, inputs: Arguments) -> None:
         if not self.rehearsed:
             rehearse(self, request, inputs)
+            self["vae"]  # loads it into RAM, so that other weights are refused before the sampling and not after it
         self.rehearsed = True
 
     def cached(self, key: Hashable, images: Sequence[Tensor], encode: Callable[[], Encoded]) -> Encoded:

@@ -17,6 +17,7 @@ from comfyui_lockstep.parallel.common.checkpoint import Checkpoint
 from comfyui_lockstep.parallel.common.settings import Deadlines
 from comfyui_lockstep.parallel.common.specs import Request, parse_devices
 from comfyui_lockstep.parallel.common.work import LinkSpeed
+from comfyui_lockstep.parallel.pipeline import messages  # noqa: F401  it declares Lora
 from comfyui_lockstep.parallel.pipeline.files.folder import hub_id
 from comfyui_lockstep.parallel.pipeline.files.formats import read_weights
 from comfyui_lockstep.parallel.pipeline.files.lora import read_lora

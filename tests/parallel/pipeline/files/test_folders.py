@@ -13,6 +13,7 @@ import torch
 import transformers as t
 from cases import CASES, PHOTO
 from comfyui_lockstep import InputError
+from comfyui_lockstep.parallel.common.watcher import Watcher
 from damage import edit_json, edit_tensors, refused, still_warm
 from safetensors.torch import load_file, save_file
 
@@ -110,8 +111,12 @@ REFUSED = {
 def test_what_would_give_another_picture_is_refused(jobs, copy, caplog, name):
     case, damage, message = REFUSED[name]
     damage(folder := copy(case))
+    watcher = Watcher()
+    watcher.progress = lambda phase, *_: phases.append(phase)
+    phases = []
     with still_warm(jobs), refused(caplog, message):
-        run(jobs, case, folder)
+        run(jobs, case, folder, watcher=watcher)
+    assert "sample" not in phases, "no step is wasted"
 
 
 def test_stray_files_and_variants_beside_the_weights_are_not_read(jobs, copy):
