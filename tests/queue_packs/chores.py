@@ -188,6 +188,12 @@ class FailsAhead(Chore):
         return image
 
 
+if not IS_HELPER:
+
+    class OnlyInComfyUI(Chore):
+        """As when a pack's import fails in a helper."""
+
+
 class Chooses(Chore):
     """An output node that never asks for its lazy input."""
 

@@ -140,6 +140,10 @@ def test_a_real_error_appears_once_and_one_of_the_helpers_never(ours, stock):
     assert "AssertionError" not in logs[0]
 
 
+def test_comfyui_runs_a_job_with_a_node_that_the_helper_lacks(ours, stock):
+    assert run_ahead(ours, stock, [job("OnlyInComfyUI"), job()]) == [None, "CPU 1"]
+
+
 def test_a_workflow_that_keeps_failing_on_the_helper_stays_in_comfyui_and_the_sidebar_says_why(ours):
     graphs = [job("FailsAhead", milliseconds=200) for _ in range(6)]
     with comfyui_busy(ours):
