@@ -3,7 +3,7 @@ import { box, fold, text, write } from "./elements.js";
 
 const SWITCH = ["BOOLEAN", { tooltip: "Run every graph on all GPUs, as it is." }];
 const START = ["BOOLEAN", { tooltip: "Start the workers with ComfyUI even while Use all GPUs is off." }];
-const ONE_JOB = ["BOOLEAN", { tooltip: "Never give waiting jobs a card each. Every job is then split." }];
+const ONE_JOB = ["BOOLEAN", { tooltip: "Never give waiting jobs a card each. Every job may then use all cards." }];
 
 /** Numbers are typed as text, for a browser's field for numbers drops what it cannot read. */
 function createInput([kind]) {

@@ -35,7 +35,7 @@ class LockstepParallelConfig:
         ranks = specs.MAX_RANKS
         return {
             "required": {
-                "devices": value("auto", "auto is every visible GPU. Or one entry a rank: 0,1 or cpu,cpu."),
+                "devices": value("auto", "auto is every GPU that can help. Or one entry a rank: 0,1 or cpu,cpu."),
                 "ulysses": number(0, 0, ranks, "Ranks that split each attention by heads. 0 is automatic."),
                 "ring": number(0, 0, ranks, "Ranks that pass keys round a ring. 0 is automatic."),
                 "cfg_parallel": choice(specs.CFG_PARALLEL, "Run the positive and negative prompts on different ranks."),
@@ -57,7 +57,7 @@ class LockstepParallelConfig:
                 ),
                 "decode": choice(
                     specs.DECODE,
-                    "tiled shares the VAE's work among the ranks. auto tiles only when whole would not fit.",
+                    "tiled shares the VAE's tiles among the GPUs, and whole keeps it on one. auto chooses.",
                     advanced=True,
                 ),
                 "memory_gb": number(

@@ -26,5 +26,5 @@ def number(default: float, low: float, high: float, tooltip: str, **more: Option
     return value(default, tooltip, **limits | more)
 
 
-PARALLEL = socket("LOCKSTEP_PARALLEL", "Devices and layout. Without it: every visible GPU, laid out automatically.")
+PARALLEL = socket("LOCKSTEP_PARALLEL", "Devices and layout. Without it, every GPU that can help is used.")
 PIPELINE = socket("LOCKSTEP_PIPELINE", "From Lockstep Load Pipeline or Lockstep Load LoRA.")
