@@ -141,7 +141,12 @@ def test_a_real_error_appears_once_and_one_of_the_helpers_never(ours, stock):
 
 
 def test_comfyui_runs_a_job_with_a_node_that_the_helper_lacks(ours, stock):
-    assert run_ahead(ours, stock, [job("OnlyInComfyUI"), job()]) == [None, "CPU 1"]
+    graphs = [job("OnlyInComfyUI"), job()]
+    with comfyui_busy(ours):
+        prompt_ids = [queue(ours, graph) for graph in graphs]
+        until(lambda: runs(ours, graphs[1]) and shown(ours)["cards"][1]["doing"] == "No job")
+    assert record(ours, prompt_ids) == run_on_stock(stock, graphs)
+    assert [card_of(ours, prompt_id) for prompt_id in prompt_ids] == [None, "CPU 1"]
 
 
 def test_a_workflow_that_keeps_failing_on_the_helper_stays_in_comfyui_and_the_sidebar_says_why(ours):
