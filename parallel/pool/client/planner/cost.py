@@ -18,7 +18,7 @@ _EFFICIENCY = 0.75
 _PASSES = 400
 # A block reads its weights however few tokens it gets, which takes as long as this many more would.
 _READING_TOKENS = 40
-_RANKS_HOST = 1.7  # times stock's, as benchmarks/host_time.py finds
+_RANKS_HOST = 1.7  # times stock's, as benchmarks/host_time.py finds at best
 _ROUND_TRIP = 0.004  # seconds, from ComfyUI to the workers and back
 _START = 3  # a run's, in forwards of the host
 # A layout that has not been timed must promise this much more than one that has, or each would get its turn.
