@@ -73,9 +73,8 @@ class Shortcuts:
         if key not in self._recipes:
             # A card takes so long over a block that it has no room to repeat that the host's time is no matter.
             may_learn = any(isinstance(x, Split) for x in tensors) and has_room(self._room, tensors, scope)
-            may_learn = may_learn and not any(
-                map(callable, arguments)
-            )  # it could hold split tensors, or keep plain ones
+            gets_a_function = any(map(callable, arguments))  # which could hold split tensors, or keep plain ones
+            may_learn = may_learn and not gets_a_function
             self._recipes[key] = _learn(ways, arguments, tensors, scope, turns) if may_learn else None
         recipe = self._recipes[key]
         if recipe is None:
